@@ -1,0 +1,1 @@
+//! Trains and runs networks for medical image segmentation.
