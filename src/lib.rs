@@ -1,1 +1,3 @@
 //! Trains and runs networks for medical image segmentation.
+
+pub mod backend;
