@@ -1,3 +1,5 @@
 //! Trains and runs networks for medical image segmentation.
 
 pub mod backend;
+pub mod cli;
+pub mod metrics;
