@@ -1,5 +1,6 @@
 //! The launch interface. The CUDA driver sits behind it in the product, and an emulator in the tests.
 
+use std::fmt;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -23,6 +24,12 @@ pub struct Launch {
     pub writes: Vec<Range<u64>>,
     /// The layer that this launch belongs to, for profiles and errors.
     pub label: String,
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "kernel {} ({})", self.kernel, self.label)
+    }
 }
 
 /// A tensor of 4-byte elements that TMA cuts boxes from, with zeros outside it. Axis 0 is contiguous.

@@ -1,0 +1,341 @@
+//! [`Gpu`] on a real card, through the CUDA driver.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys::{self, CUdevice_attribute as DeviceAttribute, CUevent_flags};
+use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaModule, CudaStream, PinnedHostSlice, result};
+
+use super::detect::{self, Unavailable};
+use super::gpu::{Chip, Gpu, Launch, LaunchList, TensorMapSpec};
+
+const STAGING_PAGES: usize = 4;
+const STAGING_PAGE_BYTES: usize = 16 << 20;
+
+/// The most bytes of arguments that every supported driver takes.
+const MOST_ARGUMENT_BYTES: usize = 4096;
+
+pub struct Driver {
+    chip: Chip,
+    context: Arc<CudaContext>,
+    stream: Arc<CudaStream>,
+    modules: Vec<Arc<CudaModule>>,
+    functions: HashMap<String, CudaFunction>,
+    blocks: Vec<u64>,
+    lists: Vec<Option<Prepared>>,
+    staging: Staging,
+}
+
+impl Driver {
+    /// Opens GPU number `ordinal`, counted as CUDA counts them.
+    pub fn open(ordinal: usize) -> Result<Self, Unavailable> {
+        let (context, modules) = detect::open(ordinal)?;
+        let attribute = |which| context.attribute(which).map(|value| value as u32);
+        let chip = Chip {
+            name: context.name()?,
+            has_wgmma: context.compute_capability()? == (9, 0),
+            multiprocessors: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        };
+        let (stream, staging) = (context.new_stream()?, Staging::new(&context)?);
+        Ok(Self { chip, context, stream, modules, functions: HashMap::new(), blocks: vec![], lists: vec![], staging })
+    }
+
+    /// Makes a Hopper card take the sm_80 path, within the shared memory of an RTX card.
+    pub fn without_wgmma(mut self) -> Self {
+        self.chip.has_wgmma = false;
+        self.chip.shared_bytes = self.chip.shared_bytes.min(99 << 10);
+        self
+    }
+
+    /// The stream, with its context made current, since a `Driver` may move between threads.
+    fn bound_stream(&self) -> Result<sys::CUstream> {
+        self.context.bind_to_thread()?;
+        Ok(self.stream.cu_stream())
+    }
+
+    fn load_function(&mut self, name: &str) -> Result<()> {
+        if self.functions.contains_key(name) {
+            return Ok(());
+        }
+        let mut found = self.modules.iter().map(|module| module.load_function(name));
+        let function = found
+            .find(|found| !matches!(found, Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NOT_FOUND))
+            .context("there is no such kernel")??;
+        // A launch gets more than 48 KB only if its kernel has asked for it.
+        function.set_attribute(
+            sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            self.chip.shared_bytes as i32 - function.shared_size_bytes()?,
+        )?;
+        self.functions.insert(name.to_owned(), function);
+        Ok(())
+    }
+
+    /// Calls `submit` with the launch in the driver's form, which is valid for that call only.
+    fn with_parameters(
+        &self,
+        launch: &Launch,
+        submit: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> sys::CUresult,
+    ) -> Result<()> {
+        // The driver copies as many bytes as the kernel's struct has, whatever `launch.args` holds.
+        #[repr(C, align(64))]
+        struct Arguments([u8; MOST_ARGUMENT_BYTES]);
+        let mut arguments = Arguments([0; MOST_ARGUMENT_BYTES]);
+        let used = arguments.0.get_mut(..launch.args.len()).context("the arguments are too long")?;
+        used.copy_from_slice(&launch.args);
+        let mut pointers = [arguments.0.as_mut_ptr().cast::<c_void>()];
+        let parameters = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.functions[&launch.kernel].cu_function(),
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: launch.grid[2],
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        };
+        Ok(submit(&parameters).result()?)
+    }
+
+    fn add_node(
+        &mut self,
+        graph: sys::CUgraph,
+        launch: &Launch,
+        after: &[sys::CUgraphNode],
+    ) -> Result<sys::CUgraphNode> {
+        self.load_function(&launch.kernel)?;
+        let mut node = null_mut();
+        let first = if after.is_empty() { std::ptr::null() } else { after.as_ptr() };
+        self.with_parameters(launch, |parameters| {
+            // SAFETY: the graph and its nodes are alive, and the driver copies the parameters during the call.
+            unsafe { sys::cuGraphAddKernelNode_v2(&mut node, graph, first, after.len(), parameters) }
+        })?;
+        Ok(node)
+    }
+
+    fn list(&self, list: LaunchList) -> Result<&Prepared> {
+        self.lists.get(list.0).and_then(Option::as_ref).context("the launch list was released")
+    }
+}
+
+impl Gpu for Driver {
+    fn chip(&self) -> &Chip {
+        &self.chip
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        self.bound_stream()?;
+        Ok(self.context.mem_get_info()?.0 as u64)
+    }
+
+    fn allocate(&mut self, bytes: u64) -> Result<u64> {
+        // The driver refuses an empty block.
+        let (stream, bytes) = (self.bound_stream()?, bytes.max(1) as usize);
+        // SAFETY: the block is zeroed on the stream before anything can read it.
+        let address = unsafe { result::malloc_sync(bytes) }
+            .with_context(|| format!("cannot allocate {} MiB on the {}", bytes >> 20, self.chip.name))?;
+        self.blocks.push(address);
+        // SAFETY: exactly the new block.
+        unsafe { result::memset_d8_async(address, 0, bytes, stream) }?;
+        Ok(address)
+    }
+
+    fn free(&mut self, address: u64) -> Result<()> {
+        let index = self.blocks.iter().position(|&block| block == address).context("no block has this address")?;
+        self.synchronize()?;
+        // SAFETY: the block is ours, and the stream is idle.
+        Ok(unsafe { result::free_sync(self.blocks.swap_remove(index)) }?)
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        let stream = self.bound_stream()?;
+        for (offset, chunk) in (0..).step_by(STAGING_PAGE_BYTES).zip(bytes.chunks(STAGING_PAGE_BYTES)) {
+            let staged = self.staging.reserve(chunk.len(), &self.stream)?;
+            staged.copy_from_slice(chunk);
+            // SAFETY: the staged bytes stay untouched until the stream has passed this copy.
+            unsafe { result::memcpy_htod_async(address + offset, staged, stream) }?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            // SAFETY: `bytes` stays borrowed until the stream is idle.
+            unsafe { result::memcpy_dtoh_async(bytes, address, self.bound_stream()?) }?;
+        }
+        self.synchronize()
+    }
+
+    fn encode(&self, spec: &TensorMapSpec) -> Result<[u8; 128]> {
+        // CUDA 12 asks for an alignment of 64 here, and the header of CUDA 13 for 128.
+        #[repr(C, align(128))]
+        struct Encoded([u8; 128]);
+        let mut map = Encoded([0; 128]);
+        self.bound_stream()?;
+        // SAFETY: the arrays have the lengths that rank 5 calls for, and the device address is not followed.
+        let status = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                5,
+                spec.address as *mut c_void,
+                spec.dims.as_ptr(),
+                spec.strides.as_ptr(),
+                spec.box_dims.as_ptr(),
+                spec.element_strides.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        status.result().with_context(|| format!("cannot encode {spec:?}"))?;
+        Ok(map.0)
+    }
+
+    fn prepare(&mut self, launches: Vec<Launch>, waits_for: Vec<Vec<usize>>) -> Result<LaunchList> {
+        ensure!(launches.len() == waits_for.len(), "each launch needs its list of launches to wait for");
+        let stream = self.bound_stream()?;
+        let mut graph = Graph { template: null_mut(), executable: null_mut() };
+        // SAFETY: it writes one handle.
+        unsafe { sys::cuGraphCreate(&mut graph.template, 0) }.result()?;
+        let mut nodes = Vec::with_capacity(launches.len());
+        for (launch, mut earlier) in launches.iter().zip(waits_for) {
+            // The driver refuses an edge that is given twice.
+            earlier.sort_unstable();
+            earlier.dedup();
+            let after: Option<Vec<_>> = earlier.iter().map(|&index| nodes.get(index).copied()).collect();
+            let after = after.with_context(|| format!("{launch} waits for a later launch"))?;
+            nodes.push(
+                self.add_node(graph.template, launch, &after).with_context(|| format!("cannot launch {launch}"))?,
+            );
+        }
+        // SAFETY: both handles are alive. The upload spares the first run that work.
+        unsafe {
+            graph.executable = result::graph::instantiate(graph.template, sys::CUgraphInstantiate_flags(0))?;
+            result::graph::upload(graph.executable, stream)?;
+        }
+        self.lists.push(Some(Prepared { launches, graph }));
+        Ok(LaunchList(self.lists.len() - 1))
+    }
+
+    fn release(&mut self, list: LaunchList) -> Result<()> {
+        self.list(list)?;
+        self.bound_stream()?;
+        self.lists[list.0] = None; // the driver lets a running graph finish
+        Ok(())
+    }
+
+    fn run(&mut self, list: LaunchList) -> Result<()> {
+        // SAFETY: both handles are alive. What the kernels touch is device memory, and the plan's concern.
+        unsafe { result::graph::launch(self.list(list)?.graph.executable, self.bound_stream()?) }
+            .context("the GPU failed")
+    }
+
+    fn run_timed(&mut self, list: LaunchList) -> Result<Vec<f32>> {
+        let (stream, launches) = (self.bound_stream()?, &self.list(list)?.launches);
+        let events = (0..=launches.len()).map(|_| self.context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT)));
+        let events = events.collect::<Result<Vec<_>, _>>()?;
+        events[0].record(&self.stream)?;
+        for (launch, finished) in launches.iter().zip(&events[1..]) {
+            // SAFETY: the driver copies the parameters during the call.
+            self.with_parameters(launch, |p| unsafe {
+                let [x, y, z] = launch.grid;
+                sys::cuLaunchKernel(
+                    p.func,
+                    x,
+                    y,
+                    z,
+                    p.blockDimX,
+                    1,
+                    1,
+                    p.sharedMemBytes,
+                    stream,
+                    p.kernelParams,
+                    p.extra,
+                )
+            })
+            .with_context(|| format!("cannot launch {launch}"))?;
+            finished.record(&self.stream)?;
+        }
+        self.stream.synchronize().context("the GPU failed")?;
+        events.windows(2).map(|pair| Ok(pair[0].elapsed_ms(&pair[1])?)).collect()
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.stream.synchronize().context("the GPU failed")
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // After a kernel's fault every call fails, and the memory goes with the process.
+        let _ = self.synchronize();
+        self.lists.clear();
+        while let Some(&block) = self.blocks.last()
+            && self.free(block).is_ok()
+        {}
+    }
+}
+
+struct Prepared {
+    launches: Vec<Launch>,
+    graph: Graph,
+}
+
+struct Graph {
+    template: sys::CUgraph,
+    executable: sys::CUgraphExec,
+}
+
+// SAFETY: the driver's graphs may be used from any one thread at a time.
+unsafe impl Send for Graph {}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: each handle is null or alive, and is not used again.
+        unsafe {
+            if !self.executable.is_null() {
+                let _ = result::graph::exec_destroy(self.executable);
+            }
+            if !self.template.is_null() {
+                let _ = result::graph::destroy(self.template);
+            }
+        }
+    }
+}
+
+/// A ring of pinned pages. Only a copy from pinned memory is sure not to wait for the stream.
+struct Staging {
+    /// Each page, with an event after the last copy from it.
+    pages: Vec<(PinnedHostSlice<u8>, CudaEvent)>,
+    current: usize,
+    used: usize,
+}
+
+impl Staging {
+    fn new(context: &Arc<CudaContext>) -> Result<Self, result::DriverError> {
+        // SAFETY: bytes are written before they are read.
+        let page = |_| Ok((unsafe { context.alloc_pinned(STAGING_PAGE_BYTES) }?, context.new_event(None)?));
+        Ok(Self { pages: (0..STAGING_PAGES).map(page).collect::<Result<_, _>>()?, current: 0, used: 0 })
+    }
+
+    /// Returns `bytes` bytes, at most a page, that no queued copy reads.
+    fn reserve(&mut self, bytes: usize, stream: &CudaStream) -> Result<&mut [u8]> {
+        if self.used + bytes > STAGING_PAGE_BYTES {
+            self.pages[self.current].1.record(stream)?;
+            (self.current, self.used) = ((self.current + 1) % STAGING_PAGES, 0);
+            self.pages[self.current].1.synchronize()?;
+        }
+        let start = self.used;
+        self.used = (start + bytes).next_multiple_of(256);
+        Ok(&mut self.pages[self.current].0.as_mut_slice()?[start..start + bytes])
+    }
+}
