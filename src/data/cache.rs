@@ -1,0 +1,172 @@
+//! Files of decoded data in the user's cache folder, mapped into memory.
+//!
+//! A store is its records, then a JSON index, then a footer that points to the index. It is written under another name
+//! and renamed when whole, so a kill leaves no half store. Its name is a hash of all that it was made from. Every record
+//! carries a checksum, which catches what a power cut or a bad disk leaves behind.
+
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::stable_hash;
+
+/// Raise this whenever decoding, resizing or an index changes.
+const VERSION: u32 = 1;
+/// How many stores of one kind a dataset keeps, such as one for each size.
+const KEPT: usize = 3;
+/// Records start at multiples of this, so that they can be read in place as floats.
+const ALIGNMENT: u64 = 16;
+
+/// The folder that `D2HU_CACHE` names, or else `d2hu` in the user's cache folder.
+pub(super) fn default_root() -> Result<PathBuf> {
+    let chosen = std::env::var_os("D2HU_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+    chosen.or_else(|| Some(dirs::cache_dir()?.join("d2hu"))).context("there is no cache folder; set D2HU_CACHE to one")
+}
+
+/// Changes whenever the file is replaced or written to.
+pub(super) fn stamp(path: &Path) -> u64 {
+    let facts = fs::metadata(path).ok().map(|file| {
+        // Copies and archives keep the modification time, but nothing can keep the time of the last change.
+        #[cfg(unix)]
+        let changed = {
+            use std::os::unix::fs::MetadataExt;
+            (file.ctime(), file.ctime_nsec())
+        };
+        #[cfg(not(unix))]
+        let changed = ();
+        (file.len(), file.modified().ok().map(|time| format!("{time:?}")), changed)
+    });
+    stable_hash(&(path.to_string_lossy(), facts))
+}
+
+/// Where some bytes lie in a store.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Record(u64, u64, u64, u64);
+
+/// Appends records from many threads.
+pub(super) struct Writer {
+    /// The file, its length, and the number of records.
+    state: Mutex<(File, u64, u64)>,
+    folder: PathBuf,
+    failure: Mutex<Option<std::io::Error>>,
+}
+
+impl Writer {
+    /// A failed write is reported once, when the store is finished, and not as a fault of each scan.
+    pub fn put(&self, bytes: &[u8]) -> Record {
+        let checksum = xxh3_64(bytes);
+        let (file, end, count) = &mut *self.state.lock().expect("writing does not panic");
+        let record = Record(*count, end.next_multiple_of(ALIGNMENT), bytes.len() as u64, checksum);
+        if let Err(error) = file.seek(SeekFrom::Start(record.1)).and_then(|_| file.write_all(bytes)) {
+            self.failure.lock().expect("writing does not panic").get_or_insert(error);
+        }
+        (*end, *count) = (record.1 + record.2, *count + 1);
+        record
+    }
+
+    fn finish(self, index: &impl Serialize) -> Result<()> {
+        let index = self.put(&serde_json::to_vec(index)?);
+        self.put(bytemuck::bytes_of(&index));
+        let failure = self.failure.into_inner().expect("writing does not panic");
+        failure.map_or(Ok(()), Err).with_context(|| cannot_write(&self.folder))
+    }
+}
+
+fn cannot_write(folder: &Path) -> String {
+    format!("cannot write the cache in {}; free some space, or set D2HU_CACHE to another folder", folder.display())
+}
+
+/// A finished store.
+pub(super) struct Store {
+    map: Mmap,
+    path: PathBuf,
+    verified: Vec<AtomicBool>,
+}
+
+impl Store {
+    pub fn get(&self, Record(number, start, length, checksum): Record) -> Result<&[u8]> {
+        let bytes = self.map.get(start as usize..).and_then(|rest| rest.get(..length as usize));
+        if let (Some(bytes), Some(verified)) = (bytes, self.verified.get(number as usize))
+            && (verified.load(Relaxed) || xxh3_64(bytes) == checksum)
+        {
+            verified.store(true, Relaxed);
+            return Ok(bytes);
+        }
+        fs::remove_file(&self.path).ok();
+        bail!("the cache file {} was damaged and has been removed; run the command again", self.path.display())
+    }
+
+    fn open<I: DeserializeOwned>(path: &Path) -> Result<(Self, I)> {
+        let file = File::open(path)?;
+        // SAFETY: a store is never written once it has its final name; it is only ever unlinked.
+        let map = unsafe { Mmap::map(&file)? };
+        let footer = map.last_chunk::<{ size_of::<Record>() }>().context("the store is cut short")?;
+        let index: Record = bytemuck::pod_read_unaligned(footer);
+        // A damaged footer may claim any number of records.
+        let verified = (0..=index.0.min(map.len() as u64)).map(|_| AtomicBool::new(false)).collect();
+        let store = Self { map, path: path.into(), verified };
+        let index = serde_json::from_slice(store.get(index)?)?;
+        file.set_modified(SystemTime::now()).ok();
+        Ok((store, index))
+    }
+}
+
+/// The stores of one dataset.
+pub(super) struct Cache {
+    folder: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, dataset: &Path) -> Result<Self> {
+        let name = dataset.file_name().unwrap_or_default().to_string_lossy();
+        let name: String = name.chars().filter(|c| c.is_alphanumeric() || *c == '-').take(40).collect();
+        let folder = root.join(format!("{name}-{:016x}", stable_hash(&dataset.to_string_lossy())));
+        fs::create_dir_all(&folder).with_context(|| cannot_write(root))?;
+        Ok(Self { folder })
+    }
+
+    /// The store of this `kind` that was made from `inputs`, with its index. `build` makes it if there is none.
+    pub fn load_or_build<I: Serialize + DeserializeOwned>(
+        &self,
+        kind: &str,
+        inputs: &impl Serialize,
+        build: impl FnOnce(&Writer) -> Result<I>,
+    ) -> Result<(Store, I)> {
+        let key = stable_hash(&(VERSION, env!("CARGO_PKG_VERSION"), inputs));
+        let path = self.folder.join(format!("{key:016x}.{kind}"));
+        if let Ok(found) = Store::open(&path) {
+            return Ok(found);
+        }
+        // Runs that start together wait for the first, and then use its work.
+        let lock = File::create(self.folder.join("lock")).and_then(|file| file.lock().map(|()| file));
+        let _lock = lock.with_context(|| cannot_write(&self.folder))?;
+        if let Ok(found) = Store::open(&path) {
+            return Ok(found);
+        }
+        self.remove_oldest(kind)?;
+        let partial = self.folder.join("partial");
+        let file = File::create(&partial).with_context(|| cannot_write(&self.folder))?;
+        let writer = Writer { state: Mutex::new((file, 0, 0)), folder: self.folder.clone(), failure: Mutex::default() };
+        build(&writer).and_then(|index| writer.finish(&index)).inspect_err(|_| drop(fs::remove_file(&partial)))?;
+        fs::rename(&partial, &path)?;
+        Store::open(&path)
+    }
+
+    fn remove_oldest(&self, kind: &str) -> Result<()> {
+        let paths = fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path());
+        let mut stores: Vec<PathBuf> = paths.filter(|path| path.extension().is_some_and(|end| end == kind)).collect();
+        stores.sort_by_cached_key(|path| fs::metadata(path).and_then(|file| file.modified()).ok());
+        stores.iter().rev().skip(KEPT - 1).for_each(|path| drop(fs::remove_file(path)));
+        Ok(())
+    }
+}

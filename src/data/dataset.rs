@@ -1,0 +1,226 @@
+//! A folder of scans and masks, checked and cached.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache::{self, Cache, Store};
+use super::grid::Grid;
+use super::intensity::{Modality, Moments, Normalization, quantiles};
+use super::labels::rule::overlay_colour;
+use super::labels::{Class, Classes, Label, LabelRule};
+use super::layout::{self, Layout, LeftOut};
+use super::mask::Mask;
+use super::options::DataOptions;
+use super::prepare::{self, PreparedCase, Truths};
+use super::preprocessing::{Planes, Preprocessing, Sizing, Slices};
+use super::source::Source;
+use super::split::Split;
+use super::{defaults, refuse_all, stable_hash};
+
+/// One image or volume with its masks.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// Unique in the dataset. It may hold `/`, and any character that a file name can.
+    pub name: String,
+    pub image: Source,
+    pub masks: Vec<PathBuf>,
+    pub grid: Grid,
+}
+
+/// The cases of one folder, ready to be trained on. A clone shares the data.
+#[derive(Clone)]
+pub struct Dataset(pub(super) Arc<Contents>);
+
+pub(super) struct Contents {
+    pub folder: PathBuf,
+    pub options: DataOptions,
+    pub layout: Layout,
+    pub cases: Vec<Case>,
+    pub truths: Truths,
+    pub classes: Classes,
+    pub channels: usize,
+    pub sizing: (Sizing, String),
+    pub store: Arc<Store>,
+    pub prepared: Vec<PreparedCase>,
+}
+
+impl Dataset {
+    /// Finds the pairs in a folder or a CSV manifest, checks every file, and decodes them into the cache unless they are
+    /// there already. Nothing is written into the dataset's folder.
+    ///
+    /// The cache is the folder that `D2HU_CACHE` names, or else `d2hu` in the user's cache folder.
+    pub fn open(path: &Path, options: &DataOptions) -> Result<Self> {
+        Self::open_with_cache(path, options, &cache::default_root()?)
+    }
+
+    /// [`Dataset::open`] with the cache in `cache_root`.
+    pub fn open_with_cache(path: &Path, options: &DataOptions, cache_root: &Path) -> Result<Self> {
+        let path = path.canonicalize().with_context(|| format!("cannot open the dataset {}", path.display()))?;
+        let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path).to_owned();
+        let options = options.with_recipe(&folder)?;
+        let layout = layout::discover(&path, &options)?;
+        let pairs = &layout.pairs;
+        let stamp = |pair: &layout::Pair| {
+            let files = pair.image.paths.iter().chain(pair.masks.iter().map(|mask| &mask.path));
+            stable_hash(
+                &files
+                    .flat_map(|path| super::formats::files_behind(path))
+                    .map(|path| cache::stamp(&path))
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let files = stable_hash(&pairs.iter().map(stamp).collect::<Vec<_>>());
+
+        let cache = Cache::new(cache_root, &path)?;
+        let (store, masks) = cache.load_or_build("masks", &files, |writer| prepare::store_masks(pairs, writer))?;
+        let cases = prepare::readable_masks(pairs, masks.cases)?;
+        let rule = LabelRule::from_census(&masks.census, &options.labels.clone().or(layout.labels.clone()))?;
+        let classes = classes(&rule, &layout);
+        let truths = Truths { store, cases, rule };
+        let sizing = defaults::sizing(&options, pairs, &truths)?;
+
+        let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0);
+        let build = |writer: &cache::Writer| prepare::store_images(pairs, &truths, &sizing.0, writer);
+        let (store, prepared) = cache.load_or_build("images", &inputs, build)?;
+        let case = |(pair, prepared): (&layout::Pair, &PreparedCase)| Case {
+            name: pair.image.name.clone(),
+            image: pair.image.clone(),
+            masks: pair.masks.iter().map(|mask| mask.path.clone()).collect(),
+            grid: prepared.grid.clone(),
+        };
+        let cases: Vec<Case> = pairs.iter().zip(&prepared).map(case).collect();
+        let channels = common_channels(&cases, &prepared)?;
+        let store = Arc::new(store);
+        Ok(Self(Arc::new(Contents {
+            folder,
+            options,
+            layout,
+            cases,
+            truths,
+            classes,
+            channels,
+            sizing,
+            store,
+            prepared,
+        })))
+    }
+
+    /// The cases, sorted by name. Everything else refers to a case by its index here.
+    pub fn cases(&self) -> &[Case] {
+        &self.0.cases
+    }
+
+    pub fn classes(&self) -> &Classes {
+        &self.0.classes
+    }
+
+    /// The files that are not part of any case, each with the reason.
+    pub fn left_out(&self) -> &[LeftOut] {
+        &self.0.layout.left_out
+    }
+
+    /// The options with the recipe's choices and the sizing filled in. Opening the folder with them gives this dataset.
+    pub fn resolved_options(&self) -> DataOptions {
+        let Sizing { fit, size, .. } = self.0.sizing.0;
+        DataOptions { dataset: None, size: Some(size), fit: Some(fit), ..self.0.options.clone() }
+    }
+
+    /// A hash of every case's name, image and masks. It survives moving or copying the folder, and no edit.
+    pub fn fingerprint(&self) -> u64 {
+        let contents =
+            self.0.prepared.iter().zip(&self.0.truths.cases).map(|(image, masks)| (image.content, masks.content));
+        stable_hash(&self.cases().iter().map(|case| &case.name).zip(contents).collect::<Vec<_>>())
+    }
+
+    /// The preprocessing for this dataset, with its normalization taken from the training cases alone.
+    pub fn preprocessing(&self, split: &Split) -> Result<Preprocessing> {
+        let Contents { prepared, classes, channels, options, layout, .. } = &*self.0;
+        ensure!(!split.train.is_empty(), "the split has no training case");
+        ensure!(
+            prepared.iter().any(|case| !case.extents.is_empty()),
+            "the masks hold no foreground, so there is nothing to learn; check the masks, --foreground and --ignore"
+        );
+        let training = || split.train.iter().map(|&case| &prepared[case]);
+        let normalization = |(channel, modality): (usize, Modality)| -> Result<Normalization> {
+            let mut tissue = Vec::new();
+            for case in training().filter(|_| modality == Modality::Ct) {
+                let values: &[f32] = bytemuck::cast_slice(self.store().get(case.tissue)?);
+                tissue.extend(values.iter().skip(channel % case.channels).step_by(case.channels));
+            }
+            let window = (!tissue.is_empty()).then(|| quantiles(tissue.clone(), [0.005, 0.995]));
+            let window = window.filter(|[low, high]| low < high);
+            let moments = match (modality, window) {
+                (Modality::Mri, _) => return Ok(Normalization::PerScan),
+                (_, Some([low, high])) => Moments::of(tissue.iter().map(|value| value.clamp(low, high))),
+                (_, None) => {
+                    training().map(|case| case.resized[channel % case.channels]).fold(Moments::default(), Moments::join)
+                }
+            };
+            Ok(Normalization::Fixed { mean: moments.mean as f32, std: moments.std(), window })
+        };
+        Ok(Preprocessing {
+            channels: *channels,
+            channel_files: layout.channel_files,
+            classes: classes.clone(),
+            normalization: self.modalities().0.into_iter().enumerate().map(normalization).collect::<Result<_>>()?,
+            sizing: self.0.sizing.0,
+            mirror: defaults::mirror(options, classes, prepared).0,
+        })
+    }
+
+    /// The network's inputs for one case, as [`Preprocessing::slices`] gives them. They come from the cache, with no
+    /// decoding, if `preprocessing` has this dataset's sizing and channels.
+    pub fn slices(&self, case: usize, preprocessing: &Preprocessing) -> Result<Slices> {
+        let prepared = self.prepared(case);
+        if preprocessing.sizing != self.0.sizing.0 || preprocessing.channels < self.0.channels {
+            return preprocessing.slices(&self.cases()[case].image.read()?);
+        }
+        let records = prepared.slices.iter().map(|slice| slice.image).collect();
+        let planes = Planes::Cached { store: self.0.store.clone(), records, eight_bit: prepared.intensities.eight_bit };
+        Ok(preprocessing.slices_from(&prepared.grid, prepared.size, &prepared.original, planes))
+    }
+
+    /// A case's true mask on the image's own grid, from the cache.
+    pub fn truth(&self, case: usize) -> Result<Mask> {
+        let prepared = self.prepared(case);
+        Ok(self.0.truths.joined(case, &self.0.layout.pairs[case])?.reordered(prepared.mask_axes, &prepared.grid))
+    }
+
+    pub(super) fn modalities(&self) -> (Vec<Modality>, &'static str) {
+        defaults::modalities(&self.0.options, &self.0.layout.modalities, &self.0.prepared, self.0.channels)
+    }
+
+    pub(super) fn prepared(&self, case: usize) -> &PreparedCase {
+        &self.0.prepared[case]
+    }
+
+    pub(super) fn store(&self) -> &Store {
+        &self.0.store
+    }
+}
+
+fn classes(rule: &LabelRule, layout: &Layout) -> Classes {
+    if layout.class_per_mask.is_empty() {
+        return rule.classes.clone();
+    }
+    let number = |value: usize| Label::number(value as i64).expect("there are few classes");
+    let class =
+        |(at, name): (usize, &String)| Class { value: number(at + 1), name: name.clone(), colour: overlay_colour(at) };
+    Classes {
+        background: number(0),
+        foreground: layout.class_per_mask.iter().enumerate().map(class).collect(),
+        paletted: false,
+    }
+}
+
+/// Grey pictures mix with colour ones. Any other difference in channels is a fault.
+fn common_channels(cases: &[Case], prepared: &[PreparedCase]) -> Result<usize> {
+    let channels = prepared.iter().map(|case| case.channels).max().unwrap_or(1);
+    let differing =
+        cases.iter().zip(prepared).filter(|(_, own)| own.channels != channels && (own.channels, channels) != (1, 3));
+    let lines = differing.map(|(case, own)| format!("{} has {}", case.image.path().display(), own.channels));
+    refuse_all(&format!("some scans have {channels} channels, but"), lines)?;
+    Ok(channels)
+}

@@ -1,0 +1,146 @@
+//! PNG, JPEG, BMP and GIF.
+
+use std::io::Cursor;
+
+use anyhow::{Context, Result, bail};
+use image::metadata::Orientation;
+use image::{ImageDecoder, ImageFormat};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
+
+use super::Role;
+use crate::data::grid::{Axes, Grid, checked_count};
+use crate::data::scan::{Samples, Scan};
+
+const DAMAGED: &str = "it is damaged or cut short";
+
+pub fn read(bytes: &[u8], role: Role) -> Result<Scan> {
+    match image::guess_format(bytes) {
+        Ok(ImageFormat::Png) => read_png(bytes, role),
+        Ok(ImageFormat::Jpeg) => read_jpeg(bytes),
+        Ok(format @ (ImageFormat::Bmp | ImageFormat::Gif)) => read_other(bytes, format, role),
+        Ok(format) => bail!("it is really a {format:?} file, which cannot be read; save it as PNG"),
+        Err(_) => bail!("it is empty, or not a picture"),
+    }
+}
+
+fn read_png(bytes: &[u8], role: Role) -> Result<Scan> {
+    let open = |transformations| -> Result<_> {
+        let mut decoder = png::Decoder::new(Cursor::new(bytes));
+        decoder.set_transformations(transformations);
+        let header = decoder.read_header_info().context(DAMAGED)?;
+        checked_count([header.width as usize, header.height as usize, 1], 4)?;
+        decoder.read_info().context(DAMAGED)
+    };
+    let mut reader = open(png::Transformations::EXPAND)?;
+    let indexed = role == Role::Mask && reader.info().color_type == png::ColorType::Indexed;
+    if indexed {
+        reader = open(png::Transformations::IDENTITY)?;
+    }
+    let mut data = vec![0; reader.output_buffer_size().context(DAMAGED)?];
+    let frame = reader.next_frame(&mut data).context(DAMAGED)?;
+    data.truncate(frame.buffer_size());
+    let grid = Grid::plain([frame.width as usize, frame.height as usize, 1]);
+    let samples = match frame.bit_depth {
+        png::BitDepth::Sixteen => {
+            Samples::F32(data.as_chunks().0.iter().map(|&pair| u16::from_be_bytes(pair).into()).collect())
+        }
+        bits => Samples::U8(unpack(data, bits as usize, grid.shape[0])),
+    };
+    let mut scan = without_alpha(Scan::new(grid, frame.color_type.samples(), samples)?, role);
+    if let Some(palette) = reader.info().palette.as_ref().filter(|_| indexed) {
+        scan.palette = palette.as_chunks().0.to_vec();
+    }
+    Ok(upright(scan, reader.info().exif_metadata.as_deref().and_then(Orientation::from_exif_chunk)))
+}
+
+/// One byte for each value of fewer bits. Rows start on whole bytes.
+pub fn unpack(data: Vec<u8>, bits: usize, width: usize) -> Vec<u8> {
+    if bits == 8 {
+        return data;
+    }
+    let value = |row: &[u8], x: usize| row[x * bits / 8] >> (8 - bits - x * bits % 8) & ((1 << bits) - 1);
+    data.chunks_exact((width * bits).div_ceil(8)).flat_map(|row| (0..width).map(move |x| value(row, x))).collect()
+}
+
+fn read_jpeg(bytes: &[u8]) -> Result<Scan> {
+    let options =
+        DecoderOptions::new_fast().set_strict_mode(false).set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let mut decoder = JpegDecoder::new_with_options(Cursor::new(bytes), options);
+    // Otherwise the decoder fills in what a truncated file lacks. Strict mode would also refuse harmless quirks.
+    decoder.set_incremental_mode(true);
+    decoder.decode_headers().context(DAMAGED)?;
+    let (width, height) = decoder.dimensions().context(DAMAGED)?;
+    checked_count([width, height, 1], 3)?;
+    let colours = if decoder.input_colorspace() == Some(ColorSpace::Luma) { ColorSpace::Luma } else { ColorSpace::RGB };
+    decoder.set_options(options.jpeg_set_out_colorspace(colours));
+    let samples = Samples::U8(decoder.decode().context(DAMAGED)?);
+    let scan = Scan::new(Grid::plain([width, height, 1]), colours.num_components(), samples)?;
+    let scan = Scan { lossy: true, ..without_alpha(scan, Role::Image) };
+    Ok(upright(scan, decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif))))
+}
+
+fn read_other(bytes: &[u8], format: ImageFormat, role: Role) -> Result<Scan> {
+    let decoder = image::ImageReader::with_format(Cursor::new(bytes), format).into_decoder().context(DAMAGED)?;
+    let ((width, height), channels) = (decoder.dimensions(), decoder.color_type().channel_count().into());
+    let grid = Grid::plain([width as usize, height as usize, 1]);
+    checked_count(grid.shape, channels)?;
+    let mut data = vec![0; decoder.total_bytes() as usize];
+    decoder.read_image(&mut data).context(DAMAGED)?;
+    Ok(without_alpha(Scan::new(grid, channels, Samples::U8(data))?, role))
+}
+
+/// Drops the alpha channel of grey-alpha or RGBA, and the two spare channels of a picture that is grey in content.
+///
+/// In a mask, transparent pixels are background. If it was drawn in one colour on a clear layer, the alpha is the mask.
+pub fn without_alpha(scan: Scan, role: Role) -> Scan {
+    fn reduce<T: Copy + PartialEq + Default>(mut values: Vec<T>, channels: usize, role: Role) -> (Vec<T>, usize) {
+        let colours = if channels < 3 { 1 } else { 3 };
+        if channels > colours {
+            let pixels = || values.chunks_exact(channels);
+            let see_through = role == Role::Mask && pixels().any(|pixel| pixel[colours] != values[colours]);
+            if see_through && pixels().all(|pixel| pixel[..colours] == values[..colours]) {
+                return (pixels().map(|pixel| pixel[colours]).collect(), 1);
+            }
+            let mut opaque = Vec::with_capacity(values.len() / channels * colours);
+            for pixel in pixels() {
+                let clear = see_through && pixel[colours] == T::default();
+                opaque.extend(pixel[..colours].iter().map(|&value| if clear { T::default() } else { value }));
+            }
+            values = opaque;
+        }
+        let grey = |block: &[[T; 3]]| block.iter().fold(true, |grey, [r, g, b]| grey & (r == g) & (g == b));
+        if colours == 3 && values.as_chunks().0.chunks(1024).all(grey) {
+            return (values.as_chunks::<3>().0.iter().map(|pixel| pixel[0]).collect(), 1);
+        }
+        (values, colours)
+    }
+    let (samples, channels) = match scan.samples {
+        Samples::U8(values) => {
+            let (values, channels) = reduce(values, scan.channels, role);
+            (Samples::U8(values), channels)
+        }
+        Samples::F32(values) => {
+            let (values, channels) = reduce(values, scan.channels, role);
+            (Samples::F32(values), channels)
+        }
+    };
+    Scan { samples, channels, ..scan }
+}
+
+/// Turns a picture as its EXIF orientation asks.
+pub fn upright(scan: Scan, orientation: Option<Orientation>) -> Scan {
+    let (transposed, flip_x, flip_y) = match orientation.unwrap_or(Orientation::NoTransforms) {
+        Orientation::NoTransforms => return scan,
+        Orientation::FlipHorizontal => (false, true, false),
+        Orientation::Rotate180 => (false, true, true),
+        Orientation::FlipVertical => (false, false, true),
+        Orientation::Rotate90FlipH => (true, false, false),
+        Orientation::Rotate90 => (true, true, false),
+        Orientation::Rotate270FlipH => (true, true, true),
+        Orientation::Rotate270 => (true, false, true),
+    };
+    let turned = Axes { from: if transposed { [1, 0, 2] } else { [0, 1, 2] }, flip: [flip_x, flip_y, false] };
+    Scan { turned, ..scan.reordered(turned) }
+}

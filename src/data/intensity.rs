@@ -1,0 +1,156 @@
+//! What a scan's values are like, and how they are brought to mean 0 and variance 1.
+
+use serde::{Deserialize, Serialize};
+
+use super::scan::{Samples, Scan};
+
+/// The kinds of scan that are normalized differently.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Modality {
+    /// Absolute units: clipped to the range of the labelled tissue, then normalized over the training cases
+    Ct,
+    /// Arbitrary units: each scan is normalized by itself
+    Mri,
+    /// Photographs, microscopy, ultrasound and the rest: normalized over the training images
+    Picture,
+}
+
+/// How one channel is normalized.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Normalization {
+    /// `(clamp(x, window) - mean) / std`
+    Fixed { mean: f32, std: f32, window: Option<[f32; 2]> },
+    /// By the mean and standard deviation of the whole scan, before any resizing.
+    PerScan,
+}
+
+/// A [`Normalization`] made concrete for one scan.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scaling {
+    window: [f32; 2],
+    mean: f32,
+    gain: f32,
+}
+
+impl Normalization {
+    pub(super) fn scaling(self, scan: impl FnOnce() -> Moments) -> Scaling {
+        let (mean, std, window) = match self {
+            Self::Fixed { mean, std, window } => (mean, std, window),
+            Self::PerScan => {
+                let scan = scan();
+                (scan.mean as f32, scan.std(), None)
+            }
+        };
+        Scaling { window: window.unwrap_or([f32::MIN, f32::MAX]), mean, gain: 1.0 / std }
+    }
+}
+
+impl Scaling {
+    pub fn apply(self, value: f32) -> f32 {
+        (value.max(self.window[0]).min(self.window[1]) - self.mean) * self.gain
+    }
+}
+
+/// The count, mean and spread of some values. Two of them join without loss of precision.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Moments {
+    count: f64,
+    pub mean: f64,
+    /// The sum of squared distances from the mean.
+    spread: f64,
+}
+
+impl Moments {
+    /// One for each of the interleaved channels.
+    pub fn of_channels(samples: &Samples, channels: usize) -> Vec<Self> {
+        match samples {
+            Samples::U8(values) if channels == 1 || channels == 3 => Self::of_bytes(values, channels),
+            _ => (0..channels)
+                .map(|first| Self::of((first..samples.len()).step_by(channels).map(|at| samples.at(at))))
+                .collect(),
+        }
+    }
+
+    pub fn of(values: impl Iterator<Item = f32> + Clone) -> Self {
+        let (count, sum) = values.clone().fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + f64::from(value)));
+        let mean = sum / f64::max(count, 1.0);
+        Self { count, mean, spread: values.map(|value| (f64::from(value) - mean).powi(2)).sum() }
+    }
+
+    /// Exact integer sums, in lanes that vectorize and that each see one channel only.
+    fn of_bytes(values: &[u8], channels: usize) -> Vec<Self> {
+        const LANES: usize = 48;
+        let mut totals = vec![[0u64; 2]; channels];
+        for block in values.chunks(LANES * 256) {
+            let (mut sums, mut squares) = ([0u16; LANES], [0u32; LANES]);
+            let (rows, rest) = block.as_chunks::<LANES>();
+            let mut last = [0; LANES];
+            last[..rest.len()].copy_from_slice(rest);
+            for row in rows.iter().chain([&last]) {
+                for lane in 0..LANES {
+                    let value = u16::from(row[lane]);
+                    sums[lane] = sums[lane].wrapping_add(value);
+                    squares[lane] = squares[lane].wrapping_add(value.wrapping_mul(value).into());
+                }
+            }
+            for lane in 0..LANES {
+                totals[lane % channels][0] += u64::from(sums[lane]);
+                totals[lane % channels][1] += u64::from(squares[lane]);
+            }
+        }
+        let count = (values.len() / channels) as f64;
+        let moments = |[sum, squares]: [f64; 2]| Self { count, mean: sum / count, spread: squares - sum * sum / count };
+        totals.into_iter().map(|totals| moments(totals.map(|total| total as f64))).collect()
+    }
+
+    pub fn join(self, other: Self) -> Self {
+        let count = self.count + other.count;
+        let (gap, share) = (other.mean - self.mean, other.count / count.max(1.0));
+        Self {
+            count,
+            mean: self.mean + gap * share,
+            spread: self.spread + other.spread + gap * gap * self.count * share,
+        }
+    }
+
+    /// The sample standard deviation, or 1 for constant values so that dividing by it is safe.
+    pub fn std(self) -> f32 {
+        let std = (self.spread / (self.count - 1.0)).sqrt() as f32;
+        if std.is_normal() { std } else { 1.0 }
+    }
+}
+
+/// The values at the given shares of the sorted list, which must not be empty.
+pub(super) fn quantiles<const N: usize>(mut values: Vec<f32>, shares: [f64; N]) -> [f32; N] {
+    let last = (values.len() - 1) as f64;
+    shares.map(|share| *values.select_nth_unstable_by((share * last).round() as usize, f32::total_cmp).1)
+}
+
+/// What the survey keeps of one scan's values.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Intensities {
+    /// The lowest and the highest value.
+    pub range: [f32; 2],
+    pub eight_bit: bool,
+    /// Whether the first channel has air near -1000, as CT has.
+    pub has_air: bool,
+}
+
+impl Intensities {
+    pub fn of(scan: &Scan) -> Self {
+        match &scan.samples {
+            Samples::U8(values) => {
+                let (low, high) = values.iter().fold((u8::MAX, 0), |(low, high), &v| (low.min(v), high.max(v)));
+                Self { range: [low.into(), high.into()], eight_bit: true, has_air: false }
+            }
+            Samples::F32(values) => {
+                let range = values.iter().fold([f32::MAX, f32::MIN], |[low, high], &v| [low.min(v), high.max(v)]);
+                let first = values.iter().step_by(scan.channels);
+                let air = first.filter(|value| (-1100.0..-900.0).contains(*value)).count();
+                Self { range, eight_bit: false, has_air: air * 100 >= scan.grid.voxels() }
+            }
+        }
+    }
+}

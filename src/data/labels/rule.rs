@@ -1,0 +1,301 @@
+//! Decides, over a whole set of masks, which values are classes. `docs/data.md` states the rule for users.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::census::{Census, Tallies, Tally, is_two_level};
+use super::runs::{RawMask, Run, rows, spans};
+use super::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, MAX_CLASSES};
+use crate::data::all_or_refuse;
+use crate::data::grid::Grid;
+use crate::data::mask::Mask;
+
+/// From this many values on, those that line edges are taken for a soft edge and not for small classes.
+const MANY: usize = 4;
+/// Values that span less than this are class numbers, never greys.
+const GREY_SPAN: i32 = 32;
+/// How far a blend of two classes looks for them, in pixels.
+const BLEND_REACH: usize = 2;
+
+/// Colours that most people can tell apart, for classes that bring none.
+const COLOURS: [[u8; 3]; 8] = [
+    [0, 200, 130],
+    [230, 159, 0],
+    [86, 180, 233],
+    [213, 94, 0],
+    [204, 121, 167],
+    [240, 228, 66],
+    [0, 114, 178],
+    [150, 90, 255],
+];
+
+/// Turns the values of mask files into classes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LabelRule {
+    pub classes: Classes,
+    /// How many values were taken for soft edges or compression noise.
+    pub edge_values: usize,
+    mode: Option<LabelMode>,
+    /// The values that were really meant, each with its class.
+    levels: BTreeMap<Label, u8>,
+    ignore: Vec<Label>,
+    /// What 1 or 65535 stands for in a mask that holds only that and 0.
+    full_scale: Option<Label>,
+}
+
+impl LabelRule {
+    /// Reads every file once and decides the rule for all of them. Fails with every unreadable file named, or with the
+    /// flag to give where the values are ambiguous. Masks that are all empty give no class.
+    pub fn decide<P: AsRef<Path> + Sync>(masks: &[P], options: &LabelOptions) -> Result<Self> {
+        let census = Mutex::new(Census::default());
+        let count = |path: &P| {
+            let own = Census::of(&RawMask::read(path.as_ref())?, path.as_ref())?;
+            census.lock().expect("counting does not panic").add(&own);
+            Ok(())
+        };
+        all_or_refuse("these masks cannot be read", masks.par_iter().map(count).collect())?;
+        Self::from_census(&census.into_inner().expect("counting does not panic"), options)
+    }
+
+    /// Reads one mask of any format. It should be one of those that the rule was decided over.
+    pub fn read(&self, path: &Path) -> Result<Mask> {
+        let raw = RawMask::read(path)?;
+        Ok(self.apply(&raw.grid, &raw.runs))
+    }
+
+    pub(in crate::data) fn from_census(census: &Census, options: &LabelOptions) -> Result<Self> {
+        check_palettes(census)?;
+        let kept = |tallies: &Tallies| -> Tallies {
+            tallies.iter().filter(|(label, _)| !options.ignore.contains(label)).map(|(l, t)| (*l, t.clone())).collect()
+        };
+        let (mut tallies, two_level) = (kept(&census.others), kept(&census.two_level));
+        let full_scale = full_scale(&tallies, &two_level, options);
+        for (&label, tally) in &two_level {
+            tallies.entry(full_scale.filter(|_| label.0 != 0).unwrap_or(label)).or_default().add(tally);
+        }
+
+        let highest = tallies.keys().map(|&label| label.distance(Label(0))).max().unwrap_or(0).max(1);
+        let mut levels = match options.rule {
+            None => find_levels(&tallies)?,
+            Some(LabelMode::Exact) => tallies.keys().copied().collect(),
+            Some(LabelMode::Threshold) => vec![Label(0), Label(highest)],
+            Some(LabelMode::Nonzero) => vec![Label(0), Label(if highest == 255 { 255 } else { 1 })],
+        };
+        levels.sort();
+        let edge_values = if options.rule.is_none() { tallies.len() - levels.len() } else { 0 };
+        let (background, foreground) = choose_foreground(&levels, &tallies, options)?;
+        let class_of = |level: &Label| foreground.iter().position(|other| other == level).map_or(0, |at| at as u8 + 1);
+
+        let mut names = BTreeMap::new();
+        for (value, name) in &options.names {
+            names.insert(value.parse::<Label>().context("in the names of the classes")?, name.clone());
+        }
+        let palette_colour = |value: &Label| tallies.get(value).and_then(|tally| tally.colour);
+        let class = |(index, &value): (usize, &Label)| {
+            let own = value.as_number().is_none().then(|| value.parts().map(|part| part as u8));
+            let name = names.get(&value).cloned().unwrap_or_else(|| value.to_string());
+            Class { value, name, colour: own.or(palette_colour(&value)).unwrap_or(overlay_colour(index)) }
+        };
+        let classes = Classes {
+            background,
+            paletted: !foreground.is_empty() && foreground.iter().all(|value| palette_colour(value).is_some()),
+            foreground: foreground.iter().enumerate().map(class).collect(),
+        };
+        let mut levels: BTreeMap<Label, u8> = levels.iter().map(|level| (*level, class_of(level))).collect();
+        levels.entry(background).or_insert(0);
+        // Noise around an ignored value is ignored with it.
+        let noisy = options.ignore.iter().filter(|label| census.others.get(label).is_some_and(|tally| !tally.exact));
+        levels.extend(noisy.map(|&label| (label, IGNORED)));
+        Ok(Self { classes, edge_values, mode: options.rule, levels, ignore: options.ignore.clone(), full_scale })
+    }
+
+    /// The level closest to `label`, its class and its distance. Halfway goes up, as 128 goes to 255.
+    fn nearest(&self, label: Label, allowed: impl Fn(u8) -> bool) -> Option<(u8, i32)> {
+        let levels = self.levels.iter().rev().filter(|(_, class)| allowed(**class));
+        levels.map(|(level, &class)| (class, level.distance(label))).min_by_key(|&(_, distance)| distance)
+    }
+
+    /// The class of a value, or `None` for a blend whose class depends on what lies around it.
+    fn class_of(&self, label: Label, two_level: bool) -> Option<u8> {
+        if self.ignore.contains(&label) {
+            return Some(IGNORED);
+        }
+        let label = match (self.mode, self.full_scale) {
+            (Some(LabelMode::Nonzero), _) if label.0 != 0 => *self.levels.keys().next_back()?,
+            (_, Some(full_scale)) if two_level && label.0 != 0 => full_scale,
+            (Some(LabelMode::Threshold), _) => Label(label.distance(Label(0))),
+            _ => label,
+        };
+        let (class, distance) = self.nearest(label, |_| true)?;
+        (self.levels.len() <= 2 || distance == 0).then_some(class)
+    }
+
+    pub(in crate::data) fn apply(&self, grid: &Grid, runs: &[Run]) -> Mask {
+        let [width, height, _] = grid.shape;
+        let two_level = self.full_scale.is_some() && is_two_level(runs);
+        let (mut bytes, mut rare) = ([None; 256], BTreeMap::new());
+        let (mut classes, mut blends) = (vec![0; grid.voxels()], Vec::new());
+        for (y, row) in rows(runs, width).enumerate() {
+            for (label, span) in spans(row) {
+                let known = bytes.get_mut(label.0 as usize).unwrap_or_else(|| rare.entry(label).or_default());
+                let span = y * width + span.start..y * width + span.end;
+                match *known.get_or_insert_with(|| self.class_of(label, two_level)) {
+                    Some(0) => {}
+                    Some(class) => classes[span].fill(class),
+                    None => blends.extend(span.map(|at| (at, label))),
+                }
+            }
+        }
+        // The edge from 0 to 255 passes through 85 and 170 without being either. So a blend takes the closest of the
+        // levels that lie around it, unless it is no more than noise away from another.
+        let mut settled = vec![true; if blends.is_empty() { 0 } else { classes.len() }];
+        blends.iter().for_each(|&(at, _)| settled[at] = false);
+        for (at, label) in blends {
+            let (x, y) = (at % width, at / width % height);
+            let mut around = [false; 256];
+            for row in y.saturating_sub(BLEND_REACH)..height.min(y + BLEND_REACH + 1) {
+                let start = at - y * width - x + row * width;
+                let near = start + x.saturating_sub(BLEND_REACH)..start + width.min(x + BLEND_REACH + 1);
+                near.filter(|&at| settled[at]).for_each(|at| around[usize::from(classes[at])] = true);
+            }
+            let between = around.iter().filter(|&&found| found).count() > 1;
+            classes[at] =
+                self.nearest(label, |class| !between || around[usize::from(class)]).map_or(0, |found| found.0);
+        }
+        Mask { grid: grid.clone(), classes }
+    }
+}
+
+pub(in crate::data) fn overlay_colour(index: usize) -> [u8; 3] {
+    let dimming = 1.0 - 0.25 * (index / COLOURS.len() % 3) as f32;
+    COLOURS[index % COLOURS.len()].map(|part| (f32::from(part) * dimming) as u8)
+}
+
+/// Some editors renumber a palette on saving. Reading such files by index would swap classes.
+fn check_palettes(census: &Census) -> Result<()> {
+    for (colour, indices) in &census.indices {
+        let reused = |index: &Label| census.indices.values().filter(|other| other.contains_key(index)).count() > 1;
+        if let [(first, one), (second, other), ..] = indices.iter().collect::<Vec<_>>()[..]
+            && indices.keys().any(reused)
+        {
+            bail!(
+                "the masks' palettes disagree: the colour {colour} is index {first} in {one} and index {second} in \
+                 {other}. Save the masks with one palette, or as RGB"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The value that the 1 or 65535 of two-level masks stands for, where the other masks have one class under another value.
+fn full_scale(others: &Tallies, two_level: &Tallies, options: &LabelOptions) -> Option<Label> {
+    let tops: Vec<Label> = two_level.keys().copied().filter(|label| label.0 != 0).collect();
+    let mut own = match options.rule {
+        _ if tops.is_empty() => return None,
+        None => find_levels(others).ok()?,
+        Some(LabelMode::Threshold) => others.keys().next_back().copied().into_iter().collect(),
+        Some(_) => return None,
+    };
+    own.retain(|label| label.0 != 0);
+    match own[..] {
+        [] if tops.len() == 2 => Some(Label(1)),
+        [top] if top.0 == 255 || top.0 == 65535 || options.rule.is_some() => Some(top),
+        _ => None,
+    }
+}
+
+/// The values that were meant, without the greys of soft edges and the noise of compression.
+fn find_levels(tallies: &Tallies) -> Result<Vec<Label>> {
+    let extreme = |pick: fn(i32, i32) -> i32| tallies.keys().flat_map(|label| label.parts()).reduce(pick).unwrap_or(0);
+    let (lowest, highest) = (extreme(i32::min), extreme(i32::max));
+    let exact = |tally: &Tally| tally.exact;
+    if highest - lowest < GREY_SPAN && tallies.values().all(exact) {
+        return Ok(tallies.keys().copied().collect());
+    }
+    let noise = (highest - lowest) / 16;
+
+    let mut ranked: Vec<(Label, &Tally)> = tallies.iter().map(|(label, tally)| (*label, tally)).collect();
+    ranked.sort_by_key(|(label, tally)| std::cmp::Reverse((tally.interior, tally.pixels, *label)));
+    let (mut levels, mut rest) = (Vec::<Label>::new(), Vec::new());
+    let is_noise = |levels: &[Label], label: Label| levels.iter().any(|level| level.distance(label) <= noise);
+    for (label, tally) in ranked {
+        let meant = if is_noise(&levels, label) {
+            tally.exact && 2 * tally.interior >= tally.pixels
+        } else {
+            // However thin it is, the brightest value is no blend of two others.
+            let brightest = label.as_number().is_some_and(|number| highest - number <= noise && noise > 0);
+            brightest || 10 * tally.interior >= tally.pixels
+        };
+        if meant { levels.push(label) } else { rest.push((label, tally)) }
+    }
+    ensure!(levels.len() <= MAX_CLASSES + 1, too_many(tallies.len()));
+
+    let hugs = |tally: &Tally| 2 * tally.detached <= tally.pixels;
+    let blends: Vec<_> = rest.iter().copied().filter(|(label, _)| !is_noise(&levels, *label)).collect();
+    let soft = rest.iter().filter(|(_, tally)| hugs(tally)).count() >= MANY || !rest.iter().any(|(_, t)| t.exact);
+    let doubt = if soft {
+        // Among real edge greys no single one fills an area, or stands alone much more often than the others.
+        let total = |count: fn(&Tally) -> u64| blends.iter().map(|(_, tally)| count(tally)).sum::<u64>();
+        let (detached, others) = (total(|tally| tally.detached), blends.len().saturating_sub(1).max(1) as u64);
+        let stands_out = |tally: &Tally| {
+            let alone = tally.detached > 4 * (detached - tally.detached) / others + 2;
+            (tally.exact && tally.interior > 0) || (alone && noise > 0)
+        };
+        let mostly_detached = noise > 0 && detached > 8 && 2 * detached > total(|tally| tally.pixels);
+        let most_detached = blends.iter().max_by_key(|(_, tally)| tally.detached).filter(|_| mostly_detached);
+        blends.iter().find(|(_, tally)| stands_out(tally)).or(most_detached).copied()
+    } else {
+        let exact: Vec<_> = rest.into_iter().filter(|(_, tally)| tally.exact).collect();
+        levels.extend(exact.iter().map(|(label, _)| *label));
+        ensure!(levels.len() <= MAX_CLASSES + 1, too_many(tallies.len()));
+        exact.into_iter().find(|(_, tally)| tally.interior == 0 && hugs(tally))
+    };
+    if let Some((label, Tally { pixels, example, .. })) = doubt {
+        bail!(
+            "the mask value {label} ({pixels} pixels, as in {example}) may be a small class or a stray grey. Give \
+             --labels exact if every value is a class, --labels threshold if there is one class with soft edges, or \
+             --ignore {label} to leave those pixels out"
+        );
+    }
+    Ok(levels)
+}
+
+fn too_many(values: usize) -> String {
+    format!(
+        "the masks hold {values} different values, and the limit is {MAX_CLASSES} classes. Give --labels nonzero if \
+         they number instances of one class, or --labels threshold if they are shades of one"
+    )
+}
+
+/// The background's value, and the classes' values.
+fn choose_foreground(levels: &[Label], tallies: &Tallies, options: &LabelOptions) -> Result<(Label, Vec<Label>)> {
+    let listed = || levels.iter().take(20).map(Label::to_string).collect::<Vec<_>>().join(", ");
+    let mut foreground = Vec::new();
+    for &wanted in &options.foreground {
+        // A class that these masks lack is kept, as other masks may have it. JPEG may have shifted a level a little.
+        let shifted = |level: &&Label| level.distance(wanted) <= 8 && tallies.get(level).is_some_and(|t| !t.exact);
+        let value = *levels.iter().filter(shifted).min_by_key(|level| level.distance(wanted)).unwrap_or(&wanted);
+        ensure!(!options.ignore.contains(&wanted), "{wanted} is given both as --foreground and as --ignore");
+        if !foreground.contains(&value) {
+            foreground.push(value);
+        }
+    }
+    if foreground.is_empty() {
+        ensure!(
+            levels.len() < 2 || levels.contains(&Label(0)),
+            "the masks hold {} and no 0, so the background is unclear. Name the classes with --foreground",
+            listed()
+        );
+        foreground = levels.iter().copied().filter(|level| level.0 != 0).collect();
+    }
+    ensure!(foreground.len() <= MAX_CLASSES, too_many(tallies.len()));
+    let spare = levels.iter().copied().filter(|level| !foreground.contains(level));
+    let commonest = spare.max_by_key(|level| (level.0 == 0, tallies.get(level).map(|tally| tally.pixels)));
+    let unused = || [0, 255].into_iter().chain(1..).map(Label).find(|label| !foreground.contains(label));
+    Ok((commonest.or_else(unused).expect("there are more numbers than classes"), foreground))
+}

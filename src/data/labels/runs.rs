@@ -1,0 +1,128 @@
+//! A mask's values as they were saved, in runs along each row. That is small enough to cache at full size.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::{Pod, Zeroable};
+
+use super::Label;
+use crate::data::formats::{self, Role};
+use crate::data::grid::Grid;
+use crate::data::scan::{Samples, Scan};
+
+/// Equal values that follow each other in one row.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Run {
+    value: i32,
+    /// The column after the last.
+    pub end: u32,
+}
+
+impl Run {
+    pub fn label(self) -> Label {
+        Label(self.value)
+    }
+}
+
+/// The runs of each row in turn.
+pub fn rows(runs: &[Run], width: usize) -> impl Iterator<Item = &[Run]> {
+    runs.split_inclusive(move |run| run.end as usize == width)
+}
+
+/// Each run of a row with the columns that it covers.
+pub fn spans(row: &[Run]) -> impl Iterator<Item = (Label, std::ops::Range<usize>)> {
+    row.iter().scan(0, |start, run| Some((run.label(), std::mem::replace(start, run.end as usize)..run.end as usize)))
+}
+
+/// A mask file before any rule is applied.
+pub struct RawMask {
+    pub grid: Grid,
+    pub runs: Vec<Run>,
+    pub palette: Vec<[u8; 3]>,
+    pub lossy: bool,
+}
+
+/// JPEG tints a grey picture by up to this much.
+const CHROMA_NOISE: u8 = 16;
+
+impl RawMask {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::of(formats::read(path, Role::Mask)?).with_context(|| path.display().to_string())
+    }
+
+    fn of(scan: Scan) -> Result<Self> {
+        let width = scan.grid.shape[0];
+        let runs = match (&scan.samples, scan.channels) {
+            (Samples::U8(values), 1) => encode(values, width, |value| Label(value.into())),
+            (Samples::U8(values), 3) => {
+                let pixels = values.as_chunks::<3>().0;
+                let tinted = |&[r, g, b]: &[u8; 3]| r.abs_diff(g).max(b.abs_diff(g)) > CHROMA_NOISE;
+                let grey = scan.lossy && !pixels.iter().any(tinted);
+                encode(pixels, width, |pixel| Label::colour(if grey { [pixel[1]; 3] } else { pixel }))
+            }
+            (Samples::F32(values), 1) => {
+                let scale = float_scale(values)?;
+                encode(values, width, |value| Label((value * scale).round() as i32))
+            }
+            (Samples::F32(values), 3) if values.iter().all(|value| (0.0..=65535.0).contains(value)) => {
+                let highest = values.iter().fold(0.0, |highest: f32, &value| highest.max(value));
+                let scale =
+                    [1.0, 255.0, 65535.0].into_iter().find(|&top| highest <= top).map_or(1.0, |top| 255.0 / top);
+                let colour = |pixel: [f32; 3]| Label::colour(pixel.map(|part| (part * scale).round() as u8));
+                encode(values.as_chunks::<3>().0, width, colour)
+            }
+            (_, channels) => {
+                anyhow::bail!("a mask needs one value or colour a pixel, and this has {channels} channels")
+            }
+        };
+        Ok(Self { grid: scan.grid, runs, palette: scan.palette, lossy: scan.lossy })
+    }
+}
+
+/// 1 for whole numbers, and 255 for fractions from 0 to 1, which are then the greys of a soft edge.
+fn float_scale(values: &[f32]) -> Result<f32> {
+    let (mut whole, mut low, mut high) = (true, 0.0f32, 0.0f32);
+    for run in values.chunk_by(|a, b| a == b) {
+        whole &= (run[0] - run[0].round()).abs() < 1e-3;
+        (low, high) = (low.min(run[0]), high.max(run[0]));
+    }
+    ensure!(high.max(-low) < Label::FIRST_COLOUR as f32, "it holds values from {low} to {high}, too large for labels");
+    let soft = low > -0.25 && high < 1.25;
+    ensure!(
+        whole || soft || (low > -64.0 && (200.0..320.0).contains(&high)),
+        "it holds fractions from {low} to {high}, which are not labels; resample masks with nearest neighbours"
+    );
+    Ok(if !whole && soft { 255.0 } else { 1.0 })
+}
+
+/// Each stretch of equal values, with the columns that it covers.
+pub fn stretches<T: Copy + PartialEq>(row: &[T]) -> impl Iterator<Item = (T, std::ops::Range<usize>)> {
+    const STRIDE: usize = 16;
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let (start, value) = (end, *row.get(end)?);
+        let same = |block: &&[T; STRIDE]| block.iter().fold(true, |same, &other| same & (other == value));
+        end += 1;
+        if row.get(end) == Some(&value) {
+            end += STRIDE * row[end..].as_chunks().0.iter().take_while(same).count();
+            end += row[end..].iter().take_while(|&&other| other == value).count();
+        }
+        Some((value, start..end))
+    })
+}
+
+fn encode<T: Copy + PartialEq>(values: &[T], width: usize, label: impl Fn(T) -> Label) -> Vec<Run> {
+    let mut runs: Vec<Run> = Vec::new();
+    for row in values.chunks(width) {
+        let first = runs.len();
+        for (value, columns) in stretches(row) {
+            let run = Run { value: label(value).0, end: columns.end as u32 };
+            match runs[first..].last_mut() {
+                Some(last) if last.value == run.value => *last = run,
+                _ => runs.push(run),
+            }
+        }
+    }
+    runs
+}

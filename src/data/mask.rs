@@ -1,0 +1,48 @@
+//! A map of classes on a grid.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::formats::write::{self, Values};
+use super::grid::{Axes, Grid};
+use super::labels::{Classes, IGNORED};
+
+/// One class for each voxel.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mask {
+    pub grid: Grid,
+    /// `[z][y][x]`: 0 is background, `k` the k-th foreground class, and [`IGNORED`] is left out of losses and scores.
+    pub classes: Vec<u8>,
+}
+
+impl Mask {
+    /// Writes the user's label values: a PNG if `path` ends in `.png`, and NIfTI with the grid's affine if it ends in
+    /// `.nii` or `.nii.gz`. [`Grid::mask_extension`] names the one to use. The file appears whole or not at all.
+    pub fn write(&self, path: &Path, classes: &Classes) -> Result<()> {
+        write::write(path, &self.grid, Values::Classes(&self.classes, classes))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// This mask in the storage order of `grid`. Fails, saying how, if the two do not cover the same voxels.
+    pub fn onto(self, grid: &Grid) -> Result<Self> {
+        let axes = self.grid.axes_onto(grid)?;
+        Ok(self.reordered(axes, grid))
+    }
+
+    pub(super) fn reordered(self, axes: Axes, grid: &Grid) -> Self {
+        Self { classes: axes.apply(self.classes, self.grid.shape, 1), grid: grid.clone() }
+    }
+
+    /// One slice as the networks see it, at its own size, and as [`Scan::picture`](super::Scan::picture) shows it.
+    pub fn slice(&self, index: usize) -> Vec<u8> {
+        self.grid.slicing().slice(&self.classes, self.grid.shape, 1, index).into_owned()
+    }
+
+    /// The slice with the most foreground, or the middle one of an empty mask.
+    pub fn fullest_slice(&self) -> usize {
+        let count = self.grid.slicing().pick(self.grid.shape)[2];
+        let foreground = |index| self.slice(index).iter().filter(|&&class| class != 0 && class != IGNORED).count();
+        (0..count).max_by_key(|&index| (foreground(index), index == count / 2)).unwrap_or(0)
+    }
+}

@@ -1,0 +1,178 @@
+//! The choices that say how a folder is read, from the command line or a `dataset.toml`.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::intensity::Modality;
+use super::labels::LabelOptions;
+
+/// How to read a dataset. Whatever is left unset comes from its `dataset.toml`, or else from the data.
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[command(next_help_heading = "Data", about = None, long_about = None)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct DataOptions {
+    /// Take these options from a file, or from the built-in recipe of a public dataset [default: DATA/dataset.toml]
+    #[arg(long, value_name = "NAME|FILE")]
+    pub dataset: Option<String>,
+    /// The size of the resized images, or of a patch [default: from the data]
+    #[arg(long, value_name = "N|WxH")]
+    pub size: Option<Size>,
+    /// Resize whole images, or train on patches at full resolution [default: from the data]
+    #[arg(long)]
+    pub fit: Option<Fit>,
+    /// Where an image has several kinds of mask, such as one for each observer: the kinds to use
+    #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub masks: Vec<String>,
+    /// Make each kind of mask a class of its own (liver.nii.gz, spleen.nii.gz) instead of joining them
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub class_per_mask: bool,
+    /// Leave out files whose path inside DATA matches this regular expression
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Option<String>,
+    /// Keep a patient's cases on one side of the split: a manifest column, or a regular expression on case names
+    #[arg(long, value_name = "COLUMN|PATTERN")]
+    pub group: Option<String>,
+    /// Make a new split even if the dataset brings one
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resplit: bool,
+    /// What the scans are, which decides how intensities are normalized [default: from the data]
+    #[arg(long)]
+    pub modality: Option<Modality>,
+    /// Whether images may be mirrored [default: unless classes are told apart by their side]
+    #[arg(long, value_name = "true|false")]
+    pub mirror: Option<bool>,
+    #[command(flatten)]
+    pub labels: LabelOptions,
+}
+
+impl DataOptions {
+    /// The papers' way: whole images resized to a square of `side`, unless the user has chosen otherwise.
+    pub fn or_resize_to(self, side: usize) -> Self {
+        self.or(Self { size: Some(Size::square(side)), fit: Some(Fit::Resize), ..Self::default() })
+    }
+
+    /// These options, with whatever they leave unset taken from `other`.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            dataset: self.dataset.or(other.dataset),
+            size: self.size.or(other.size),
+            fit: self.fit.or(other.fit),
+            masks: if self.masks.is_empty() { other.masks } else { self.masks },
+            class_per_mask: self.class_per_mask || other.class_per_mask,
+            exclude: self.exclude.or(other.exclude),
+            group: self.group.or(other.group),
+            resplit: self.resplit || other.resplit,
+            modality: self.modality.or(other.modality),
+            mirror: self.mirror.or(other.mirror),
+            labels: self.labels.or(other.labels),
+        }
+    }
+
+    /// Adds the choices of the recipe that `dataset` names, or of the folder's own `dataset.toml`.
+    pub(super) fn with_recipe(&self, folder: &Path) -> Result<Self> {
+        let own = folder.join("dataset.toml");
+        let path = match &self.dataset {
+            Some(name) => Path::new(name),
+            None if own.is_file() => &own,
+            None => return Ok(self.clone()),
+        };
+        let read = || Ok(toml::from_str(&std::fs::read_to_string(path)?)?);
+        let recipe: Result<Self> = read();
+        Ok(self.clone().or(recipe.with_context(|| format!("cannot read {}", path.display()))?))
+    }
+}
+
+/// How images meet the network's input size.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fit {
+    /// Each image or slice is resized as a whole
+    Resize,
+    /// Images keep their resolution; training cuts patches and prediction slides a window
+    Patches,
+}
+
+/// A width and a height in pixels, written `256` or `384x256`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "NumberOrText", into = "String")]
+pub struct Size {
+    pub width: usize,
+    pub height: usize,
+}
+
+impl Size {
+    const LONGEST_SIDE: usize = 8192;
+
+    pub fn square(side: usize) -> Self {
+        Self { width: side, height: side }
+    }
+
+    pub fn pixels(self) -> usize {
+        self.width * self.height
+    }
+
+    /// The smallest size that holds this one and that the networks accept: multiples of 32, and at least 64.
+    pub fn padded(self) -> Self {
+        let pad = |side: usize| side.next_multiple_of(32).max(64);
+        Self { width: pad(self.width), height: pad(self.height) }
+    }
+}
+
+impl FromStr for Size {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+        let side = |side: &str| -> Result<usize> {
+            let side =
+                side.trim().parse().ok().with_context(|| format!("{text:?} is not a size like 256 or 384x256"))?;
+            ensure!((1..=Self::LONGEST_SIDE).contains(&side), "a side must be from 1 to {}", Self::LONGEST_SIDE);
+            Ok(side)
+        };
+        Ok(Self { width: side(width)?, height: side(height)? })
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}x{}", self.width, self.height)
+    }
+}
+
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        size.to_string()
+    }
+}
+
+impl TryFrom<NumberOrText> for Size {
+    type Error = anyhow::Error;
+
+    fn try_from(value: NumberOrText) -> Result<Self> {
+        value.to_string().parse()
+    }
+}
+
+/// A setting that files may give with or without quotes.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = "a whole number or a quoted text")]
+pub(super) enum NumberOrText {
+    Number(i64),
+    Text(String),
+}
+
+impl fmt::Display for NumberOrText {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Text(text) => text.fmt(f),
+        }
+    }
+}

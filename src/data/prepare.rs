@@ -1,0 +1,317 @@
+//! The two passes that fill the cache. Each file is decoded once.
+//!
+//! The first reads the masks, from which the label rule and the sizing follow. The second reads the images, checks them
+//! against their masks, and stores every slice at its training size. Normalization is left to the reader, so one store
+//! serves every split and fold.
+
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, anyhow};
+use bytemuck::{Pod, Zeroable};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::cache::{Record, Store, Writer};
+use super::formats;
+use super::grid::{Axes, Grid};
+use super::intensity::{Intensities, Modality, Moments};
+use super::labels::census::Census;
+use super::labels::runs::RawMask;
+use super::labels::{IGNORED, LabelRule};
+use super::layout::Pair;
+use super::mask::Mask;
+use super::options::Size;
+use super::preprocessing::Sizing;
+use super::scan::{Samples, Scan};
+use super::{all_or_refuse, resize, stable_hash};
+
+const UNUSABLE: &str = "these files cannot be used; repair or remove them, or leave them out with --exclude";
+
+/// Runs `work` on every pair in parallel. `bytes` is what one of them may need, which bounds how many run at once.
+fn for_each_pair<T: Send>(what: &str, count: usize, bytes: usize, work: impl Fn(usize) -> T + Sync) -> Result<Vec<T>> {
+    const BUDGET: usize = 4 << 30;
+    let threads = (BUDGET / bytes.max(1)).clamp(1, rayon::current_num_threads());
+    let style = ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}")?;
+    let bar = ProgressBar::new(count as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.set_message(format!("reading {what}"));
+    let counted = |index| (work(index), bar.inc(1)).0;
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
+    Ok(pool.install(|| (0..count).into_par_iter().map(counted).collect()))
+}
+
+/// The index of the masks' store.
+#[derive(Serialize, Deserialize)]
+pub(super) struct MaskIndex {
+    pub census: Census,
+    /// For each pair, its masks or why they cannot be read.
+    pub cases: Vec<Result<StoredMasks, String>>,
+}
+
+/// The mask files of one case, at their own size and before any rule.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredMasks {
+    /// The grid of the first file, with the image's spacing where that file has none.
+    pub grid: Grid,
+    /// Each file's runs, its shape, and how it is laid on the first.
+    files: Vec<(Record, [usize; 3], Axes)>,
+    /// A hash of the values.
+    pub content: u64,
+}
+
+pub(super) fn store_masks(pairs: &[Pair], writer: &Writer) -> Result<MaskIndex> {
+    let census = Mutex::new(Census::default());
+    let store = |pair: &Pair| -> Result<StoredMasks> {
+        let (mut grid, mut files, mut content) = (None, Vec::new(), 0);
+        for file in &pair.masks {
+            let raw = RawMask::read(&file.path)?;
+            let axes = raw
+                .grid
+                .axes_onto(grid.get_or_insert_with(|| raw.grid.clone()))
+                .with_context(|| format!("{} does not fit {}", file.path.display(), pair.masks[0].path.display()))?;
+            let own = Census::of(&raw, &file.path)?;
+            census.lock().expect("counting does not panic").add(&own);
+            let bytes = bytemuck::cast_slice(&raw.runs);
+            content = xxh3_64_with_seed(bytes, content);
+            files.push((writer.put(bytes), raw.grid.shape, axes));
+        }
+        let mut grid = grid.context("a case has no mask")?;
+        if grid.spacing.is_none() && formats::may_have_spacing(pair.image.path()) {
+            let image = pair.image.read()?.grid;
+            grid = if image.shape == grid.shape { image } else { grid };
+        }
+        Ok(StoredMasks { grid, files, content })
+    };
+    // Sizes are not known yet, so allow for a large volume wherever there may be one.
+    let bytes = if pairs.iter().any(|pair| formats::may_have_spacing(pair.image.path())) { 1 << 29 } else { 1 << 26 };
+    let cases =
+        for_each_pair("masks", pairs.len(), bytes, |at| store(&pairs[at]).map_err(|error| format!("{error:#}")))?;
+    Ok(MaskIndex { census: census.into_inner().expect("counting does not panic"), cases })
+}
+
+/// Every case's masks, and the rule that gives them meaning.
+pub(super) struct Truths {
+    pub store: Store,
+    pub cases: Vec<StoredMasks>,
+    pub rule: LabelRule,
+}
+
+impl Truths {
+    /// The masks of one case joined, on the grid of the first.
+    pub fn joined(&self, case: usize, pair: &Pair) -> Result<Mask> {
+        let stored = &self.cases[case];
+        let mut joined: Option<Mask> = None;
+        for (&(record, shape, axes), file) in stored.files.iter().zip(&pair.masks) {
+            let mask = self.rule.apply(&Grid::plain(shape), bytemuck::cast_slice(self.store.get(record)?));
+            let mut mask = mask.reordered(axes, &stored.grid);
+            if let Some(own) = file.class {
+                mask.classes.iter_mut().filter(|class| ![0, IGNORED].contains(class)).for_each(|class| *class = own);
+            }
+            match &mut joined {
+                None => joined = Some(mask),
+                Some(joined) => joined.classes.iter_mut().zip(mask.classes).for_each(|(old, new)| {
+                    *old = if new != 0 && (new != IGNORED || *old == 0) { new } else { *old };
+                }),
+            }
+        }
+        joined.context("a case has no mask")
+    }
+}
+
+/// Where some masks are unreadable: names them, and with them every other file that is unusable.
+pub(super) fn readable_masks(pairs: &[Pair], cases: Vec<Result<StoredMasks, String>>) -> Result<Vec<StoredMasks>> {
+    if cases.iter().any(Result::is_err) {
+        let check = |at: usize| -> Vec<Result<()>> {
+            match &cases[at] {
+                Ok(masks) => vec![read_image(&pairs[at], &masks.grid).map(drop)],
+                Err(problem) => {
+                    let image = pairs[at].image.read().map(drop).or_else(|error| {
+                        // One file may hold both the image and the mask.
+                        if format!("{error:#}") == *problem { Ok(()) } else { Err(error) }
+                    });
+                    vec![Err(anyhow!("{problem}")), image]
+                }
+            }
+        };
+        all_or_refuse(UNUSABLE, for_each_pair("images", pairs.len(), 1 << 29, check)?.into_iter().flatten().collect())?;
+    }
+    Ok(cases.into_iter().flatten().collect())
+}
+
+/// Reads a pair's image, and finds how its mask is laid on it.
+fn read_image(pair: &Pair, mask: &Grid) -> Result<(Scan, Axes)> {
+    let scan = pair.image.read()?;
+    // A mask drawn in a program that ignores EXIF has the photograph's stored size, and turns with it.
+    if mask.shape != scan.grid.shape && scan.turned.pick(mask.shape) == scan.grid.shape {
+        let turned = scan.turned;
+        return Ok((scan, turned));
+    }
+    let (mask_path, image_path) = (pair.masks[0].path.display(), pair.image.path().display());
+    let axes = mask.axes_onto(&scan.grid).with_context(|| format!("{mask_path} does not fit {image_path}"))?;
+    Ok((scan, axes))
+}
+
+/// A pixel of some class, on which a patch can be placed.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Anchor {
+    pub class: u32,
+    pub x: u32,
+    pub y: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct PreparedSlice {
+    pub image: Record,
+    pub labels: Record,
+    pub anchors: Record,
+    /// The foreground classes in `labels`.
+    pub classes: Vec<u8>,
+}
+
+/// How much of a case one class takes, and where.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Extent {
+    pub class: u8,
+    pub pixels: u64,
+    /// Its centre in the slices, from 0 to 1 across and down.
+    pub centre: [f64; 2],
+}
+
+/// One case in the images' store.
+#[derive(Serialize, Deserialize)]
+pub(super) struct PreparedCase {
+    pub grid: Grid,
+    /// Lays the stored masks on `grid`.
+    pub mask_axes: Axes,
+    pub channels: usize,
+    pub modality: Option<Modality>,
+    /// A hash of the image's values.
+    pub content: u64,
+    pub intensities: Intensities,
+    /// For each channel, over the scan as it was read.
+    pub original: Vec<Moments>,
+    /// For each channel, over the stored slices.
+    pub resized: Vec<Moments>,
+    /// Floats: the values of some foreground voxels, with their channels interleaved.
+    pub tissue: Record,
+    pub extents: Vec<Extent>,
+    pub size: Size,
+    pub slices: Vec<PreparedSlice>,
+}
+
+pub(super) fn store_images(
+    pairs: &[Pair],
+    truths: &Truths,
+    sizing: &Sizing,
+    writer: &Writer,
+) -> Result<Vec<PreparedCase>> {
+    let store = |case: usize| -> Result<PreparedCase> {
+        let pair = &pairs[case];
+        let (scan, mask_axes) = read_image(pair, &truths.cases[case].grid)?;
+        let mask = truths.joined(case, pair)?.reordered(mask_axes, &scan.grid);
+        let (size, count) = sizing.slices_of(&scan.grid).with_context(|| pair.image.path().display().to_string())?;
+        let axes = scan.grid.slicing();
+        let [width, height, _] = axes.pick(scan.grid.shape);
+        let own_size = Size { width, height };
+
+        let (mut slices, mut resized, mut sums) = (Vec::new(), vec![Moments::default(); scan.channels], [[0; 3]; 256]);
+        for index in 0..count {
+            let image = resize::scan_slice(&scan, index, size);
+            let moments = Moments::of_channels(&image, scan.channels);
+            resized.iter_mut().zip(moments).for_each(|(total, slice)| *total = total.join(slice));
+            let classes = axes.slice(&mask.classes, scan.grid.shape, 1, index);
+            for (class, columns, y) in foreground_runs(&classes, width) {
+                let (sum, count) = (&mut sums[usize::from(class)], columns.len());
+                *sum = [sum[0] + count, sum[1] + count * (columns.start + columns.end), sum[2] + count * (2 * y + 1)];
+            }
+            let labels = resize::labels(&classes, own_size, size);
+            let anchors = anchors(&labels, size.width);
+            let mut classes: Vec<u8> = anchors.iter().map(|anchor| anchor.class as u8).collect();
+            classes.dedup();
+            let anchors = writer.put(bytemuck::cast_slice(&anchors));
+            slices.push(PreparedSlice {
+                image: writer.put(image.bytes()),
+                labels: writer.put(&labels),
+                anchors,
+                classes,
+            });
+        }
+        let extent = |(class, [pixels, x, y]): (u8, [usize; 3])| Extent {
+            class,
+            pixels: pixels as u64,
+            centre: [x as f64 / (2 * pixels * width) as f64, y as f64 / (2 * pixels * height) as f64],
+        };
+        let extents: Vec<Extent> = (0..=u8::MAX).zip(sums).filter(|(_, sum)| sum[0] > 0).map(extent).collect();
+        Ok(PreparedCase {
+            mask_axes,
+            channels: scan.channels,
+            modality: scan.modality,
+            content: content_hash(&scan),
+            intensities: Intensities::of(&scan),
+            original: Moments::of_channels(&scan.samples, scan.channels),
+            resized,
+            tissue: writer.put(bytemuck::cast_slice(&tissue(&scan, &mask, &extents))),
+            extents,
+            size,
+            slices,
+            grid: scan.grid,
+        })
+    };
+    let largest = truths.cases.iter().map(|case| case.grid.voxels()).max().unwrap_or(0);
+    all_or_refuse(UNUSABLE, for_each_pair("images", pairs.len(), 12 * largest, store)?)
+}
+
+/// Equal for equal pictures, whatever their format, and for equal volumes, however they are oriented in the file.
+fn content_hash(scan: &Scan) -> u64 {
+    let (axes, shape) = (scan.grid.slicing(), scan.grid.shape);
+    (0..axes.pick(shape)[2]).fold(stable_hash(&axes.pick(shape)), |hash, index| match &scan.samples {
+        Samples::U8(values) => xxh3_64_with_seed(&axes.slice(values, shape, scan.channels, index), hash),
+        Samples::F32(values) => {
+            xxh3_64_with_seed(bytemuck::cast_slice(&axes.slice(values, shape, scan.channels, index)), hash)
+        }
+    })
+}
+
+/// Each stretch of one foreground class in a row: the class, its columns and the row.
+pub(super) fn foreground_runs(
+    classes: &[u8],
+    width: usize,
+) -> impl Iterator<Item = (u8, std::ops::Range<usize>, usize)> {
+    classes.chunks(width).enumerate().flat_map(|(y, row)| {
+        let runs = super::labels::runs::stretches(row).filter(|(class, _)| ![0, IGNORED].contains(class));
+        runs.map(move |(class, columns)| (class, columns, y))
+    })
+}
+
+/// Some pixels of each class, spread evenly over its area, sorted by class.
+fn anchors(labels: &[u8], width: usize) -> Vec<Anchor> {
+    const PER_CLASS: usize = 64;
+    let mut runs: Vec<_> = foreground_runs(labels, width).collect();
+    runs.sort_by_key(|run| run.0);
+    let mut anchors = Vec::new();
+    for runs in runs.chunk_by(|a, b| a.0 == b.0) {
+        let step = runs.iter().map(|run| run.1.len()).sum::<usize>().div_ceil(PER_CLASS);
+        let mut skip = 0;
+        for (class, columns, y) in runs {
+            let picked = (columns.start + skip..columns.end).step_by(step);
+            skip = skip + picked.len() * step - columns.len();
+            anchors.extend(picked.map(|x| Anchor { class: (*class).into(), x: x as u32, y: *y as u32 }));
+        }
+    }
+    anchors
+}
+
+/// The values of some foreground voxels, evenly spread. CT's window comes from them.
+fn tissue(scan: &Scan, mask: &Mask, extents: &[Extent]) -> Vec<f32> {
+    const VOXELS: u64 = 1024;
+    let step = extents.iter().map(|extent| extent.pixels).sum::<u64>().div_ceil(VOXELS).max(1) as usize;
+    let width = scan.grid.shape[0];
+    let voxels = foreground_runs(&mask.classes, width).flat_map(|(_, x, y)| y * width + x.start..y * width + x.end);
+    voxels
+        .step_by(step)
+        .flat_map(|at| at * scan.channels..(at + 1) * scan.channels)
+        .map(|at| scan.samples.at(at))
+        .collect()
+}

@@ -1,0 +1,136 @@
+//! The files that make up one scan, and the search for scans under a folder.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::formats::{self, Format, Role};
+use super::scan::{Samples, Scan};
+
+/// One scan on disk: a file, the files of a DICOM series, or one file for each channel.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Source {
+    /// Its path below the folder that was searched, without the extension and with `/` between folders.
+    pub name: String,
+    pub paths: Vec<PathBuf>,
+    /// Whether `paths` are the slices of a series, and not channels.
+    pub(super) series: bool,
+}
+
+impl Source {
+    pub(super) fn file(name: String, path: PathBuf) -> Self {
+        Self { name, paths: vec![path], series: false }
+    }
+
+    /// The scan that is the file at `path`, or the only one in that folder.
+    pub(super) fn at(path: &Path) -> Result<Self> {
+        let mut found = find_scans(path, 0)?;
+        ensure!(found.len() == 1, "{} holds {} scans where one is needed", path.display(), found.len());
+        Ok(found.remove(0))
+    }
+
+    /// The first of its files.
+    pub fn path(&self) -> &Path {
+        &self.paths[0]
+    }
+
+    /// Decodes the scan. An error names the file.
+    pub fn read(&self) -> Result<Scan> {
+        match &self.paths[..] {
+            [path] => formats::read(path, Role::Image),
+            paths if self.series => formats::read_series(paths),
+            paths => read_channels(paths),
+        }
+    }
+}
+
+fn read_channels(paths: &[PathBuf]) -> Result<Scan> {
+    let first = formats::read(&paths[0], Role::Image)?;
+    let (grid, modality) = (first.grid.clone(), first.modality);
+    let mut values = vec![0.0; super::grid::checked_count(grid.shape, paths.len())?];
+    let others = paths[1..].iter().map(|path| formats::read(path, Role::Image));
+    for (channel, (scan, path)) in std::iter::once(Ok(first)).chain(others).zip(paths).enumerate() {
+        let scan = scan?;
+        ensure!(scan.channels == 1, "{}: a channel's file must be grey", path.display());
+        let axes = scan
+            .grid
+            .axes_onto(&grid)
+            .with_context(|| format!("{} does not fit {}", path.display(), paths[0].display()))?;
+        let targets = values[channel..].iter_mut().step_by(paths.len());
+        targets.zip(scan.reordered(axes).samples.into_f32()).for_each(|(target, value)| *target = value);
+    }
+    Ok(Scan { modality, ..Scan::new(grid, paths.len(), Samples::F32(values))? })
+}
+
+/// A file's name without the extension of its format: `a.b` for `a.b.nii.gz`.
+pub fn stem(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name[..name.len() - Format::by_name(&name).map_or(0, |(_, ending)| ending.len())].to_owned()
+}
+
+/// The path of `path` below `folder`, with `/` between its parts.
+pub(super) fn relative(path: &Path, folder: &Path) -> String {
+    let parts: Vec<_> = path.strip_prefix(folder).unwrap_or(path).iter().map(|part| part.to_string_lossy()).collect();
+    parts.join("/")
+}
+
+/// Every file below `folder`, sorted, without hidden files and what file managers and archivers leave behind.
+pub(super) fn list_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let wanted = |entry: &walkdir::DirEntry| {
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        let litter = ["__macosx", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"].contains(&name.as_str());
+        entry.depth() == 0 || !(name.starts_with('.') || litter)
+    };
+    let mut files = Vec::new();
+    for entry in walkdir::WalkDir::new(folder).follow_links(true).into_iter().filter_entry(wanted) {
+        match entry {
+            Ok(entry) if entry.file_type().is_file() => files.push(entry.into_path()),
+            Ok(_) => {}
+            Err(error) if error.loop_ancestor().is_some() => {}
+            // A broken link is kept, so that it is named when it cannot be read.
+            Err(error) => match error.path().filter(|path| path.is_symlink() && !path.exists()) {
+                Some(link) => files.push(link.to_owned()),
+                None => return Err(error).with_context(|| format!("cannot list {}", folder.display())),
+            },
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+/// The scans (or masks) at `path`, a file or a folder with its subfolders, sorted by name. Two files that differ only in
+/// their extension have the same name.
+///
+/// `channel_files` is [`Preprocessing::channel_files`](super::Preprocessing::channel_files), or 0. Above 0, the files
+/// `a_0000`, `a_0001` and so on are the one scan `a`, also when `path` is just one of them.
+pub fn find_scans(path: &Path, channel_files: usize) -> Result<Vec<Source>> {
+    let kind = std::fs::metadata(path).with_context(|| format!("cannot open {}", path.display()))?;
+    let sources =
+        if kind.is_dir() { scans_among(list_files(path)?, path) } else { vec![Source::file(stem(path), path.into())] };
+    Ok(join_channels(sources, channel_files))
+}
+
+/// The files in a format that can be read, with the slices of each DICOM series taken together.
+pub(super) fn scans_among(files: Vec<PathBuf>, folder: &Path) -> Vec<Source> {
+    let name = |path: &Path| relative(&path.with_file_name(stem(path)), folder);
+    let files = files.into_iter().filter(|path| Format::of(path).is_some());
+    let mut sources: Vec<Source> = files.map(|path| Source::file(name(&path), path)).collect();
+    sources.sort_by(|a, b| (&a.name, &a.paths).cmp(&(&b.name, &b.paths)));
+    sources
+}
+
+pub(super) fn join_channels(sources: Vec<Source>, channel_files: usize) -> Vec<Source> {
+    let mut joined = BTreeMap::new();
+    for mut source in sources {
+        let channel = |channel: usize| format!("_{channel:04}");
+        if let Some(name) = (0..channel_files).find_map(|at| source.name.strip_suffix(&channel(at))) {
+            let (file, own) = (source.path().file_name().unwrap_or_default().to_string_lossy(), stem(source.path()));
+            let (start, ending) = (&own[..own.len().saturating_sub(channel(0).len())], &file[own.len()..]);
+            let sibling = |at: usize| source.path().with_file_name(format!("{start}{}{ending}", channel(at)));
+            source = Source { name: name.to_owned(), paths: (0..channel_files).map(sibling).collect(), series: false };
+        }
+        joined.insert((source.name.clone(), source.paths.clone()), source);
+    }
+    joined.into_values().collect()
+}

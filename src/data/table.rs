@@ -1,0 +1,82 @@
+//! CSV files, as spreadsheets save and open them.
+
+use std::borrow::Cow;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::split::Subset;
+
+fn runs_as_formula(text: &str) -> bool {
+    text.trim_start_matches('\'').starts_with(['=', '+', '-', '@', '\t', '\r'])
+}
+
+/// Puts an apostrophe before text that a spreadsheet would run as a formula.
+pub fn csv_safe(text: &str) -> Cow<'_, str> {
+    if runs_as_formula(text) { format!("'{text}").into() } else { text.into() }
+}
+
+/// Undoes [`csv_safe`].
+pub fn csv_unsafe(cell: &str) -> &str {
+    cell.strip_prefix('\'').filter(|text| runs_as_formula(text)).unwrap_or(cell)
+}
+
+/// Lower case, with only letters and digits, so that `Image Path` and `image_path` are one heading.
+pub(super) fn simplified(text: &str) -> String {
+    text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+pub(super) struct Table {
+    headings: Vec<String>,
+    pub rows: Vec<Row>,
+}
+
+pub(super) struct Row {
+    pub line: u64,
+    cells: csv::StringRecord,
+}
+
+impl Row {
+    pub fn cell(&self, column: usize) -> &str {
+        csv_unsafe(self.cells.get(column).unwrap_or(""))
+    }
+
+    pub fn subset(&self, column: usize) -> Result<Subset> {
+        let (line, word) = (self.line, self.cell(column));
+        Subset::from_word(word).with_context(|| format!("line {line}: the split {word:?} should be train, val or test"))
+    }
+}
+
+impl Table {
+    /// The header is the first row of several cells in which `is_heading` accepts one, [`simplified`]. Titles above it and
+    /// empty rows are skipped. The separator is whichever of comma, semicolon and tab gives such a row.
+    pub fn read(path: &Path, is_heading: impl Fn(&str) -> bool) -> Result<Self> {
+        let text = read_text(path)?;
+        let parse = |separator: u8| -> Option<Self> {
+            let mut reader = csv::ReaderBuilder::new();
+            let reader = reader.has_headers(false).flexible(true).delimiter(separator).from_reader(text.as_bytes());
+            let mut records =
+                reader.into_records().flatten().filter(|cells| cells.iter().any(|cell| !cell.trim().is_empty()));
+            let filled = |cells: &csv::StringRecord| cells.iter().filter(|cell| !cell.is_empty()).count();
+            let header =
+                records.find(|cells| filled(cells) > 1 && cells.iter().any(|cell| is_heading(&simplified(cell))))?;
+            let row = |cells: csv::StringRecord| Row { line: cells.position().map_or(0, csv::Position::line), cells };
+            let rows = records.filter(|cells| *cells != header).map(row).collect();
+            Some(Self { headings: header.iter().map(simplified).collect(), rows })
+        };
+        b",;\t".iter().copied().find_map(parse).context("it has no header row such as image,mask,split")
+    }
+
+    /// The column under the first of `names` that the table has.
+    pub fn column(&self, names: &[&str]) -> Option<usize> {
+        names.iter().find_map(|name| self.headings.iter().position(|heading| *heading == simplified(name)))
+    }
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path)?;
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    anyhow::ensure!(!damaged, "it is not Unicode text; save it as UTF-8");
+    Ok(text.into_owned())
+}

@@ -1,0 +1,3 @@
+//! Reading datasets, on small generated files.
+
+mod training;
