@@ -3,4 +3,6 @@
 pub mod backend;
 pub mod cli;
 pub mod data;
+pub mod engine;
 pub mod metrics;
+pub mod nets;

@@ -1,1 +1,139 @@
+//! The list of kernel calls, and the two backends that run it. Nothing here knows of graphs or networks.
+
+pub mod call;
+pub mod cpu;
 pub mod cuda;
+mod device;
+mod geometry;
+mod operand;
+mod view;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use half::bf16;
+use num_traits::AsPrimitive;
+
+pub use call::Call;
+pub use device::{Device, DeviceChoice};
+pub use geometry::Geometry;
+pub use operand::{Activation, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
+pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};
+
+/// One call of a [`Plan`].
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// What to compute.
+    pub call: Call,
+    /// The layer that it belongs to, such as `deep.0.block.first/backward`.
+    pub label: String,
+    /// Bytes that the backend may use as it likes during the call.
+    pub scratch: Range<usize>,
+}
+
+/// A flat list of calls over placed buffers.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The calls, in an order that is valid to run.
+    pub steps: Vec<Step>,
+    /// Where the buffers lie.
+    pub layout: Layout,
+    /// The memory that the plan needs, from address 0.
+    pub bytes: usize,
+}
+
+/// A plan that a backend has made ready to run.
+#[derive(Clone, Copy, Debug)]
+pub struct Loaded(usize);
+
+/// One block of memory, and a way to run plans on it. Writes, runs and reads take effect in the order of the calls.
+pub trait Backend: Send {
+    /// The sizes of this backend's numbers.
+    fn precision(&self) -> Precision;
+
+    /// The scratch memory that a call needs.
+    fn scratch_bytes(&self, call: &Call) -> usize;
+
+    /// How many kernels a call launches.
+    fn kernel_count(&self, call: &Call) -> usize;
+
+    /// Replaces the memory with `bytes` zeros, and forgets all loaded plans.
+    fn allocate(&mut self, bytes: usize) -> Result<()>;
+
+    /// Makes a plan ready to run.
+    fn load(&mut self, plan: &Plan) -> Result<Loaded>;
+
+    /// Starts a plan. It may still be running on return; [`Backend::read`] waits for it.
+    fn run(&mut self, plan: Loaded) -> Result<()>;
+
+    /// Runs a plan one call at a time, and returns the milliseconds of each step.
+    fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>>;
+
+    /// Copies bytes into memory.
+    fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies bytes out of memory.
+    fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// A number that can be stored in a tensor, or fetched from one, whatever the backend's precision.
+pub trait Number: bytemuck::Pod + AsPrimitive<f64> + Send + Sync {
+    /// The nearest value.
+    fn from_f64(value: f64) -> Self;
+}
+
+impl<T: bytemuck::Pod + AsPrimitive<f64> + Send + Sync> Number for T
+where
+    f64: AsPrimitive<T>,
+{
+    fn from_f64(value: f64) -> Self {
+        value.as_()
+    }
+}
+
+/// Evaluates `$body` with `$stored` as the Rust type of a view's elements.
+macro_rules! with_stored_type {
+    ($layout:expr, $view:expr, $stored:ident => $body:expr) => {
+        with_stored_type!(($view.element, $layout.precision.bytes($view.element)), $stored, $body,
+            (Element::Label, _) => u8, (Element::Index, _) => u32, (_, 2) => bf16, (_, 4) => f32, _ => f64)
+    };
+    ($kind:expr, $stored:ident, $body:expr, $($pattern:pat => $type:ty),+) => {
+        match $kind {
+            $($pattern => { type $stored = $type; $body })+
+        }
+    };
+}
+
+/// Borrows `values` where they already have the wanted type.
+fn convert<From: Number, To: Number>(values: &[From]) -> std::borrow::Cow<'_, [To]> {
+    if std::any::TypeId::of::<From>() == std::any::TypeId::of::<To>() {
+        return bytemuck::cast_slice(values).into();
+    }
+    values.iter().map(|value| To::from_f64(value.as_())).collect()
+}
+
+impl dyn Backend + '_ {
+    /// Fills a view with `values`, in their stored order.
+    pub fn store<T: Number>(&mut self, layout: &Layout, view: View, values: &[T]) -> Result<()> {
+        assert_eq!(values.len(), view.stored_len(), "values for a tensor of {:?}", view.shape);
+        with_stored_type!(layout, view, Stored => {
+            let values = convert::<T, Stored>(values);
+            let mut rest: &[u8] = bytemuck::cast_slice(&values);
+            layout.ranges(view).try_for_each(|range| {
+                self.write(range.start, rest.split_off(..range.len()).expect("the lengths were compared"))
+            })
+        })
+    }
+
+    /// A view's values, in their stored order.
+    pub fn fetch<T: Number>(&mut self, layout: &Layout, view: View) -> Result<Vec<T>> {
+        with_stored_type!(layout, view, Stored => {
+            let mut values = bytemuck::zeroed_vec::<Stored>(view.stored_len());
+            let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
+            for range in layout.ranges(view) {
+                self.read(range.start, rest.split_off_mut(..range.len()).expect("the ranges cover the view"))?;
+            }
+            Ok(convert::<Stored, T>(&values).into_owned())
+        })
+    }
+}

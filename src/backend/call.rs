@@ -1,0 +1,318 @@
+//! The kernel calls that every backend runs. Each declares all that it reads and writes, and what it writes
+//! never overlaps what it reads. An `addend`, where present, is added to the result last.
+
+use super::operand::Operand;
+use super::{Activation, Geometry, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling, View};
+
+macro_rules! calls {
+    ($($(#[$doc:meta])* $name:ident {
+        reads { $($read:ident: $read_type:ty),* $(,)? }
+        writes { $($write:ident: $write_type:ty),* $(,)? }
+        $(with { $($setting:ident: $setting_type:ty),* $(,)? })?
+    })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Debug, PartialEq)]
+            #[allow(missing_docs, reason = "each call's formula explains its fields")]
+            pub struct $name {
+                $(pub $read: $read_type,)*
+                $(pub $write: $write_type,)*
+                $($(pub $setting: $setting_type,)*)?
+            }
+
+            impl From<$name> for Call {
+                fn from(call: $name) -> Self {
+                    Self::$name(Box::new(call))
+                }
+            }
+        )*
+
+        /// Any kernel call.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Call {
+            $($(#[$doc])* $name(Box<$name>),)*
+        }
+
+        impl Call {
+            /// The kind of call.
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => stringify!($name),)*
+                }
+            }
+
+            /// The views that the call reads, and those that it writes.
+            pub fn views_mut(&mut self) -> (Vec<&mut View>, Vec<&mut View>) {
+                let (mut reads, mut writes) = (Vec::new(), Vec::new());
+                match self {
+                    $(Self::$name(call) => {
+                        $(call.$read.views(&mut reads);)*
+                        $(call.$write.views(&mut writes);)*
+                    })*
+                }
+                (reads, writes)
+            }
+        }
+    };
+}
+
+/// The most channels that a [`Remix`] takes or gives.
+pub const MAX_REMIX: usize = 4;
+/// The most terms in a [`Combine`].
+pub const MAX_TERMS: usize = 2;
+/// The most experts in a dynamic kernel.
+pub const MAX_EXPERTS: usize = 8;
+/// The side of a [`PlaneConv`] kernel.
+pub const PLANE_KERNEL: usize = 7;
+/// Keeps the Dice loss finite for a class that is absent.
+pub const DICE_EPSILON: f64 = 1e-5;
+/// [`LossSums`] for each class: cross-entropy, probability × truth, probability, truth, and pixels counted.
+pub const LOSS_SUMS: usize = 5;
+/// Adam's decay rates and epsilon, which are PyTorch's defaults.
+pub const ADAM: (f64, f64, f64) = (0.9, 0.999, 1e-8);
+/// The least weight of a new batch in the running statistics.
+pub const STATISTICS_MOMENTUM: f64 = 0.1;
+
+calls! {
+    /// Turns dense images into a feature map. With `warps` (`[N, 6]`: output offset from the centre to source
+    /// offset), images are sampled bilinearly and labels from the nearest pixel, with zero outside.
+    Warp {
+        reads { images: View, labels: Option<View>, warps: Option<View> }
+        writes { out: View, out_labels: Option<View> }
+    }
+
+    /// Turns a feature map into a dense tensor.
+    Unblock {
+        reads { x: View }
+        writes { out: View }
+    }
+
+    /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `shares`, `[N, experts]`.
+    /// When `transposed`, it is that convolution's adjoint, from `out` channels to `in`. `mean_gradient` is as in
+    /// a [`Term`], and `moments` are the result's sums.
+    Conv {
+        reads {
+            x: View, weight: View, shares: Option<View>, bias: Option<View>,
+            mean_gradient: Option<View>, addend: Option<View>,
+        }
+        writes { out: View, moments: Option<Moments> }
+        with { geometry: Geometry, transposed: bool }
+    }
+
+    /// The gradients of a [`Conv`]'s weight and shares.
+    ConvGradient {
+        reads { x: View, dy: View, weight: View, shares: Option<View> }
+        writes { d_weight: View, d_shares: Option<View> }
+        with { geometry: Geometry }
+    }
+
+    /// Convolves each channel with its own kernel. `weight` is `[taps, C]`.
+    Depthwise {
+        reads { x: View, weight: View, addend: Option<View> }
+        writes { out: View, moments: Option<Moments> }
+        with { geometry: Geometry, transposed: bool }
+    }
+
+    /// The gradient of a [`Depthwise`] weight.
+    DepthwiseGradient {
+        reads { x: View, dy: View }
+        writes { d_weight: View }
+        with { geometry: Geometry }
+    }
+
+    /// For each channel, Σ dz and Σ dz·x̂, where x̂ is the standardized `x` and dz is `dy` taken back through the
+    /// activation. These are the gradients of a [`Norm`]'s bias and weight. With `dy = x` alone, they are moments.
+    ChannelSums {
+        reads { x: View, dy: View, norm: Option<Normalization> }
+        writes { sums: Moments }
+        with { activation: Activation }
+    }
+
+    /// `activation(norm(x))`. `observed` gets the batch's mean and unbiased variance.
+    Norm {
+        reads { x: View, norm: Option<Normalization>, addend: Option<View> }
+        writes { out: View, observed: Option<Moments> }
+        with { activation: Activation }
+    }
+
+    /// The gradient of a [`Norm`]'s input. `sums` are its [`ChannelSums`], and come with `norm`.
+    NormGradient {
+        reads { x: View, dy: View, norm: Option<Normalization>, sums: Option<Moments> }
+        writes { out: View }
+        with { activation: Activation }
+    }
+
+    /// Halves or doubles a feature map.
+    Resample {
+        reads { x: View }
+        writes { out: View }
+        with { mode: Resampling }
+    }
+
+    /// The gradient of a [`Resample`]. Only max pooling needs `x`.
+    ResampleGradient {
+        reads { x: Option<View>, dy: View, addend: Option<View> }
+        writes { out: View }
+        with { mode: Resampling }
+    }
+
+    /// Each plane's maximum and mean, `[N, 2, ..]`, and the first position of the maximum along the pooled axes.
+    Pool {
+        reads { x: View }
+        writes { pooled: Planes<View>, positions: Planes<View> }
+    }
+
+    /// The sum of up to [`MAX_TERMS`] terms and of `unpooling`. With nothing to add, it writes zeros.
+    Combine {
+        reads { terms: Vec<Term>, unpooling: Option<Unpooling> }
+        writes { out: View }
+    }
+
+    /// `[N, C]`: `factor` times the sum over pixels of `term * other`.
+    Dot {
+        reads { term: Term, other: Option<View> }
+        writes { out: View }
+        with { factor: f64 }
+    }
+
+    /// The gradients of a gate's planes: `dy * x`, summed over the axes that each plane lacks.
+    GateGradient {
+        reads { dy: Term, x: View }
+        writes { out: Planes<View> }
+    }
+
+    /// `a · b + bias`, times the slope of `slope_at`'s activation at its values. `row_sums` are those of `a`.
+    Matmul {
+        reads { a: Matrix, b: Matrix, bias: Option<View>, slope_at: Option<Matrix> }
+        writes { out: View, row_sums: Option<View> }
+    }
+
+    /// Mixes the few channels of a dense tensor: `out[n, i] = constant + Σ weights[i][j] * x[n, j]`.
+    Remix {
+        reads { x: Option<View>, addend: Option<View> }
+        writes { out: View }
+        with { weights: [[f64; MAX_REMIX]; MAX_REMIX], constant: f64 }
+    }
+
+    /// Softmax across the channels of a dense tensor.
+    Softmax {
+        reads { x: View }
+        writes { out: View }
+    }
+
+    /// The gradient of a [`Softmax`] whose result was `y`.
+    SoftmaxGradient {
+        reads { y: View, dy: View }
+        writes { out: View }
+    }
+
+    /// A same-size convolution of dense planes from two channels to one, or its adjoint. `weight` is `[2, 7, 7]`.
+    PlaneConv {
+        reads { x: View, weight: View }
+        writes { out: View }
+        with { transposed: bool }
+    }
+
+    /// The gradient of a [`PlaneConv`] weight.
+    PlaneConvGradient {
+        reads { x: View, dy: View }
+        writes { d_weight: View }
+    }
+
+    /// [`ChannelSums`] for an [`Activate`]. `d_share` is the gradient of its share.
+    ActivateSums {
+        reads { x: View, dy: View, norm: Option<Normalization>, share: Option<View> }
+        writes { sums: Moments, d_share: Option<View> }
+        with { activation: Activation }
+    }
+
+    /// [`Norm`] for a dense tensor, all of which is one channel: `share * activation(norm(x))`.
+    Activate {
+        reads { x: View, norm: Option<Normalization>, share: Option<View> }
+        writes { out: View, observed: Option<Moments> }
+        with { activation: Activation }
+    }
+
+    /// [`NormGradient`] for an [`Activate`].
+    ActivateGradient {
+        reads { x: View, dy: View, norm: Option<Normalization>, share: Option<View>, sums: Option<Moments> }
+        writes { out: View }
+        with { activation: Activation }
+    }
+
+    /// The [`LOSS_SUMS`] of each class. Labels are read with the stride that brings them to the logits' size.
+    LossSums {
+        reads { logits: View, labels: View }
+        writes { sums: View }
+    }
+
+    /// `bce_weight * cross-entropy + 1 - mean Dice`.
+    LossValue {
+        reads { sums: View, addend: Option<View> }
+        writes { out: View }
+        with { bce_weight: f64 }
+    }
+
+    /// The gradient of the logits, where `dy` is that of the [`LossValue`].
+    LossGradient {
+        reads { logits: View, labels: View, sums: View, dy: View }
+        writes { out: View }
+        with { bce_weight: f64 }
+    }
+
+    /// Sets `finite` to 1 and counts the step if the loss, gradients and statistics are all finite, else to 0.
+    Verdict {
+        reads { loss: View, gradients: View, observed: View }
+        writes { finite: View, steps: View }
+    }
+
+    /// Updates weights and moments in place, with L2 decay, if the step is `finite`.
+    Adam {
+        reads { gradients: View, rate: View, finite: View, steps: View }
+        writes { weights: View, moments: Moments }
+        with { weight_decay: f64 }
+    }
+
+    /// Moves running statistics toward `observed` by `max(0.1, 1 / steps)`, if the step is `finite`.
+    Commit {
+        reads { observed: View, finite: View, steps: View }
+        writes { running: View }
+    }
+}
+
+impl Remix {
+    /// `x + addend`, or a copy of `x`.
+    pub fn sum(x: View, addend: Option<View>, out: View) -> Self {
+        let flat = |view: View| view.part(0, super::Shape::vector(view.shape.count()));
+        let mut weights = [[0.0; MAX_REMIX]; MAX_REMIX];
+        weights[0][0] = 1.0;
+        Self { x: Some(flat(x)), addend: addend.map(flat), out: flat(out), weights, constant: 0.0 }
+    }
+}
+
+impl Call {
+    /// Everything that the call reads, apart from what it updates in place.
+    pub fn reads(&self) -> Vec<View> {
+        self.clone().views_mut().0.into_iter().map(|view| *view).collect()
+    }
+
+    /// Everything that the call writes.
+    pub fn writes(&self) -> Vec<View> {
+        self.clone().views_mut().1.into_iter().map(|view| *view).collect()
+    }
+
+    /// Floating-point operations in convolutions and matrix products, counting a multiply-add as two.
+    pub fn flops(&self) -> usize {
+        let per_pixel = |weight: View, map: View| weight.sample_len() * map.shape.n * map.shape.area();
+        2 * match self {
+            Self::Conv(c) => per_pixel(c.weight, if c.transposed { c.x } else { c.out }),
+            Self::Depthwise(c) => per_pixel(c.weight, if c.transposed { c.x } else { c.out }),
+            Self::PlaneConv(c) => per_pixel(c.weight, c.out),
+            Self::ConvGradient(c) => per_pixel(c.d_weight, c.dy),
+            Self::DepthwiseGradient(c) => per_pixel(c.d_weight, c.dy),
+            Self::PlaneConvGradient(c) => per_pixel(c.d_weight, c.dy),
+            Self::Matmul(c) => c.out.shape.count() * c.a.size()[1],
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Small dense tensors: matrix products, channel mixes and softmax.
+
+use std::borrow::Cow;
+
+use super::lanes::{Float, Lanes};
+use super::memory::{Memory, tasks};
+use crate::backend::call::{Matmul, Remix, Softmax, SoftmaxGradient};
+use crate::backend::{Activation, LANES, Matrix, Shape};
+
+fn activated<'a, T: Float>(memory: &'a Memory<T>, matrix: Matrix) -> Cow<'a, [T]> {
+    let mut values = Cow::from(memory.dense(matrix.view));
+    if matrix.activation != Activation::Identity {
+        values
+            .to_mut()
+            .chunks_mut(LANES)
+            .for_each(|chunk| Lanes::load(chunk).activated(matrix.activation).store(chunk));
+    }
+    values
+}
+
+pub fn matmul<T: Float>(call: &Matmul, memory: &Memory<T>) {
+    const ROWS_PER_TASK: usize = 256;
+    let ([rows, depth], [b_depth, columns]) = (call.a.size(), call.b.size());
+    assert_eq!(depth, b_depth);
+    let (a, b) = (activated(memory, call.a), activated(memory, call.b));
+    let ([a_row, a_column], [b_row, b_column]) = (call.a.strides(), call.b.strides());
+    tasks(rows.div_ceil(ROWS_PER_TASK), ROWS_PER_TASK * columns * depth / 256, |task| {
+        let (first, count) = (task * ROWS_PER_TASK, ROWS_PER_TASK.min(rows - task * ROWS_PER_TASK));
+        let out = memory.part_mut::<T>(call.out, first * columns..(first + count) * columns);
+        // SAFETY: each matrix fills its slice, with these sizes and strides.
+        unsafe {
+            #[rustfmt::skip]
+            gemm::gemm(
+                count, columns, depth,
+                out.as_mut_ptr(), 1, columns as isize, false,
+                a[first * a_row..].as_ptr(), a_column as isize, a_row as isize,
+                b.as_ptr(), b_column as isize, b_row as isize,
+                T::zero(), T::one(), false, false, false, gemm::Parallelism::None,
+            );
+        }
+    });
+    let out = memory.dense_mut(call.out);
+    if let Some(bias) = call.bias {
+        out.iter_mut().zip(memory.dense(bias).iter().cycle()).for_each(|(out, &bias)| *out += bias);
+    }
+    if let Some(at) = call.slope_at {
+        for (out, x) in out.chunks_mut(LANES).zip(memory.dense(at.view).chunks(LANES)) {
+            (Lanes::load(out) * Lanes::load(x).slope(at.activation)).store(out);
+        }
+    }
+    for (row, sum) in call.row_sums.map_or(&mut [][..], |view| memory.dense_mut(view)).iter_mut().enumerate() {
+        *sum = (0..depth).map(|k| a[row * a_row + k * a_column]).sum();
+    }
+}
+
+pub fn remix<T: Float>(call: &Remix, memory: &Memory<T>) {
+    let (shape, out) = (call.out.shape, memory.dense_mut(call.out));
+    match call.addend {
+        Some(addend) => {
+            out.iter_mut().zip(memory.dense(addend)).for_each(|(out, &a)| *out = a + T::from_f64(call.constant))
+        }
+        None => out.fill(T::from_f64(call.constant)),
+    }
+    let Some(x) = call.x else { return };
+    for (index, out) in out.chunks_mut(shape.area()).enumerate() {
+        let sample = memory.dense(x)[index / shape.c * x.sample_len()..][..x.sample_len()].chunks(shape.area());
+        for (plane, weight) in sample.zip(call.weights[index % shape.c].map(T::from_f64)) {
+            out.iter_mut().zip(plane).for_each(|(out, &x)| *out += weight * x);
+        }
+    }
+}
+
+/// The indices of the channels of each sample and pixel.
+fn channel_runs(shape: Shape) -> impl Iterator<Item = impl Iterator<Item = usize> + Clone> {
+    let area = shape.area();
+    (0..shape.n * area).map(move |run| (0..shape.c).map(move |c| (run / area * shape.c + c) * area + run % area))
+}
+
+pub fn softmax<T: Float>(call: &Softmax, memory: &Memory<T>) {
+    let (x, out) = (memory.dense(call.x), memory.dense_mut(call.out));
+    for run in channel_runs(call.x.shape) {
+        let max = run.clone().map(|i| x[i]).fold(T::neg_infinity(), T::max);
+        run.clone().for_each(|i| out[i] = (x[i] - max).exp());
+        let total: T = run.clone().map(|i| out[i]).sum();
+        run.for_each(|i| out[i] /= total);
+    }
+}
+
+pub fn softmax_gradient<T: Float>(call: &SoftmaxGradient, memory: &Memory<T>) {
+    let (y, dy, out) = (memory.dense(call.y), memory.dense(call.dy), memory.dense_mut(call.out));
+    for run in channel_runs(call.y.shape) {
+        let expected: T = run.clone().map(|i| y[i] * dy[i]).sum();
+        run.for_each(|i| out[i] = y[i] * (dy[i] - expected));
+    }
+}

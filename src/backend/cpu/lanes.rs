@@ -1,0 +1,218 @@
+//! The float that the backend computes in, and one pixel's block of channels.
+
+use std::ops::{Add, AddAssign, Mul, Sub};
+
+use super::tile::{self, Tile};
+use crate::backend::{Activation, LANES, Number};
+
+/// `f32` or `f64`.
+pub trait Float: num_traits::Float + num_traits::NumAssign + std::iter::Sum + Number + Default {
+    /// `exp`, in a form that vectorizes.
+    fn quick_exp(self) -> Self;
+
+    #[doc(hidden)]
+    fn tile(channels: usize) -> Tile<Self>;
+
+    /// A count as a float.
+    #[inline(always)]
+    fn of(count: usize) -> Self {
+        Self::from_f64(count as f64)
+    }
+}
+
+impl Float for f64 {
+    #[inline(always)]
+    fn quick_exp(self) -> Self {
+        self.exp()
+    }
+
+    fn tile(_: usize) -> Tile<Self> {
+        tile::portable()
+    }
+}
+
+impl Float for f32 {
+    /// Splits off a power of two, and takes Taylor's series of the rest, whose error is under 2e-7.
+    #[inline(always)]
+    fn quick_exp(self) -> Self {
+        // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+        let x = self.clamp(-87.0, 87.0);
+        let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+        let power = shifted - ROUNDER;
+        let r = x - power * LN_2.0 - power * LN_2.1;
+        let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0));
+        let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+        series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+    }
+
+    fn tile(channels: usize) -> Tile<Self> {
+        tile::best_for_f32(channels)
+    }
+}
+
+/// The eight channels of one pixel: one AVX2 register of `f32`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub struct Lanes<T>(pub [T; LANES]);
+
+// SAFETY: a transparent array of plain numbers, for which all zeros is a value.
+unsafe impl<T: Float> bytemuck::Zeroable for Lanes<T> {}
+// SAFETY: as above, with no padding and no invalid bit pattern.
+unsafe impl<T: Float> bytemuck::Pod for Lanes<T> {}
+
+impl<T: Float> Lanes<T> {
+    #[inline(always)]
+    pub fn splat(value: T) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline(always)]
+    pub fn from_fn(mut f: impl FnMut(usize) -> T) -> Self {
+        let mut lanes = [T::zero(); LANES];
+        let mut lane = 0;
+        while lane < LANES {
+            lanes[lane] = f(lane);
+            lane += 1;
+        }
+        Self(lanes)
+    }
+
+    /// `f` of each channel in `block`, with zeros for those from `channels` on.
+    #[inline(always)]
+    pub fn of_block(block: usize, channels: usize, mut f: impl FnMut(usize) -> T) -> Self {
+        Self::from_fn(|lane| if block * LANES + lane < channels { f(block * LANES + lane) } else { T::zero() })
+    }
+
+    #[inline(always)]
+    pub fn sum(self) -> T {
+        let [a, b, c, d, e, f, g, h] = self.0;
+        ((a + e) + (c + g)) + ((b + f) + (d + h))
+    }
+
+    #[inline(always)]
+    pub fn activated(self, activation: Activation) -> Self {
+        match activation {
+            Activation::Identity => self,
+            // Written so that NaN stays NaN, and the step is seen not to be finite.
+            Activation::Relu => Self::from_fn(|i| if self.0[i] < T::zero() { T::zero() } else { self.0[i] }),
+            Activation::Sigmoid => self.sigmoid(),
+            Activation::Silu => self * self.sigmoid(),
+        }
+    }
+
+    /// The activation's derivative.
+    #[inline(always)]
+    pub fn slope(self, activation: Activation) -> Self {
+        let one = Self::splat(T::one());
+        match activation {
+            Activation::Identity => one,
+            Activation::Relu => Self::from_fn(|i| if self.0[i] > T::zero() { T::one() } else { T::zero() }),
+            Activation::Sigmoid | Activation::Silu => {
+                let s = self.sigmoid();
+                if activation == Activation::Sigmoid { s * (one - s) } else { s * (one + self * (one - s)) }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn sigmoid(self) -> Self {
+        Self::from_fn(
+            #[inline(always)]
+            |i| T::one() / (T::one() + (-self.0[i]).quick_exp()),
+        )
+    }
+
+    /// Up to eight dense values, padded with zeros.
+    #[inline(always)]
+    pub fn load(values: &[T]) -> Self {
+        match values.first_chunk() {
+            Some(&whole) => Self(whole),
+            None => Self::of_block(0, values.len(), |i| values[i]),
+        }
+    }
+
+    /// Stores as many lanes as fit.
+    #[inline(always)]
+    pub fn store(self, values: &mut [T]) {
+        match values.first_chunk_mut() {
+            Some(whole) => *whole = self.0,
+            None => values.copy_from_slice(&self.0[..values.len()]),
+        }
+    }
+}
+
+macro_rules! lanewise {
+    ($($trait:ident $method:ident),+) => {$(
+        impl<T: Float> $trait for Lanes<T> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self::from_fn(|i| self.0[i].$method(other.0[i]))
+            }
+        }
+
+        impl<T: Float> $trait<T> for Lanes<T> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: T) -> Self {
+                self.$method(Self::splat(other))
+            }
+        }
+    )+};
+}
+lanewise!(Add add, Sub sub, Mul mul);
+
+impl<T: Float> AddAssign for Lanes<T> {
+    #[inline(always)]
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+/// `COUNT` long sums for each lane. Short runs are added in `T`, and their totals here in `f64`.
+#[derive(Clone, Copy)]
+pub struct Totals<const COUNT: usize>(pub [Lanes<f64>; COUNT]);
+
+impl<const COUNT: usize> Default for Totals<COUNT> {
+    fn default() -> Self {
+        Self([Lanes::default(); COUNT])
+    }
+}
+
+impl<const COUNT: usize> Totals<COUNT> {
+    /// Adds `terms(i)` for each `i` below `len`.
+    #[inline(always)]
+    pub fn add_all<T: Float>(&mut self, len: usize, mut terms: impl FnMut(usize) -> [Lanes<T>; COUNT]) {
+        const RUN: usize = 256;
+        for start in (0..len).step_by(RUN) {
+            let mut run = [Lanes::<T>::default(); COUNT];
+            for i in start..len.min(start + RUN) {
+                let terms = terms(i);
+                (0..COUNT).for_each(|k| run[k] += terms[k]);
+            }
+            (0..COUNT).for_each(|k| self.0[k] += Lanes::from_fn(|lane| run[k].0[lane].as_()));
+        }
+    }
+}
+
+impl<const COUNT: usize> std::iter::Sum for Totals<COUNT> {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |total, part| Self(std::array::from_fn(|k| total.0[k] + part.0[k])))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quick_exp_is_as_exact_as_f32_allows() {
+        for x in (-8600..8600).map(|hundredths| hundredths as f32 / 100.0) {
+            let exact = f64::from(x).exp();
+            assert!((f64::from(x.quick_exp()) / exact - 1.0).abs() < 4e-7, "exp({x})");
+        }
+        assert!(f32::NAN.quick_exp().is_nan());
+    }
+}

@@ -1,0 +1,91 @@
+//! Binary cross-entropy plus Dice, from logits and a map of class indices.
+
+use super::lanes::{Float, Lanes, Totals};
+use super::memory::{Memory, Rows, sum_by_block};
+use crate::backend::call::{DICE_EPSILON, LOSS_SUMS, LossGradient, LossSums, LossValue};
+use crate::backend::{IGNORED, LANES, View};
+
+/// For pixel `i` of some rows of the logits: each lane's truth, or `None` where the pixel is ignored.
+fn truths<'a, T: Float>(
+    memory: &'a Memory<T>,
+    logits: View,
+    labels: View,
+    at: &'a Rows,
+) -> impl Fn(usize) -> Option<Lanes<T>> + 'a {
+    let (width, stride) = (logits.shape.w, labels.shape.w / logits.shape.w);
+    let sample = &memory.values::<u8>(labels)[at.n * labels.shape.area()..];
+    move |i| {
+        let label = sample[((at.rows.start + i / width) * labels.shape.w + i % width) * stride];
+        let truth = |lane: usize| if usize::from(label) == at.block * LANES + lane + 1 { T::one() } else { T::zero() };
+        (label != IGNORED).then(|| Lanes::from_fn(truth))
+    }
+}
+
+pub fn sums<T: Float>(call: &LossSums, memory: &Memory<T>) {
+    let classes = call.logits.shape.c;
+    let totals = sum_by_block(call.logits.shape, |at| {
+        let (logits, truth) = (memory.rows(call.logits, at), truths(memory, call.logits, call.labels, at));
+        let mut totals = Totals::<LOSS_SUMS>::default();
+        vectorized!(totals.add_all(
+            logits.len(),
+            #[inline(always)]
+            |i| {
+                let (z, Some(t)) = (logits[i], truth(i)) else { return [Lanes::default(); LOSS_SUMS] };
+                // This form of -log(1 - sigmoid(z)) neither overflows nor cancels.
+                let softplus = |z: T| z.max(T::zero()) + (-z.abs()).quick_exp().ln_1p();
+                let (entropy, p) =
+                    (Lanes::of_block(at.block, classes, |c| softplus(z.0[c % LANES])) - z * t, z.sigmoid());
+                [entropy, p * t, p, t, Lanes::splat(T::one())]
+            }
+        ));
+        totals
+    });
+    for (index, out) in memory.dense_mut(call.sums).iter_mut().enumerate() {
+        let class = index / LOSS_SUMS;
+        *out = T::from_f64(totals[class / LANES].0[index % LOSS_SUMS].0[class % LANES]);
+    }
+}
+
+/// One class's sums, with those that divide made safe to divide by.
+struct Class<T> {
+    entropy: T,
+    overlap: T,
+    size: T,
+    pixels: T,
+}
+
+fn classes<T: Float>(memory: &Memory<T>, sums: View) -> Vec<Class<T>> {
+    let class = |&[entropy, overlap, predicted, truth, pixels]: &[T; LOSS_SUMS]| Class {
+        entropy,
+        overlap,
+        size: predicted + truth + T::from_f64(DICE_EPSILON),
+        pixels: pixels.max(T::one()),
+    };
+    memory.dense(sums).as_chunks().0.iter().map(class).collect()
+}
+
+pub fn value<T: Float>(call: &LossValue, memory: &Memory<T>) {
+    let (classes, weight) = (classes(memory, call.sums), T::from_f64(call.bce_weight));
+    let total: T =
+        classes.iter().map(|c| weight * c.entropy / c.pixels + T::one() - T::of(2) * c.overlap / c.size).sum();
+    let addend = call.addend.map_or(T::zero(), |addend| memory.dense(addend)[0]);
+    memory.dense_mut(call.out)[0] = total / T::of(classes.len()) + addend;
+}
+
+pub fn gradient<T: Float>(call: &LossGradient, memory: &Memory<T>) {
+    let classes = classes(memory, call.sums);
+    let scale = memory.dense(call.dy)[0] / T::of(classes.len());
+    memory.fill(call.out, |at, out| {
+        let each = |f: &dyn Fn(&Class<T>) -> T| Lanes::of_block(at.block, classes.len(), |c| f(&classes[c])) * scale;
+        let entropy = each(&|c| T::from_f64(call.bce_weight) / c.pixels);
+        let (everywhere, on_truth) =
+            (each(&|c| T::of(2) * c.overlap / (c.size * c.size)), each(&|c| T::of(2) / c.size));
+        let truth = truths(memory, call.logits, call.labels, at);
+        vectorized!({
+            for (i, (out, z)) in out.iter_mut().zip(memory.rows(call.logits, at)).enumerate() {
+                let (p, t) = (z.sigmoid(), truth(i));
+                *out = t.map_or(Lanes::default(), |t| entropy * (p - t) + (everywhere - on_truth * t) * (p - p * p));
+            }
+        });
+    });
+}

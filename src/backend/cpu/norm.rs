@@ -1,0 +1,204 @@
+//! Batch norm with its activation, for feature maps and for dense planes.
+
+use super::lanes::{Float, Lanes, Totals};
+use super::memory::{Memory, over_values, sum_by_block};
+use crate::backend::call::{Activate, ActivateGradient, ActivateSums, ChannelSums, Norm, NormGradient};
+use crate::backend::{Activation, LANES, Moments, Normalization, View};
+
+/// A norm and its activation for eight lanes. Without a norm, `x̂ = z = x`.
+#[derive(Clone, Copy)]
+struct Affine<T> {
+    mean: Lanes<T>,
+    inverse_deviation: Lanes<T>,
+    weight: Lanes<T>,
+    bias: Lanes<T>,
+    /// The means of dz and of dz·x̂, which the batch's own statistics take out of the gradient.
+    drift: [Lanes<T>; 2],
+    activation: Activation,
+}
+
+/// A channel's mean and biased variance.
+fn statistics<T: Float>(memory: &Memory<T>, norm: &Normalization, channel: usize) -> (f64, f64) {
+    let [first, second] = [norm.moments.first, norm.moments.second].map(|view| memory.dense(view)[channel].as_());
+    let Some(count) = norm.count else { return (first, second) };
+    let mean = first / count as f64;
+    (mean, (second / count as f64 - mean * mean).clamp(0.0, f64::INFINITY))
+}
+
+impl<T: Float> Affine<T> {
+    /// `channel_of` gives each lane's channel, or `None` for padding.
+    fn new(
+        memory: &Memory<T>,
+        (norm, sums): (Option<Normalization>, Option<Moments>),
+        activation: Activation,
+        channel_of: impl Fn(usize) -> Option<usize>,
+    ) -> Self {
+        let (zero, one) = (Lanes::default(), Lanes::splat(T::one()));
+        let mut affine =
+            Self { mean: zero, inverse_deviation: one, weight: one, bias: zero, drift: [zero; 2], activation };
+        let Some(norm) = norm else { return affine };
+        for (lane, channel) in (0..LANES).filter_map(|lane| Some((lane, channel_of(lane)?))) {
+            let (mean, variance) = statistics(memory, &norm, channel);
+            affine.mean.0[lane] = T::from_f64(mean);
+            affine.inverse_deviation.0[lane] = T::from_f64((variance + norm.epsilon).sqrt().recip());
+            affine.weight.0[lane] = memory.dense(norm.weight)[channel];
+            affine.bias.0[lane] = memory.dense(norm.bias)[channel];
+            if let (Some(sums), Some(count)) = (sums, norm.count) {
+                affine.drift[0].0[lane] = memory.dense(sums.first)[channel] / T::of(count);
+                affine.drift[1].0[lane] = memory.dense(sums.second)[channel] / T::of(count);
+            }
+        }
+        affine
+    }
+
+    /// x̂ and z.
+    #[inline(always)]
+    fn normalize(&self, x: Lanes<T>) -> (Lanes<T>, Lanes<T>) {
+        let standard = (x - self.mean) * self.inverse_deviation;
+        (standard, standard * self.weight + self.bias)
+    }
+
+    #[inline(always)]
+    fn apply(&self, x: Lanes<T>) -> Lanes<T> {
+        self.normalize(x).1.activated(self.activation)
+    }
+
+    /// dz and dz·x̂.
+    #[inline(always)]
+    fn terms(&self, x: Lanes<T>, dy: Lanes<T>) -> [Lanes<T>; 2] {
+        let (standard, z) = self.normalize(x);
+        let dz = dy * z.slope(self.activation);
+        [dz, dz * standard]
+    }
+
+    #[inline(always)]
+    fn gradient(&self, x: Lanes<T>, dy: Lanes<T>) -> Lanes<T> {
+        let (standard, z) = self.normalize(x);
+        (dy * z.slope(self.activation) - self.drift[0] - standard * self.drift[1])
+            * (self.weight * self.inverse_deviation)
+    }
+}
+
+fn channels_of(x: View, block: usize) -> impl Fn(usize) -> Option<usize> {
+    move |lane| Some(block * LANES + lane).filter(|&channel| channel < x.shape.c)
+}
+
+fn block_affines<T: Float>(
+    memory: &Memory<T>,
+    x: View,
+    statistics: (Option<Normalization>, Option<Moments>),
+    activation: Activation,
+) -> Vec<Affine<T>> {
+    (0..x.shape.blocks()).map(|block| Affine::new(memory, statistics, activation, channels_of(x, block))).collect()
+}
+
+fn observe<T: Float>(memory: &Memory<T>, norm: Option<Normalization>, observed: Option<Moments>) {
+    let (Some(norm @ Normalization { count: Some(count), .. }), Some(observed)) = (norm, observed) else { return };
+    let outputs = memory.dense_mut(observed.first).iter_mut().zip(memory.dense_mut(observed.second));
+    for (channel, (out_mean, out_variance)) in outputs.enumerate() {
+        let (mean, variance) = statistics(memory, &norm, channel);
+        *out_mean = T::from_f64(mean);
+        *out_variance = T::from_f64(variance * count as f64 / (count - 1).max(1) as f64);
+    }
+}
+
+pub fn channel_sums<T: Float>(call: &ChannelSums, memory: &Memory<T>) {
+    let affines = block_affines(memory, call.x, (call.norm, None), call.activation);
+    let totals = sum_by_block(call.x.shape, |at| {
+        let (x, dy, affine) = (memory.rows(call.x, at), memory.rows(call.dy, at), affines[at.block]);
+        let mut totals = Totals::default();
+        vectorized!(totals.add_all(
+            x.len(),
+            #[inline(always)]
+            |i| affine.terms(x[i], dy[i])
+        ));
+        totals
+    });
+    memory.store_moments(call.sums, &totals);
+}
+
+pub fn norm<T: Float>(call: &Norm, memory: &Memory<T>) {
+    let affines = block_affines(memory, call.x, (call.norm, None), call.activation);
+    memory.fill(call.out, |at, out| {
+        let (x, affine) = (memory.rows(call.x, at), affines[at.block]);
+        // A sigmoid would turn the padding into halves.
+        let real = Lanes::of_block(at.block, call.x.shape.c, |_| T::one());
+        vectorized!({
+            for (out, &x) in out.iter_mut().zip(x) {
+                *out = affine.apply(x) * real;
+            }
+            if let Some(addend) = call.addend {
+                out.iter_mut().zip(memory.rows(addend, at)).for_each(|(out, &addend)| *out += addend);
+            }
+        });
+    });
+    observe(memory, call.norm, call.observed);
+}
+
+pub fn norm_gradient<T: Float>(call: &NormGradient, memory: &Memory<T>) {
+    let affines = block_affines(memory, call.x, (call.norm, call.sums), call.activation);
+    memory.fill(call.out, |at, out| {
+        let (x, dy, affine) = (memory.rows(call.x, at), memory.rows(call.dy, at), affines[at.block]);
+        vectorized!({
+            for ((out, &x), &dy) in out.iter_mut().zip(x).zip(dy) {
+                *out = affine.gradient(x, dy);
+            }
+        });
+    });
+}
+
+fn share_of<T: Float>(memory: &Memory<T>, share: Option<View>) -> T {
+    share.map_or(T::one(), |share| memory.dense(share)[0])
+}
+
+pub fn activate_sums<T: Float>(call: &ActivateSums, memory: &Memory<T>) {
+    let (affine, share) =
+        (Affine::new(memory, (call.norm, None), call.activation, |_| Some(0)), share_of(memory, call.share));
+    let parts = over_values(call.x.shape.count(), |range| {
+        let (x, dy) = (&memory.dense(call.x)[range.clone()], &memory.dense(call.dy)[range]);
+        let mut totals = Totals::default();
+        vectorized!(totals.add_all(
+            x.len().div_ceil(LANES),
+            #[inline(always)]
+            |i| {
+                let (x, dy) = (Lanes::load(&x[i * LANES..]), Lanes::load(&dy[i * LANES..]));
+                let [dz, product] = affine.terms(x, dy * share);
+                [dz, product, dy * affine.apply(x)]
+            }
+        ));
+        totals
+    });
+    let totals = parts.into_iter().sum::<Totals<3>>().0;
+    for (view, total) in [call.sums.first, call.sums.second].into_iter().chain(call.d_share).zip(totals) {
+        memory.dense_mut(view)[0] = T::from_f64(total.sum());
+    }
+}
+
+pub fn activate<T: Float>(call: &Activate, memory: &Memory<T>) {
+    let (affine, share) =
+        (Affine::new(memory, (call.norm, None), call.activation, |_| Some(0)), share_of(memory, call.share));
+    over_values(call.x.shape.count(), |range| {
+        let (x, out) = (&memory.dense(call.x)[range.clone()], memory.part_mut(call.out, range));
+        vectorized!({
+            for (out, x) in out.chunks_mut(LANES).zip(x.chunks(LANES)) {
+                (affine.apply(Lanes::load(x)) * share).store(out);
+            }
+        });
+    });
+    observe(memory, call.norm, call.observed);
+}
+
+pub fn activate_gradient<T: Float>(call: &ActivateGradient, memory: &Memory<T>) {
+    let affine = Affine::new(memory, (call.norm, call.sums), call.activation, |_| Some(0));
+    let share = share_of(memory, call.share);
+    over_values(call.x.shape.count(), |range| {
+        let (x, dy) = (&memory.dense(call.x)[range.clone()], &memory.dense(call.dy)[range.clone()]);
+        vectorized!({
+            for ((out, x), dy) in
+                memory.part_mut(call.out, range).chunks_mut(LANES).zip(x.chunks(LANES)).zip(dy.chunks(LANES))
+            {
+                affine.gradient(Lanes::load(x), Lanes::load(dy) * share).store(out);
+            }
+        });
+    });
+}

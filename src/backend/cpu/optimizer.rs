@@ -1,0 +1,55 @@
+//! The end of a step: the check that it was finite, Adam, and the running statistics.
+
+use super::lanes::Float;
+use super::memory::{Memory, over_values};
+use crate::backend::View;
+use crate::backend::call::{ADAM, Adam, Commit, STATISTICS_MOMENTUM, Verdict};
+
+pub fn verdict<T: Float>(call: &Verdict, memory: &Memory<T>) {
+    // Adam squares the gradients, so their squares must be finite too.
+    let all_finite = |view: View| {
+        let parts = over_values(view.shape.count(), |range| {
+            vectorized!(memory.dense(view)[range].iter().fold(true, |all, &value| all & (value * value).is_finite()))
+        });
+        !parts.contains(&false)
+    };
+    let finite = T::of([call.loss, call.gradients, call.observed].into_iter().all(all_finite).into());
+    memory.dense_mut(call.finite)[0] = finite;
+    memory.dense_mut(call.steps)[0] += finite;
+}
+
+/// The number of this step, if it is to be applied.
+fn applied_step<T: Float>(memory: &Memory<T>, finite: View, steps: View) -> Option<f64> {
+    (memory.dense(finite)[0] != T::zero()).then(|| memory.dense(steps)[0].as_())
+}
+
+pub fn adam<T: Float>(call: &Adam, memory: &Memory<T>) {
+    let Some(step) = applied_step(memory, call.finite, call.steps) else { return };
+    let (first_decay, second_decay, epsilon) = ADAM;
+    let rate = T::from_f64(memory.dense(call.rate)[0].as_() / (1.0 - first_decay.powf(step)));
+    let correction = T::from_f64((1.0 - second_decay.powf(step)).sqrt().recip());
+    let [first_share, second_share, epsilon, decay] =
+        [1.0 - first_decay, 1.0 - second_decay, epsilon, call.weight_decay].map(T::from_f64);
+    over_values(call.weights.shape.count(), |range| {
+        let [weights, first, second] = [call.weights, call.moments.first, call.moments.second]
+            .map(|view| memory.part_mut::<T>(view, range.clone()));
+        vectorized!({
+            for (((weight, first), second), &gradient) in
+                weights.iter_mut().zip(first).zip(second).zip(&memory.dense(call.gradients)[range])
+            {
+                let gradient = gradient + decay * *weight;
+                *first += first_share * (gradient - *first);
+                *second += second_share * (gradient * gradient - *second);
+                *weight -= rate * *first / (second.sqrt() * correction + epsilon);
+            }
+        });
+    });
+}
+
+pub fn commit<T: Float>(call: &Commit, memory: &Memory<T>) {
+    let Some(step) = applied_step(memory, call.finite, call.steps) else { return };
+    let momentum = T::from_f64(step.recip().max(STATISTICS_MOMENTUM));
+    for (running, &observed) in memory.dense_mut(call.running).iter_mut().zip(memory.dense(call.observed)) {
+        *running = *running * (T::one() - momentum) + observed * momentum;
+    }
+}

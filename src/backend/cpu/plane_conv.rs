@@ -1,0 +1,103 @@
+//! The 7×7 convolutions between two attention planes and one. Padded rows are laid end to end, so that a tap is
+//! one offset and the loops stay long however narrow the plane.
+
+use super::band::with_buffers;
+use super::lanes::{Float, Lanes};
+use super::memory::{Memory, tasks};
+use crate::backend::call::{PLANE_KERNEL, PlaneConv, PlaneConvGradient};
+use crate::backend::{LANES, Shape};
+
+const TAPS: usize = PLANE_KERNEL * PLANE_KERNEL;
+const REACH: usize = PLANE_KERNEL / 2;
+/// Values computed at once: four vectors, which hide the latency of an addition.
+const RUN: usize = 4 * LANES;
+
+/// Neighbouring rows share the padding between them.
+fn pitch(shape: Shape) -> usize {
+    shape.w + REACH
+}
+
+/// A padded plane's length in whole runs, with one to spare.
+fn padded_len(shape: Shape) -> usize {
+    ((shape.h + 2 * REACH + 1) * pitch(shape)).next_multiple_of(RUN) + 2 * RUN
+}
+
+/// Copies a plane to `padded`, `margin` rows down and columns across.
+fn pad<T: Float>(plane: &[T], shape: Shape, margin: usize, padded: &mut [T]) {
+    padded.fill(T::zero());
+    for (line, row) in padded[margin * pitch(shape) + margin..].chunks_mut(pitch(shape)).zip(plane.chunks(shape.w)) {
+        line[..shape.w].copy_from_slice(row);
+    }
+}
+
+#[inline(always)]
+fn run_at<T: Float>(values: &[T], start: usize) -> &[Lanes<T>] {
+    bytemuck::cast_slice(&values[start..start + RUN])
+}
+
+fn offset(shape: Shape, tap: usize) -> usize {
+    tap / PLANE_KERNEL * pitch(shape) + tap % PLANE_KERNEL
+}
+
+pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &Memory<T>) {
+    let (shape, inputs, weight) = (call.out.shape, call.x.shape.c, memory.dense(call.weight));
+    let (area, offsets) = (shape.area(), std::array::from_fn::<_, TAPS, _>(|tap| offset(shape, tap)));
+    tasks(shape.n * shape.c, area, |plane| {
+        with_buffers::<T, _>([padded_len(shape) / LANES; 2], |padded, sums| {
+            let padded: &mut [T] = bytemuck::cast_slice_mut(padded);
+            sums.fill(Lanes::default());
+            for input in 0..inputs {
+                pad(&memory.dense(call.x)[(plane / shape.c * inputs + input) * area..][..area], shape, REACH, padded);
+                let kernel: [T; TAPS] = std::array::from_fn(|tap| {
+                    if call.transposed {
+                        weight[plane % shape.c * TAPS + TAPS - 1 - tap]
+                    } else {
+                        weight[input * TAPS + tap]
+                    }
+                });
+                vectorized!({
+                    let runs = sums.as_chunks_mut::<{ RUN / LANES }>().0;
+                    for (start, sums) in (0..shape.h * pitch(shape)).step_by(RUN).zip(runs) {
+                        let mut run = *sums;
+                        for (&offset, &weight) in offsets.iter().zip(&kernel) {
+                            run.iter_mut().zip(run_at(padded, start + offset)).for_each(|(sum, &x)| *sum += x * weight);
+                        }
+                        *sums = run;
+                    }
+                });
+            }
+            let lines = bytemuck::cast_slice::<_, T>(sums).chunks(pitch(shape));
+            for (row, line) in
+                memory.part_mut(call.out, plane * area..(plane + 1) * area).chunks_mut(shape.w).zip(lines)
+            {
+                row.copy_from_slice(&line[..shape.w]);
+            }
+        });
+    });
+}
+
+pub fn gradient<T: Float>(call: &PlaneConvGradient, memory: &Memory<T>) {
+    let (shape, area) = (call.x.shape, call.x.shape.area());
+    let parts = tasks(shape.n * shape.c, area, |plane| {
+        with_buffers::<T, _>([padded_len(shape) / LANES; 2], |x, dy| {
+            let (x, dy): (&mut [T], &mut [T]) = (bytemuck::cast_slice_mut(x), bytemuck::cast_slice_mut(dy));
+            pad(&memory.dense(call.x)[plane * area..][..area], shape, REACH, x);
+            pad(&memory.dense(call.dy)[plane / shape.c * area..][..area], shape, 0, dy);
+            let mut sums = [T::zero(); TAPS];
+            vectorized!({
+                for (tap, sum) in sums.iter_mut().enumerate() {
+                    let mut run = [Lanes::default(); RUN / LANES];
+                    for start in (0..shape.h * pitch(shape)).step_by(RUN) {
+                        let (x, dy) = (run_at(x, start + offset(shape, tap)), run_at(dy, start));
+                        (0..RUN / LANES).for_each(|i| run[i] += x[i] * dy[i]);
+                    }
+                    *sum = run.into_iter().map(Lanes::sum).sum();
+                }
+            });
+            sums
+        })
+    });
+    for (index, out) in memory.dense_mut(call.d_weight).iter_mut().enumerate() {
+        *out = parts.iter().skip(index / TAPS).step_by(shape.c).map(|part| part[index % TAPS]).sum();
+    }
+}

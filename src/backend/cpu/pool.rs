@@ -1,0 +1,155 @@
+//! The maximum and mean along each axis, and the way back for their gradients.
+
+use super::lanes::{Float, Lanes};
+use super::memory::{Memory, Rows, TASK_PIXELS, tasks};
+use crate::backend::call::Pool;
+use crate::backend::{LANES, Shape, Unpooling, View};
+
+/// A running maximum with its first position, and a running sum. Positions are floats, to share the lanes.
+#[derive(Clone, Copy)]
+struct Pooled<T> {
+    max: Lanes<T>,
+    position: Lanes<T>,
+    sum: Lanes<T>,
+}
+
+impl<T: Float> Pooled<T> {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { max: Lanes::splat(T::neg_infinity()), position: Lanes::default(), sum: Lanes::default() }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, value: Lanes<T>, position: T, addend: Lanes<T>) {
+        self.position = Lanes::from_fn(|i| if value.0[i] > self.max.0[i] { position } else { self.position.0[i] });
+        self.max = Lanes::from_fn(|i| if value.0[i] > self.max.0[i] { value.0[i] } else { self.max.0[i] });
+        self.sum += addend;
+    }
+}
+
+/// Stores a block's pooled lines in a `[N, 2, C, len]` plane.
+fn store_lines<T: Float>(
+    memory: &Memory<T>,
+    (pooled, positions): (View, View),
+    (x, n, block): (Shape, usize, usize),
+    lines: &[Pooled<T>],
+    position: impl Fn(&Pooled<T>, usize) -> u32,
+) {
+    let (len, inverse_count) = (lines.len(), T::of(lines.len()) / T::of(x.area()));
+    for (lane, channel) in (block * LANES..x.c).take(LANES).enumerate() {
+        let span = |plane: usize| (plane * x.c + channel) * len..(plane * x.c + channel + 1) * len;
+        let (max, mean) = (memory.part_mut(pooled, span(2 * n)), memory.part_mut(pooled, span(2 * n + 1)));
+        for (i, (line, at)) in lines.iter().zip(memory.part_mut(positions, span(n))).enumerate() {
+            (max[i], mean[i], *at) = (line.max.0[lane], line.sum.0[lane] * inverse_count, position(line, lane));
+        }
+    }
+}
+
+pub fn pool<T: Float>(call: &Pool, memory: &Memory<T>) {
+    let shape @ Shape { h, w, .. } = call.x.shape;
+    let index = |line: &Pooled<T>, lane: usize| line.position.0[lane].as_() as u32;
+    tasks(shape.n * shape.blocks(), shape.area(), |task| {
+        let (n, block) = (task / shape.blocks(), task % shape.blocks());
+        let (mut rows, mut columns, mut whole) = (vec![Pooled::new(); h], vec![Pooled::new(); w], Pooled::new());
+        vectorized!({
+            for (y, line) in memory.plane(call.x, n, block).chunks(w).enumerate() {
+                let (mut row, mut x, down) = (Pooled::new(), T::zero(), T::of(y));
+                for (&value, column) in line.iter().zip(&mut columns) {
+                    row.take(value, x, value);
+                    column.take(value, down, value);
+                    x += T::one();
+                }
+                whole.take(row.max, down, row.sum);
+                rows[y] = row;
+            }
+        });
+        let at = (shape, n, block);
+        store_lines(memory, (call.pooled.rows, call.positions.rows), at, &rows, index);
+        store_lines(memory, (call.pooled.columns, call.positions.columns), at, &columns, index);
+        store_lines(memory, (call.pooled.channels, call.positions.channels), at, &[whole], |whole, lane| {
+            let y = index(whole, lane);
+            y * w as u32 + index(&rows[y as usize], lane)
+        });
+    });
+    across_channels(call, memory);
+}
+
+/// Pools each lane across the blocks first, and only then across the lanes, which is the slow direction.
+fn across_channels<T: Float>(call: &Pool, memory: &Memory<T>) {
+    const RUN: usize = 128;
+    let (shape, runs) = (call.x.shape, call.x.shape.area().div_ceil(RUN));
+    tasks(shape.n * runs, (RUN * shape.blocks()).min(TASK_PIXELS), |task| {
+        let (n, pixels) = (task / runs, task % runs * RUN..shape.area().min((task % runs + 1) * RUN));
+        let span = |plane: usize| plane * shape.area() + pixels.start..plane * shape.area() + pixels.end;
+        let (max, mean) =
+            (memory.part_mut(call.pooled.pixels, span(2 * n)), memory.part_mut(call.pooled.pixels, span(2 * n + 1)));
+        let positions = memory.part_mut::<u32>(call.positions.pixels, span(n));
+        vectorized!({
+            let mut pooled = [Pooled::new(); RUN];
+            for block in 0..shape.blocks() {
+                let padding =
+                    Lanes::from_fn(|lane| if block * LANES + lane < shape.c { T::zero() } else { T::neg_infinity() });
+                for (pooled, &value) in pooled.iter_mut().zip(&memory.plane(call.x, n, block)[pixels.clone()]) {
+                    pooled.take(value + padding, T::of(block * LANES), value);
+                }
+            }
+            for (i, pooled) in pooled[..pixels.len()].iter().enumerate() {
+                let pick = |lanes: Lanes<T>, f: fn(T, T) -> T| {
+                    let [a, b, c, d, e, g, h, j] = lanes.0;
+                    f(f(f(a, e), f(c, h)), f(f(b, g), f(d, j)))
+                };
+                let best = pick(pooled.max, |a, b| if b > a { b } else { a });
+                let channel = |lane: usize| pooled.position.0[lane] + T::of(lane);
+                let holders =
+                    Lanes::from_fn(|lane| if pooled.max.0[lane] == best { channel(lane) } else { T::of(shape.c - 1) });
+                positions[i] = pick(holders, |a, b| if b < a { b } else { a }).as_() as u32;
+                (max[i], mean[i]) = (best, pooled.sum.sum() / T::of(shape.c));
+            }
+        });
+    });
+}
+
+/// Adds the gradients of the means to all pixels of `out`, and those of the maxima where they were.
+#[inline(always)]
+pub fn unpool<T: Float>(memory: &Memory<T>, from: &Unpooling, shape: Shape, at: &Rows, out: &mut [Lanes<T>]) {
+    let (Shape { c, h, w, .. }, n, top) = (shape, at.n, at.rows.start);
+    let channels = || (at.block * LANES..c).take(LANES).enumerate();
+    // Of the `[N, 2, C, len]` gradients: the part of the mean that each pooled pixel gets.
+    let mean = |view: Option<View>, len: usize, i: usize| {
+        let Some(values) = view.map(|view| &memory.dense(view)[(2 * n + 1) * c * len + i..]) else {
+            return Lanes::default();
+        };
+        Lanes::of_block(at.block, c, |channel| values[channel * len]) * (T::of(len) / T::of(h * w))
+    };
+    let gradients = from.gradients;
+    let whole = mean(gradients.channels, 1, 0);
+    let columns: Vec<_> = (0..w).map(|x| whole + mean(gradients.columns, w, x)).collect();
+    for (y, line) in at.rows.clone().zip(out.chunks_mut(w)) {
+        let row = mean(gradients.rows, h, y);
+        line.iter_mut().zip(&columns).for_each(|(out, &column)| *out += row + column);
+    }
+    let mut maxima = |gradient: Option<View>, positions: View, len: usize, pixel: &dyn Fn(usize, usize) -> usize| {
+        let Some(gradient) = gradient else { return };
+        for (lane, channel) in channels() {
+            let positions = &memory.values::<u32>(positions)[(n * c + channel) * len..][..len];
+            for (i, (&position, &value)) in
+                positions.iter().zip(&memory.dense(gradient)[(2 * n * c + channel) * len..]).enumerate()
+            {
+                if let Some(out) = out.get_mut(pixel(i, position as usize).wrapping_sub(top * w)) {
+                    out.0[lane] += value;
+                }
+            }
+        }
+    };
+    maxima(gradients.channels, from.positions.channels, 1, &|_, pixel| pixel);
+    maxima(gradients.rows, from.positions.rows, h, &|y, x| y * w + x);
+    maxima(gradients.columns, from.positions.columns, w, &|x, y| y * w + x);
+    if let Some(gradient) = gradients.pixels {
+        let (max, mean) = memory.dense(gradient)[2 * n * h * w + top * w..].split_at(h * w);
+        let positions = &memory.values::<u32>(from.positions.pixels)[(n * h + top) * w..];
+        let (share, first) = (Lanes::of_block(at.block, c, |_| T::of(c).recip()), (at.block * LANES) as u32);
+        for (((out, &max), &mean), &position) in out.iter_mut().zip(max).zip(mean).zip(positions) {
+            *out += share * mean + Lanes::from_fn(|lane| if position == first + lane as u32 { max } else { T::zero() });
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The compound operands of kernel calls.
+
+use super::View;
+
+/// Anything in a call that names memory.
+pub(crate) trait Operand {
+    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>);
+}
+
+impl Operand for View {
+    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
+        found.push(self);
+    }
+}
+
+impl<T: Operand> Operand for Option<T> {
+    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
+        self.iter_mut().for_each(|operand| operand.views(found));
+    }
+}
+
+impl<T: Operand> Operand for Vec<T> {
+    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
+        self.iter_mut().for_each(|operand| operand.views(found));
+    }
+}
+
+macro_rules! operand {
+    ($type:ident $(<$item:ident>)?: $($field:ident),+) => {
+        impl$(<$item: Operand>)? Operand for $type$(<$item>)? {
+            fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
+                $(self.$field.views(found);)+
+            }
+        }
+    };
+}
+
+/// A pointwise function. The order is that of `Activation` in `cuda/common.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x`
+    Identity,
+    /// `max(x, 0)`
+    Relu,
+    /// `1 / (1 + exp(-x))`
+    Sigmoid,
+    /// `x * sigmoid(x)`
+    Silu,
+}
+
+/// A change of size by a factor of two. The order is that of `Resampling` in `cuda/resample.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resampling {
+    /// The largest of each 2×2 pixels. On a tie, the first takes the gradient.
+    MaxPool,
+    /// The mean of each 2×2 pixels.
+    AveragePool,
+    /// Bilinear enlargement between pixel centres.
+    Bilinear,
+}
+
+/// Two numbers for each channel: sums of values and of squares, or a mean and a variance.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Moments {
+    /// The sum, or the mean.
+    pub first: View,
+    /// The sum of squares or of products, or the variance.
+    pub second: View,
+}
+operand!(Moments: first, second);
+
+/// Batch norm: `(x - mean) / sqrt(variance + epsilon) * weight + bias`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Normalization {
+    /// The scale of each channel.
+    pub weight: View,
+    /// The shift of each channel.
+    pub bias: View,
+    /// The batch's sums, or the running mean and variance.
+    pub moments: Moments,
+    /// How many values each sum took, or `None` for running statistics.
+    pub count: Option<usize>,
+    /// Added to the variance.
+    pub epsilon: f64,
+}
+operand!(Normalization: weight, bias, moments);
+
+/// One value for each way of looking at a `[C, H, W]` sample with some axes pooled away.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Planes<T> {
+    /// Over `[C]`.
+    pub channels: T,
+    /// Over `[C, H]`.
+    pub rows: T,
+    /// Over `[C, W]`.
+    pub columns: T,
+    /// Over `[H, W]`.
+    pub pixels: T,
+}
+operand!(Planes<T>: channels, rows, columns, pixels);
+
+impl<T> Planes<T> {
+    /// Applies `f` to each plane, in the order of the fields.
+    pub fn map<U>(self, f: impl FnMut(T) -> U) -> Planes<U> {
+        let [channels, rows, columns, pixels] = self.into_array().map(f);
+        Planes { channels, rows, columns, pixels }
+    }
+
+    /// The planes in the order of the fields.
+    pub fn into_array(self) -> [T; 4] {
+        [self.channels, self.rows, self.columns, self.pixels]
+    }
+}
+
+/// A feature map that is worked out as it is read: `(map * scale + mean_gradient / (H * W)) * gate`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Term {
+    /// The stored map.
+    pub map: View,
+    /// `[N, C]`.
+    pub scale: Option<View>,
+    /// `[N, C]`: the gradient of the map's mean over its pixels.
+    pub mean_gradient: Option<View>,
+    /// The sum of the planes that are present, each repeated along the axes that it lacks.
+    pub gate: Option<Planes<Option<View>>>,
+}
+operand!(Term: map, scale, mean_gradient, gate);
+
+impl From<View> for Term {
+    fn from(map: View) -> Self {
+        Self { map, scale: None, mean_gradient: None, gate: None }
+    }
+}
+
+/// The gradient of [`Pool`](super::call::Pool), sent back to the pixels that were pooled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Unpooling {
+    /// Of each plane's maximum and mean.
+    pub gradients: Planes<Option<View>>,
+    /// Where the maxima were.
+    pub positions: Planes<View>,
+}
+operand!(Unpooling: gradients, positions);
+
+/// A dense tensor read as a matrix, whose columns are its last axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Matrix {
+    /// The values.
+    pub view: View,
+    /// Whether rows and columns change places.
+    pub transposed: bool,
+    /// Applied to each value as it is read.
+    pub activation: Activation,
+}
+operand!(Matrix: view);
+
+impl From<View> for Matrix {
+    fn from(view: View) -> Self {
+        Self { view, transposed: false, activation: Activation::Identity }
+    }
+}
+
+impl Matrix {
+    /// The transpose.
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    /// Rows and columns.
+    pub fn size(self) -> [usize; 2] {
+        let (rows, columns) = (self.view.shape.rows(), self.view.shape.w);
+        if self.transposed { [columns, rows] } else { [rows, columns] }
+    }
+
+    /// Elements from one row to the next, and from one column to the next.
+    pub fn strides(self) -> [usize; 2] {
+        if self.transposed { [1, self.view.shape.w] } else { [self.view.shape.w, 1] }
+    }
+}

@@ -1,0 +1,163 @@
+//! How a kernel call names memory: a [`View`] of a buffer, and the [`Layout`] that gives buffers addresses.
+
+use std::ops::Range;
+
+/// Channels in one block of a feature map.
+pub const LANES: usize = 8;
+
+/// The label of a pixel that the loss ignores.
+pub const IGNORED: u8 = 255;
+
+/// The four axes of every tensor. Dense tensors that need fewer set the others to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// Samples.
+    pub n: usize,
+    /// Channels, without padding.
+    pub c: usize,
+    /// Rows.
+    pub h: usize,
+    /// Columns.
+    pub w: usize,
+}
+
+impl Shape {
+    /// A single value.
+    pub const SCALAR: Self = Self::vector(1);
+
+    /// The shape `[n, c, h, w]`.
+    pub const fn new(n: usize, c: usize, h: usize, w: usize) -> Self {
+        Self { n, c, h, w }
+    }
+
+    /// One row of `len` values.
+    pub const fn vector(len: usize) -> Self {
+        Self::new(1, 1, 1, len)
+    }
+
+    /// The number of values, without padding.
+    pub fn count(self) -> usize {
+        self.n * self.c * self.h * self.w
+    }
+
+    /// Pixels in one channel of one sample.
+    pub fn area(self) -> usize {
+        self.h * self.w
+    }
+
+    /// Channel blocks in a feature map of this shape.
+    pub fn blocks(self) -> usize {
+        self.c.div_ceil(LANES)
+    }
+
+    /// Rows when a dense tensor is read as a matrix, whose columns are the last axis.
+    pub fn rows(self) -> usize {
+        self.n * self.c * self.h
+    }
+}
+
+/// What a tensor holds, which also decides its order in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// A feature map, `[N][C/8][H][W][8]`, whose padding channels are zero. bf16 on a GPU.
+    Map,
+    /// Dense `[N][C][H][W]` numbers. fp32 on a GPU.
+    Real,
+    /// Dense `u32` positions of maxima.
+    Index,
+    /// Dense `u8` class indices.
+    Label,
+}
+
+/// The bytes that a backend spends on each kind of number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Precision {
+    /// Of an [`Element::Map`].
+    pub map: usize,
+    /// Of an [`Element::Real`].
+    pub real: usize,
+}
+
+impl Precision {
+    /// The size of one element.
+    pub fn bytes(self, element: Element) -> usize {
+        match element {
+            Element::Map => self.map,
+            Element::Real => self.real,
+            Element::Index => 4,
+            Element::Label => 1,
+        }
+    }
+}
+
+/// A tensor's place within a buffer. Only feature maps are ever strided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View {
+    /// The buffer's index in its [`Layout`].
+    pub buffer: usize,
+    /// What the buffer holds.
+    pub element: Element,
+    /// The tensor's axes.
+    pub shape: Shape,
+    /// Elements before the first one.
+    pub offset: usize,
+    /// Elements from one sample to the next.
+    pub stride: usize,
+}
+
+impl View {
+    /// A tensor that fills `buffer`.
+    pub fn whole(buffer: usize, element: Element, shape: Shape) -> Self {
+        let view = Self { buffer, element, shape, offset: 0, stride: 0 };
+        Self { stride: view.sample_len(), ..view }
+    }
+
+    /// Stored elements of one sample.
+    pub fn sample_len(self) -> usize {
+        let channels = if self.element == Element::Map { self.shape.blocks() * LANES } else { self.shape.c };
+        channels * self.shape.area()
+    }
+
+    /// Stored elements of all samples.
+    pub fn stored_len(self) -> usize {
+        self.shape.n * self.sample_len()
+    }
+
+    /// Some channels of a feature map, from the start of a block.
+    pub fn channels(self, range: Range<usize>) -> Self {
+        let ends_with_block = range.end.is_multiple_of(LANES) || range.end == self.shape.c;
+        assert!(range.start.is_multiple_of(LANES) && ends_with_block, "channels {range:?} split a block of {LANES}");
+        let shape = Shape { c: range.len(), ..self.shape };
+        Self { shape, offset: self.offset + range.start * shape.area(), ..self }
+    }
+
+    /// The values of a dense tensor from `start` on, as a tensor of `shape`.
+    pub fn part(self, start: usize, shape: Shape) -> Self {
+        assert!(self.element != Element::Map && start + shape.count() <= self.shape.count());
+        Self { offset: self.offset + start, ..Self::whole(self.buffer, self.element, shape) }
+    }
+}
+
+/// Where each buffer lies in a backend's one block of memory.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// The sizes of elements.
+    pub precision: Precision,
+    /// The byte address of each buffer.
+    pub addresses: Vec<usize>,
+}
+
+impl Layout {
+    /// The address of a view's first element.
+    pub fn address(&self, view: View) -> usize {
+        self.addresses[view.buffer] + view.offset * self.precision.bytes(view.element)
+    }
+
+    /// The bytes that a view covers: one range, or one for each sample of a channel slice.
+    pub fn ranges(&self, view: View) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (start, size) = (self.address(view), self.precision.bytes(view.element));
+        let contiguous = view.stride == view.sample_len();
+        let (count, len) = if contiguous { (1, view.stored_len()) } else { (view.shape.n, view.sample_len()) };
+        (0..count).map(move |n| start + n * view.stride * size).map(move |at| at..at + len * size)
+    }
+}

@@ -1,0 +1,112 @@
+//! A graph compiled for one backend, before any memory is taken.
+
+use anyhow::Result;
+
+use super::autograd::backward;
+use super::lowering::{Lowering, State};
+use super::plan::Program;
+use super::{Model, Recording, TensorId};
+use crate::backend::call::{Adam, Commit, Verdict};
+use crate::backend::{Backend, Element, Plan, View};
+
+/// What a training step does.
+#[derive(Clone, Debug)]
+pub struct Objective {
+    /// The scalar to minimize with Adam.
+    pub loss: TensorId,
+    /// L2 decay, which is added to the gradient.
+    pub weight_decay: f64,
+    /// Dense tensors to keep from a step, besides the loss.
+    pub watched: Vec<TensorId>,
+}
+
+/// The cost of a model.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Footprint {
+    /// Trained values.
+    pub parameters: usize,
+    /// All the memory that the model takes on its device.
+    pub bytes: u64,
+    /// Of a training step, or of inference if the model does not train.
+    pub gflop: f64,
+    /// Kernels launched by the same.
+    pub kernels: usize,
+}
+
+/// A plan, and the tensors that can be read after it has run.
+pub(super) struct Pass {
+    pub plan: Plan,
+    pub results: Vec<(TensorId, View)>,
+}
+
+/// The plans of a model: always inference, and a training step if there is an objective.
+pub struct Blueprint {
+    pub(super) graph: Recording,
+    pub(super) backend: Box<dyn Backend>,
+    pub(super) state: State,
+    pub(super) inference: Pass,
+    pub(super) training: Option<Pass>,
+}
+
+impl Blueprint {
+    /// Compiles `graph`. Inference computes the dense tensor `outputs[0]`, any further outputs, and the loss if
+    /// there is one.
+    pub fn new(
+        graph: Recording,
+        outputs: &[TensorId],
+        objective: Option<Objective>,
+        backend: Box<dyn Backend>,
+    ) -> Self {
+        let mut program = Program::default();
+        let state = State::new(&graph, objective.is_some(), &mut program);
+        let finish = |mut lowering: Lowering, wanted: &[TensorId]| {
+            let loss = objective.iter().map(|objective| &objective.loss);
+            let results: Vec<_> = wanted.iter().chain(loss).map(|&id| (id, lowering.value(id))).collect();
+            for &(_, view) in &results {
+                assert!(view.element != Element::Map, "a feature map must be made dense to be an output");
+                lowering.program.keep(view);
+            }
+            Pass { plan: lowering.program.fused().place(&*backend), results }
+        };
+        let inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
+        let training = objective.as_ref().zip(state.training).map(|(objective, training)| {
+            let mut lowering = Lowering::forward(&graph, program, &state, Some(training));
+            let (gradients, observed, finite, steps) =
+                (training.gradients, training.observed, training.finite, training.steps);
+            backward(&mut lowering, objective.loss, gradients);
+            lowering.label = "optimizer".into();
+            lowering.emit(Verdict { loss: lowering.value(objective.loss), gradients, observed, finite, steps });
+            let (weights, moments, weight_decay) = (state.weights, training.moments, objective.weight_decay);
+            lowering.emit(Adam { gradients, rate: training.rate, finite, steps, weights, moments, weight_decay });
+            lowering.emit(Commit { observed, finite, steps, running: state.running });
+            finish(lowering, &objective.watched)
+        });
+        Self { graph, backend, state, inference, training }
+    }
+
+    /// The graph that was compiled.
+    pub fn graph(&self) -> &Recording {
+        &self.graph
+    }
+
+    /// The training step, or inference if the model does not train.
+    pub fn plan(&self) -> &Plan {
+        &self.training.as_ref().unwrap_or(&self.inference).plan
+    }
+
+    /// What the model will cost.
+    pub fn footprint(&self) -> Footprint {
+        let calls = || self.plan().steps.iter().map(|step| &step.call);
+        Footprint {
+            parameters: self.graph.parameters.iter().filter(|p| p.trained).map(|p| p.shape.count()).sum(),
+            bytes: self.plan().bytes.max(self.inference.plan.bytes) as u64,
+            gflop: calls().map(|call| call.flops()).sum::<usize>() as f64 / 1e9,
+            kernels: calls().map(|call| self.backend.kernel_count(call)).sum(),
+        }
+    }
+
+    /// Takes the memory, and gives the parameters their first values.
+    pub fn build(self, seed: u64) -> Result<Model> {
+        Model::new(self, seed)
+    }
+}

@@ -1,0 +1,139 @@
+//! The record of a network: its tensors, parameters and ops, as plain data.
+
+use std::cell::RefCell;
+
+use super::ops::Op;
+use super::{Init, Parameter, Tensor, TensorId};
+use crate::backend::{Element, Shape};
+
+/// Parameters start at multiples of this many values, so that kernels can load them 16 bytes at a time.
+const PARAMETER_ALIGNMENT: usize = 4;
+
+/// One op, and the layer that it belongs to.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// What it computes, from and into which tensors.
+    pub op: Op,
+    /// The scope of the parameter that was last declared before it.
+    pub label: String,
+}
+
+/// A finished [`Graph`].
+#[derive(Clone, Debug, Default)]
+pub struct Recording {
+    /// The kind and shape of each [`TensorId`].
+    pub tensors: Vec<(Element, Shape)>,
+    /// The ops, each after those that it reads from.
+    pub nodes: Vec<Node>,
+    /// The weights and running statistics.
+    pub parameters: Vec<Parameter>,
+    /// The tensors that the caller fills.
+    pub inputs: Vec<TensorId>,
+}
+
+impl Recording {
+    /// The length of the flat buffer of all trained parameters, or of all statistics.
+    pub(super) fn flat_len(&self, trained: bool) -> usize {
+        let last = self.parameters.iter().rfind(|parameter| parameter.trained == trained);
+        last.map_or(0, |last| (last.offset + last.shape.count()).next_multiple_of(PARAMETER_ALIGNMENT))
+    }
+}
+
+/// Records what a network does to symbolic tensors.
+#[derive(Default)]
+pub struct Graph {
+    recording: RefCell<Recording>,
+    label: RefCell<String>,
+}
+
+impl Graph {
+    /// The scope that all names start from.
+    pub fn root(&self) -> Scope<'_> {
+        Scope { graph: self, path: String::new() }
+    }
+
+    /// A dense tensor that the caller fills, with [`Model::set`](super::Model::set).
+    pub fn input(&self, element: Element, shape: Shape) -> Tensor<'_> {
+        let tensor = self.tensor(element, shape);
+        self.recording.borrow_mut().inputs.push(tensor.id);
+        tensor
+    }
+
+    /// Ends the recording.
+    pub fn finish(self) -> Recording {
+        self.recording.into_inner()
+    }
+
+    pub(super) fn tensor(&self, element: Element, shape: Shape) -> Tensor<'_> {
+        assert!(shape.count() > 0, "a tensor of {shape:?} is empty");
+        let tensors = &mut self.recording.borrow_mut().tensors;
+        tensors.push((element, shape));
+        Tensor { graph: self, id: TensorId(tensors.len() - 1), shape, element }
+    }
+
+    pub(super) fn record(&self, op: impl Into<Op>) {
+        self.recording.borrow_mut().nodes.push(Node { op: op.into(), label: self.label.borrow().clone() });
+    }
+}
+
+/// A dotted path that names parameters, as PyTorch's modules do.
+#[derive(Clone)]
+pub struct Scope<'g> {
+    graph: &'g Graph,
+    path: String,
+}
+
+impl<'g> Scope<'g> {
+    /// The scope one level down.
+    pub fn at(&self, name: impl std::fmt::Display) -> Self {
+        let path = if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) };
+        Self { graph: self.graph, path }
+    }
+
+    /// A trained tensor. Its last axis is that of `dims`, and any others are folded into the one before.
+    pub fn parameter(&self, name: &str, dims: &[usize], init: Init) -> Tensor<'g> {
+        let (&columns, rows) = dims.split_last().expect("a parameter has at least one axis");
+        self.declare(name, dims, Shape::new(1, 1, rows.iter().product(), columns), init, |_| {})
+    }
+
+    /// The `weight` of a convolution: `[out, in, size, size]` in a checkpoint, after the experts if there are several.
+    pub fn kernel(&self, experts: usize, [outputs, inputs]: [usize; 2], size: usize) -> Tensor<'g> {
+        let (dims, shape) = ([experts, outputs, inputs, size, size], Shape::new(experts, outputs, size * size, inputs));
+        let dims = &dims[usize::from(experts == 1)..];
+        self.declare("weight", dims, shape, Init::FanIn(shape.area()), |kernel| kernel.swapped = true)
+    }
+
+    /// The `weight` of a depthwise convolution: `[channels, 1, size, size]` in a checkpoint.
+    pub fn depthwise_kernel(&self, channels: usize, size: usize) -> Tensor<'g> {
+        let (dims, shape) = ([channels, 1, size, size], Shape::new(1, 1, size * size, channels));
+        self.declare("weight", &dims, shape, Init::FanIn(shape.h), |kernel| kernel.swapped = true)
+    }
+
+    /// A running statistic of each channel.
+    pub(super) fn statistic(&self, name: &str, channels: usize, first: f32) -> Tensor<'g> {
+        self.declare(name, &[channels], Shape::vector(channels), Init::Constant(first), |statistic| {
+            statistic.trained = false
+        })
+    }
+
+    fn declare(&self, name: &str, dims: &[usize], shape: Shape, init: Init, adjust: fn(&mut Parameter)) -> Tensor<'g> {
+        let (tensor, name) = (self.graph.tensor(Element::Real, shape), self.at(name).path);
+        let mut recording = self.graph.recording.borrow_mut();
+        assert!(recording.parameters.iter().all(|other| other.name != name), "{name} is declared twice");
+        let mut parameter = Parameter {
+            name,
+            dims: dims.to_vec(),
+            shape,
+            swapped: false,
+            trained: true,
+            init,
+            tensor: tensor.id,
+            offset: 0,
+        };
+        adjust(&mut parameter);
+        parameter.offset = recording.flat_len(parameter.trained);
+        recording.parameters.push(parameter);
+        self.graph.label.replace(self.path.clone());
+        tensor
+    }
+}

@@ -1,0 +1,118 @@
+//! Turns a graph's ops into forward kernel calls.
+
+use super::plan::{Lifetime, Program};
+use super::{Parameter, Recording, TensorId};
+use crate::backend::{Call, Element, Moments, Shape, View};
+
+/// The buffers that outlive a run. Every plan of a model has them at the same addresses.
+#[derive(Clone)]
+pub(super) struct State {
+    pub weights: View,
+    pub running: View,
+    pub inputs: Vec<(TensorId, View)>,
+    pub training: Option<TrainingState>,
+}
+
+/// What only training keeps. Gradients and moments are laid out as the weights, `observed` as the running statistics.
+#[derive(Clone, Copy)]
+pub(super) struct TrainingState {
+    pub gradients: View,
+    pub moments: Moments,
+    pub observed: View,
+    pub rate: View,
+    pub steps: View,
+    pub finite: View,
+}
+
+impl State {
+    /// Adds the buffers to `program`.
+    pub fn new(graph: &Recording, training: bool, program: &mut Program) -> Self {
+        let input =
+            |&id: &TensorId| (id, program.buffer(graph.tensors[id.0].0, graph.tensors[id.0].1, Lifetime::Persistent));
+        let inputs = graph.inputs.iter().map(input).collect();
+        let mut vector = |len| program.buffer(Element::Real, Shape::vector(len), Lifetime::Persistent);
+        let (weights, statistics) = (graph.flat_len(true), graph.flat_len(false));
+        Self {
+            inputs,
+            weights: vector(weights),
+            running: vector(statistics),
+            training: training.then(|| TrainingState {
+                gradients: vector(weights),
+                moments: Moments { first: vector(weights), second: vector(weights) },
+                observed: vector(statistics),
+                rate: vector(1),
+                steps: vector(1),
+                finite: vector(1),
+            }),
+        }
+    }
+
+    /// The flat buffer that holds a parameter.
+    pub fn home_of(&self, parameter: &Parameter) -> View {
+        if parameter.trained { self.weights } else { self.running }
+    }
+}
+
+/// The calls of a pass so far, and where each tensor's value lies.
+pub(super) struct Lowering<'a> {
+    pub graph: &'a Recording,
+    pub program: Program,
+    /// Present when the pass is a training step, and not inference.
+    pub training: Option<TrainingState>,
+    pub label: String,
+    values: Vec<Option<View>>,
+}
+
+impl<'a> Lowering<'a> {
+    /// Appends the forward calls of all ops to `program`, which holds the buffers of `state`.
+    pub fn forward(graph: &'a Recording, program: Program, state: &State, training: Option<TrainingState>) -> Self {
+        let mut lowering =
+            Self { graph, program, training, label: String::new(), values: vec![None; graph.tensors.len()] };
+        for parameter in &graph.parameters {
+            lowering.bind(parameter.tensor, state.home_of(parameter).part(parameter.offset, parameter.shape));
+        }
+        for &(id, view) in &state.inputs {
+            lowering.bind(id, view);
+        }
+        for node in &graph.nodes {
+            lowering.label.clone_from(&node.label);
+            node.op.forward(&mut lowering);
+        }
+        lowering
+    }
+
+    pub fn shape(&self, id: TensorId) -> Shape {
+        self.graph.tensors[id.0].1
+    }
+
+    /// Where a tensor that has been computed lies.
+    pub fn value(&self, id: TensorId) -> View {
+        self.values[id.0].expect("an op reads only what earlier ops computed")
+    }
+
+    pub fn optional(&self, id: Option<TensorId>) -> Option<View> {
+        id.map(|id| self.value(id))
+    }
+
+    /// Says where a tensor lies.
+    pub fn bind(&mut self, id: TensorId, view: View) {
+        self.values[id.0] = Some(view);
+    }
+
+    /// A new buffer of a tensor's kind and shape.
+    pub fn fresh(&mut self, id: TensorId) -> View {
+        let (element, shape) = self.graph.tensors[id.0];
+        self.program.buffer(element, shape, Lifetime::Temporary)
+    }
+
+    /// A new buffer for a tensor's value.
+    pub fn create(&mut self, id: TensorId) -> View {
+        let view = self.fresh(id);
+        self.bind(id, view);
+        view
+    }
+
+    pub fn emit(&mut self, call: impl Into<Call>) {
+        self.program.push(call, &self.label);
+    }
+}

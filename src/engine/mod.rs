@@ -1,0 +1,22 @@
+//! From a network written in plain Rust to a running model.
+//!
+//! Calling methods on [`Tensor`]s records [`ops`] in a [`Graph`]. A [`Blueprint`] lowers the graph to kernel
+//! calls, appends the backward calls, fuses them and places every buffer. A [`Model`] runs the result.
+//!
+//! `examples/own_network.rs` defines and trains a small network this way.
+
+mod autograd;
+mod blueprint;
+mod graph;
+mod lowering;
+mod model;
+pub mod ops;
+mod parameter;
+pub mod plan;
+mod tensor;
+
+pub use blueprint::{Blueprint, Footprint, Objective};
+pub use graph::{Graph, Node, Recording, Scope};
+pub use model::{Model, Outcome};
+pub use parameter::{Array, Arrays, Init, Parameter};
+pub use tensor::{Tensor, TensorId};

@@ -1,0 +1,233 @@
+//! A compiled graph with its memory: training steps, inference, and its parameters by name.
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+
+use super::blueprint::Pass;
+use super::lowering::TrainingState;
+use super::ops::Op;
+use super::{Array, Arrays, Blueprint, Parameter, TensorId};
+use crate::backend::{Loaded, Number, View};
+
+const FIRST_MOMENT: &str = "adam.first.";
+const SECOND_MOMENT: &str = "adam.second.";
+const STEPS: &str = "adam.steps";
+
+/// How a training step went.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Outcome {
+    /// Before the update.
+    pub loss: f64,
+    /// False if anything was not finite. The step then changed nothing.
+    pub applied: bool,
+}
+
+/// A network on a device, for one batch shape.
+pub struct Model {
+    blueprint: Blueprint,
+    inference: Loaded,
+    training: Option<Loaded>,
+    /// The plans share their memory, so only the last one's results can be read.
+    trained_last: bool,
+}
+
+impl Model {
+    pub(super) fn new(mut blueprint: Blueprint, seed: u64) -> Result<Self> {
+        let bytes = blueprint.footprint().bytes as usize;
+        let Blueprint { backend, inference, training, .. } = &mut blueprint;
+        backend.allocate(bytes)?;
+        let (inference, training) =
+            (backend.load(&inference.plan)?, training.as_ref().map(|pass| backend.load(&pass.plan)));
+        let mut model = Self { inference, training: training.transpose()?, trained_last: false, blueprint };
+        for (home, trained) in model.homes() {
+            model.fill(home, trained, |parameter, values| parameter.initialize(seed, values))?;
+        }
+        Ok(model)
+    }
+
+    /// What the model was built from.
+    pub fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    /// Fills one of the graph's inputs. It keeps its values until it is filled again.
+    pub fn set<T: Number>(&mut self, input: TensorId, values: &[T]) -> Result<()> {
+        let &(_, view) = self.blueprint.state.inputs.iter().find(|(id, _)| *id == input).context("not an input")?;
+        ensure!(values.len() == view.stored_len(), "{} values for an input of {:?}", values.len(), view.shape);
+        self.store(view, values)
+    }
+
+    /// An output of the last inference, or a watched tensor of the last step, whichever ran later.
+    pub fn get<T: Number>(&mut self, result: TensorId) -> Result<Vec<T>> {
+        let index = self.last_pass().results.iter().position(|(id, _)| *id == result);
+        self.result(index.context("the last run did not keep this tensor")?)
+    }
+
+    /// Queues the next batch: images `[N, C, H, W]`, labels `[N, H, W]`, and each sample's warp.
+    /// On a GPU this overlaps a step that is running.
+    pub fn feed<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[[f32; 6]]) -> Result<()> {
+        let [images_input, labels_input, warps_input] = self.batch_inputs()?;
+        self.set(images_input, images)?;
+        self.set(labels_input, labels)?;
+        self.set(warps_input, warps.as_flattened())
+    }
+
+    /// Starts a training step on the batch that was last fed.
+    pub fn start_step(&mut self, rate: f64) -> Result<()> {
+        let (state, plan) = self.trainer()?;
+        self.store(state.rate, &[rate])?;
+        self.trained_last = true;
+        self.blueprint.backend.run(plan)
+    }
+
+    /// Waits for the step that was last started.
+    pub fn finish_step(&mut self) -> Result<Outcome> {
+        let (state, _) = self.trainer()?;
+        Ok(Outcome { loss: self.loss()?, applied: self.fetch::<f64>(state.finite)? == [1.0] })
+    }
+
+    /// [`Model::feed`], [`Model::start_step`] and [`Model::finish_step`] in one.
+    pub fn step<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[[f32; 6]], rate: f64) -> Result<Outcome> {
+        self.feed(images, labels, warps)?;
+        self.start_step(rate)?;
+        self.finish_step()
+    }
+
+    /// Runs inference on the inputs as they are, with running statistics and no warp, and returns the first output.
+    pub fn infer<T: Number>(&mut self) -> Result<Vec<T>> {
+        self.trained_last = false;
+        self.blueprint.backend.run(self.inference)?;
+        self.result(0)
+    }
+
+    /// The first output, `[N, classes, H, W]`, for a batch of images.
+    pub fn logits(&mut self, images: &[f32]) -> Result<Vec<f32>> {
+        self.set(self.batch_inputs()?[0], images)?;
+        self.infer()
+    }
+
+    /// The loss of the last step or inference, against the labels that were last fed. Only for a model that trains.
+    pub fn loss(&mut self) -> Result<f64> {
+        self.trainer()?;
+        Ok(self.result(self.last_pass().results.len() - 1)?[0])
+    }
+
+    /// Runs [`Blueprint::plan`] one call at a time, and returns the milliseconds of each of its steps.
+    pub fn profile(&mut self) -> Result<Vec<f64>> {
+        self.trained_last = self.training.is_some();
+        self.blueprint.backend.run_timed(self.training.unwrap_or(self.inference))
+    }
+
+    /// The weights and running statistics, under their checkpoint names and shapes.
+    pub fn weights<T: Number>(&mut self) -> Result<Arrays<T>> {
+        let [weights, statistics] = self.homes().map(|(home, trained)| self.arrays(home, trained, ""));
+        Ok(weights?.into_iter().chain(statistics?).collect())
+    }
+
+    /// Sets all weights and running statistics. Further arrays are passed over.
+    pub fn set_weights<T: Number>(&mut self, arrays: &Arrays<T>) -> Result<()> {
+        self.homes().into_iter().try_for_each(|(_, trained)| self.check(arrays, trained, ""))?;
+        self.homes().into_iter().try_for_each(|(home, trained)| self.restore(home, trained, arrays, ""))
+    }
+
+    /// The last step's gradients, without weight decay.
+    pub fn gradients<T: Number>(&mut self) -> Result<Arrays<T>> {
+        self.arrays(self.trainer()?.0.gradients, true, "")
+    }
+
+    /// All else that the next step depends on: `adam.first.NAME`, `adam.second.NAME` and `adam.steps`.
+    pub fn optimizer_state(&mut self) -> Result<Arrays> {
+        let (state, _) = self.trainer()?;
+        let mut arrays = self.arrays(state.moments.first, true, FIRST_MOMENT)?;
+        arrays.append(&mut self.arrays(state.moments.second, true, SECOND_MOMENT)?);
+        arrays.insert(STEPS.into(), Array { shape: vec![1], values: self.fetch(state.steps)? });
+        Ok(arrays)
+    }
+
+    /// Restores [`Model::optimizer_state`]. Further arrays are passed over.
+    pub fn set_optimizer_state(&mut self, arrays: &Arrays) -> Result<()> {
+        let (state, _) = self.trainer()?;
+        let steps =
+            arrays.get(STEPS).filter(|steps| steps.values.len() == 1).with_context(|| format!("{STEPS} is missing"))?;
+        let moments = [(state.moments.first, FIRST_MOMENT), (state.moments.second, SECOND_MOMENT)];
+        moments.into_iter().try_for_each(|(_, prefix)| self.check(arrays, true, prefix))?;
+        moments.into_iter().try_for_each(|(home, prefix)| self.restore(home, true, arrays, prefix))?;
+        self.store(state.steps, &steps.values)
+    }
+
+    fn trainer(&self) -> Result<(TrainingState, Loaded)> {
+        self.blueprint.state.training.zip(self.training).context("this model was built for inference only")
+    }
+
+    fn batch_inputs(&self) -> Result<[TensorId; 3]> {
+        let found = self.blueprint.graph.nodes.iter().find_map(|node| match &node.op {
+            Op::Batch(batch) => Some([batch.raw_images, batch.raw_labels, batch.warps]),
+            _ => None,
+        });
+        found.context("the graph has no batch")
+    }
+
+    fn last_pass(&self) -> &Pass {
+        self.blueprint.training.as_ref().filter(|_| self.trained_last).unwrap_or(&self.blueprint.inference)
+    }
+
+    fn result<T: Number>(&mut self, index: usize) -> Result<Vec<T>> {
+        let Blueprint { backend, inference, training, .. } = &mut self.blueprint;
+        let pass = training.as_ref().filter(|_| self.trained_last).unwrap_or(inference);
+        backend.fetch(&pass.plan.layout, pass.results.get(index).context("the model has no output")?.1)
+    }
+
+    fn store<T: Number>(&mut self, persistent: View, values: &[T]) -> Result<()> {
+        self.blueprint.backend.store(&self.blueprint.inference.plan.layout, persistent, values)
+    }
+
+    fn fetch<T: Number>(&mut self, persistent: View) -> Result<Vec<T>> {
+        self.blueprint.backend.fetch(&self.blueprint.inference.plan.layout, persistent)
+    }
+
+    /// The flat buffers of the trained parameters and of the statistics.
+    fn homes(&self) -> [(View, bool); 2] {
+        [(self.blueprint.state.weights, true), (self.blueprint.state.running, false)]
+    }
+
+    fn parameters(&self, trained: bool) -> Vec<&Parameter> {
+        self.blueprint.graph.parameters.iter().filter(|parameter| parameter.trained == trained).collect()
+    }
+
+    fn arrays<T: Number>(&mut self, home: View, trained: bool, prefix: &str) -> Result<Arrays<T>> {
+        let flat = self.fetch::<T>(home)?;
+        let array = |p: &Parameter| Array {
+            shape: p.dims.clone(),
+            values: p.to_checkpoint_order(&flat[p.offset..][..p.shape.count()]),
+        };
+        Ok(self.parameters(trained).into_par_iter().map(|p| (format!("{prefix}{}", p.name), array(p))).collect())
+    }
+
+    fn check<T>(&self, arrays: &Arrays<T>, trained: bool, prefix: &str) -> Result<()> {
+        for Parameter { name, dims, shape, .. } in self.parameters(trained) {
+            let Some(array) = arrays.get(&format!("{prefix}{name}")) else { bail!("{prefix}{name} is missing") };
+            let fits = array.shape == *dims && array.values.len() == shape.count();
+            ensure!(fits, "{prefix}{name} has the shape {:?}, where this network has {dims:?}", array.shape);
+        }
+        Ok(())
+    }
+
+    fn restore<T: Number>(&mut self, home: View, trained: bool, arrays: &Arrays<T>, prefix: &str) -> Result<()> {
+        self.fill(home, trained, |p, values| {
+            p.copy_from_checkpoint(&arrays[&format!("{prefix}{}", p.name)].values, values)
+        })
+    }
+
+    fn fill<T: Number>(&mut self, home: View, trained: bool, f: impl Fn(&Parameter, &mut [T]) + Sync) -> Result<()> {
+        let mut flat = bytemuck::zeroed_vec(home.stored_len());
+        let mut rest = &mut flat[..];
+        let parts: Vec<_> = self
+            .parameters(trained)
+            .into_iter()
+            .rev()
+            .filter_map(|p| Some((p, rest.split_off_mut(p.offset..)?)))
+            .collect();
+        parts.into_par_iter().for_each(|(parameter, values)| f(parameter, &mut values[..parameter.shape.count()]));
+        self.store(home, &flat)
+    }
+}

@@ -1,0 +1,89 @@
+use super::{Backward, Lowering, Operation};
+use crate::backend::call::MAX_EXPERTS;
+use crate::backend::{Activation, Element, Geometry, Moments, Shape, View, call};
+use crate::engine::{Tensor, TensorId};
+
+/// A dense convolution, or its transpose.
+#[derive(Clone, Debug)]
+pub struct Conv {
+    pub x: TensorId,
+    /// `[experts, out, taps, in]`. A transposed convolution goes from `out` channels to `in`.
+    pub kernel: TensorId,
+    /// `[N, experts]`. Each sample is convolved with its own mix of the experts.
+    pub shares: Option<TensorId>,
+    pub bias: Option<TensorId>,
+    pub geometry: Geometry,
+    pub transposed: bool,
+    pub out: TensorId,
+}
+
+/// What [`Tensor::conv`] can do beyond a plain convolution.
+#[derive(Clone, Copy, Default)]
+pub struct ConvOptions<'g> {
+    /// `[N, experts]`, for a kernel with several experts.
+    pub shares: Option<Tensor<'g>>,
+    /// One value for each output channel.
+    pub bias: Option<Tensor<'g>>,
+    /// Whether to apply the transpose, which a stride makes an enlargement.
+    pub transposed: bool,
+}
+
+impl<'g> Tensor<'g> {
+    /// Convolves a feature map with a kernel shaped as those of [`Scope::kernel`](crate::engine::Scope::kernel).
+    pub fn conv(self, kernel: Self, geometry: Geometry, options: ConvOptions<'g>) -> Self {
+        let (ConvOptions { shares, bias, transposed }, size) = (options, kernel.shape);
+        let (inputs, outputs) = if transposed { (size.c, size.w) } else { (size.w, size.c) };
+        assert_eq!((self.shape.c, geometry.size.pow(2)), (inputs, size.h), "the kernel does not fit");
+        assert!(size.n <= if shares.is_some() { MAX_EXPERTS } else { 1 }, "too many experts");
+        let side = |side| if transposed { geometry.transposed_side(side) } else { geometry.output_side(side) };
+        let out = self.similar(Shape::new(self.shape.n, outputs, side(self.shape.h), side(self.shape.w)));
+        self.graph.record(Conv {
+            x: self.expect(Element::Map),
+            kernel: kernel.expect(Element::Real),
+            shares: shares.map(|shares| shares.expect_values(self.shape.n * size.n)),
+            bias: bias.map(|bias| bias.expect_values(outputs)),
+            geometry,
+            transposed,
+            out: out.id,
+        });
+        out
+    }
+}
+
+impl Conv {
+    fn call(&self, pass: &Lowering, x: View, out: View, transposed: bool) -> call::Conv {
+        let (weight, shares, geometry) = (pass.value(self.kernel), pass.optional(self.shares), self.geometry);
+        call::Conv { x, weight, shares, bias: None, mean_gradient: None, addend: None, out, moments: None, geometry, transposed }
+    }
+}
+
+impl Operation for Conv {
+    fn forward(&self, pass: &mut Lowering) {
+        let out = pass.create(self.out);
+        pass.emit(call::Conv { bias: pass.optional(self.bias), ..self.call(pass, pass.value(self.x), out, self.transposed) });
+    }
+
+    fn backward(&self, pass: &mut Backward) -> Option<()> {
+        let (x, dy) = (pass.value(self.x), pass.gradient(self.out)?);
+        if let Some(bias) = self.bias {
+            let second = pass.fresh(bias);
+            let activation = Activation::Identity;
+            pass.contribute(bias, |first| call::ChannelSums { x: dy, dy, norm: None, sums: Moments { first, second }, activation });
+        }
+
+        // A transposed convolution is the input gradient of a plain one, whose input and output change places.
+        let (input, output) = if self.transposed { (dy, x) } else { (x, dy) };
+        let (weight, shares, geometry) = (pass.value(self.kernel), pass.optional(self.shares), self.geometry);
+        let d_shares = self.shares.map(|shares| pass.fresh(shares));
+        pass.contribute(self.kernel, |d_weight| call::ConvGradient { x: input, dy: output, weight, shares, d_weight, d_shares, geometry });
+        if let Some((shares, gradient)) = self.shares.zip(d_shares) {
+            pass.accumulate(shares, gradient);
+        }
+
+        let dx = pass.fresh(self.x);
+        let adjoint = self.call(pass, dy, dx, !self.transposed);
+        pass.emit(adjoint);
+        pass.accumulate(self.x, dx);
+        Some(())
+    }
+}

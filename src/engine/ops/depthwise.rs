@@ -1,0 +1,39 @@
+use super::{Backward, Lowering, Operation};
+use crate::backend::{Element, Geometry, Shape, call};
+use crate::engine::{Tensor, TensorId};
+
+/// A convolution of each channel with its own kernel.
+#[derive(Clone, Debug)]
+pub struct Depthwise {
+    pub x: TensorId,
+    /// `[taps, C]`.
+    pub kernel: TensorId,
+    pub geometry: Geometry,
+    pub out: TensorId,
+}
+
+impl Tensor<'_> {
+    /// Convolves a feature map with a [`Scope::depthwise_kernel`](crate::engine::Scope::depthwise_kernel) of
+    /// size 3 or 5.
+    pub fn depthwise(self, kernel: Self, geometry: Geometry) -> Self {
+        assert!([3, 5].contains(&geometry.size) && geometry.dilation == 1, "no depthwise kernel for {geometry:?}");
+        let [h, w] = [self.shape.h, self.shape.w].map(|side| geometry.output_side(side));
+        let (kernel, out) = (kernel.expect_values(geometry.size.pow(2) * self.shape.c), self.similar(Shape { h, w, ..self.shape }));
+        self.graph.record(Depthwise { x: self.expect(Element::Map), kernel, geometry, out: out.id });
+        out
+    }
+}
+
+impl Operation for Depthwise {
+    fn forward(&self, pass: &mut Lowering) {
+        let (x, weight, out) = (pass.value(self.x), pass.value(self.kernel), pass.create(self.out));
+        pass.emit(call::Depthwise { x, weight, addend: None, out, moments: None, geometry: self.geometry, transposed: false });
+    }
+
+    fn backward(&self, pass: &mut Backward) -> Option<()> {
+        let (x, weight, dy, geometry) = (pass.value(self.x), pass.value(self.kernel), pass.gradient(self.out)?, self.geometry);
+        pass.contribute(self.kernel, |d_weight| call::DepthwiseGradient { x, dy, d_weight, geometry });
+        pass.contribute(self.x, |out| call::Depthwise { x: dy, weight, addend: None, out, moments: None, geometry, transposed: true });
+        Some(())
+    }
+}

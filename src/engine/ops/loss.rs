@@ -1,0 +1,41 @@
+use super::{Backward, Lowering, Operation};
+use crate::backend::call::{self, LOSS_SUMS};
+use crate::backend::{Element, Shape};
+use crate::engine::{Tensor, TensorId};
+
+/// `bce_weight * cross-entropy + 1 - Dice`, with one sigmoid for each foreground class. Dice is taken over the
+/// batch, then averaged over the classes.
+#[derive(Clone, Debug)]
+pub struct BceDice {
+    pub logits: TensorId,
+    pub labels: TensorId,
+    pub bce_weight: f64,
+    pub out: TensorId,
+    sums: TensorId,
+}
+
+impl Tensor<'_> {
+    /// The loss of these logits. Labels that are a whole number of times larger are read with that stride.
+    pub fn bce_dice(self, labels: Self, bce_weight: f64) -> Self {
+        let (Shape { n, c, h, w }, stride) = (self.shape, labels.shape.w / self.shape.w);
+        assert_eq!(labels.shape, Shape::new(n, 1, h * stride, w * stride), "the labels do not fit the logits");
+        let (sums, out) = (self.dense(Shape::new(1, 1, c, LOSS_SUMS)).id, self.dense(Shape::SCALAR));
+        let (logits, labels) = (self.expect(Element::Map), labels.expect(Element::Label));
+        self.graph.record(BceDice { logits, labels, bce_weight, out: out.id, sums });
+        out
+    }
+}
+
+impl Operation for BceDice {
+    fn forward(&self, pass: &mut Lowering) {
+        let (sums, out) = (pass.create(self.sums), pass.create(self.out));
+        pass.emit(call::LossSums { logits: pass.value(self.logits), labels: pass.value(self.labels), sums });
+        pass.emit(call::LossValue { sums, addend: None, out, bce_weight: self.bce_weight });
+    }
+
+    fn backward(&self, pass: &mut Backward) -> Option<()> {
+        let (dy, [logits, labels, sums]) = (pass.gradient(self.out)?, [self.logits, self.labels, self.sums].map(|id| pass.value(id)));
+        pass.contribute(self.logits, |out| call::LossGradient { logits, labels, sums, dy, out, bce_weight: self.bce_weight });
+        Some(())
+    }
+}

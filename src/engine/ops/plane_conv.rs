@@ -1,0 +1,38 @@
+use super::{Backward, Lowering, Operation};
+use crate::backend::call::{self, PLANE_KERNEL};
+use crate::backend::{Element, Shape};
+use crate::engine::{Init, Scope, Tensor, TensorId};
+
+/// A same-size 7×7 convolution from a dense `[N, 2, H, W]` plane to `[N, 1, H, W]`, without bias.
+#[derive(Clone, Debug)]
+pub struct PlaneConv {
+    pub x: TensorId,
+    /// `[1, 2, 7, 7]` in a checkpoint, in the same order.
+    pub kernel: TensorId,
+    pub out: TensorId,
+}
+
+impl<'g> Tensor<'g> {
+    /// Convolves a plane from [`Tensor::max_and_mean`] with the `weight` of `scope`.
+    pub fn plane_conv(self, scope: &Scope<'g>) -> Self {
+        assert_eq!(self.shape.c, 2, "a plane has a maximum and a mean");
+        let kernel = scope.parameter("weight", &[1, 2, PLANE_KERNEL, PLANE_KERNEL], Init::FanIn(2 * PLANE_KERNEL.pow(2)));
+        let out = self.dense(Shape { c: 1, ..self.shape });
+        self.graph.record(PlaneConv { x: self.expect(Element::Real), kernel: kernel.id, out: out.id });
+        out
+    }
+}
+
+impl Operation for PlaneConv {
+    fn forward(&self, pass: &mut Lowering) {
+        let (x, weight, out) = (pass.value(self.x), pass.value(self.kernel), pass.create(self.out));
+        pass.emit(call::PlaneConv { x, weight, out, transposed: false });
+    }
+
+    fn backward(&self, pass: &mut Backward) -> Option<()> {
+        let (x, weight, dy) = (pass.value(self.x), pass.value(self.kernel), pass.gradient(self.out)?);
+        pass.contribute(self.kernel, |d_weight| call::PlaneConvGradient { x, dy, d_weight });
+        pass.contribute(self.x, |out| call::PlaneConv { x: dy, weight, out, transposed: true });
+        Some(())
+    }
+}

@@ -1,0 +1,37 @@
+use super::{Backward, Lowering, Operation};
+use crate::backend::{Element, Resampling, Shape, call};
+use crate::engine::{Tensor, TensorId};
+
+/// A feature map at half or twice its size.
+#[derive(Clone, Debug)]
+pub struct Resample {
+    pub x: TensorId,
+    pub mode: Resampling,
+    pub out: TensorId,
+}
+
+impl Tensor<'_> {
+    /// Pools 2×2 pixels of a feature map with even sides, or enlarges any feature map twofold.
+    pub fn resampled(self, mode: Resampling) -> Self {
+        let [h, w] = [self.shape.h, self.shape.w].map(|side| {
+            assert!(mode == Resampling::Bilinear || side.is_multiple_of(2), "a side of {side} cannot be halved");
+            if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
+        });
+        let out = self.similar(Shape { h, w, ..self.shape });
+        self.graph.record(Resample { x: self.expect(Element::Map), mode, out: out.id });
+        out
+    }
+}
+
+impl Operation for Resample {
+    fn forward(&self, pass: &mut Lowering) {
+        let (x, out) = (pass.value(self.x), pass.create(self.out));
+        pass.emit(call::Resample { x, out, mode: self.mode });
+    }
+
+    fn backward(&self, pass: &mut Backward) -> Option<()> {
+        let (x, dy) = ((self.mode == Resampling::MaxPool).then(|| pass.value(self.x)), pass.gradient(self.out)?);
+        pass.contribute(self.x, |out| call::ResampleGradient { x, dy, addend: None, out, mode: self.mode });
+        Some(())
+    }
+}

@@ -1,0 +1,51 @@
+//! Symbolic tensors. Their methods are in [`super::ops`], each beside the op that it records.
+
+use super::Graph;
+use crate::backend::{Element, Shape};
+
+/// A tensor's index in its [`Graph`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TensorId(pub usize);
+
+/// A value that a graph will compute. It has a shape and no data.
+///
+/// A method that is given shapes which do not fit panics, since that is a fault in the network's code.
+#[derive(Clone, Copy)]
+pub struct Tensor<'g> {
+    pub(super) graph: &'g Graph,
+    /// Names this tensor once the graph is finished.
+    pub id: TensorId,
+    /// The four axes.
+    pub shape: Shape,
+    /// Whether it is a feature map or dense.
+    pub element: Element,
+}
+
+impl<'g> Tensor<'g> {
+    pub(super) fn is_map(self) -> bool {
+        self.element == Element::Map
+    }
+
+    /// A new tensor of the same kind, for an op to compute.
+    pub(super) fn similar(self, shape: Shape) -> Self {
+        self.graph.tensor(self.element, shape)
+    }
+
+    /// A new dense tensor, for an op to compute.
+    pub(super) fn dense(self, shape: Shape) -> Self {
+        self.graph.tensor(Element::Real, shape)
+    }
+
+    #[track_caller]
+    pub(super) fn expect(self, element: Element) -> TensorId {
+        assert_eq!(self.element, element, "a tensor of {:?} is of the wrong kind", self.shape);
+        self.id
+    }
+
+    /// The id of a dense tensor that must hold `count` values.
+    #[track_caller]
+    pub(super) fn expect_values(self, count: usize) -> TensorId {
+        assert_eq!(self.shape.count(), count, "a tensor of {:?} has the wrong size", self.shape);
+        self.expect(Element::Real)
+    }
+}

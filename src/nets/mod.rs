@@ -1,0 +1,133 @@
+//! The networks, written once over symbolic tensors. Nothing here names a device.
+
+mod d2hu_net;
+mod double_unet_plus;
+mod efficientnet;
+pub mod layers;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use d2hu_net::D2huNet;
+pub use double_unet_plus::DoubleUnetPlus;
+pub use efficientnet::EfficientNet;
+
+use crate::backend::{Backend, IGNORED, Shape};
+use crate::engine::{Blueprint, Graph, Objective, Recording, TensorId};
+
+/// Sides and widths are multiples of this: five halvings stay whole, and so does a quarter's last channel block.
+const MULTIPLE: usize = 32;
+/// The bottleneck then has more than one pixel, which batch norm needs at batch 1.
+const MIN_SIDE: usize = 64;
+/// The limits below keep one sample of any feature map, and every grid of a kernel, within 32-bit indices.
+const MAX_SIDE: usize = 4096;
+const MAX_WIDTH: usize = 4096;
+const MAX_BATCH: usize = 1024;
+const MAX_SAMPLE_LEN: usize = 1 << 31;
+
+/// Which network, with its own settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", rename_all = "kebab-case")]
+pub enum Architecture {
+    /// D2HU-Net, one of its ablations, or the U-Net.
+    D2hu(D2huNet),
+    /// DoubleU-NetPlus.
+    DoubleUnetPlus(DoubleUnetPlus),
+}
+
+/// All that decides a network's parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    /// Of the input.
+    pub channels: usize,
+    /// Foreground classes, each with a sigmoid of its own.
+    pub classes: usize,
+    /// The layers between the two.
+    pub architecture: Architecture,
+}
+
+/// The size of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchShape {
+    /// Samples.
+    pub batch: usize,
+    /// A multiple of 32, at least 64.
+    pub height: usize,
+    /// Likewise.
+    pub width: usize,
+}
+
+/// What a model is built for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    /// Prediction alone.
+    Infer,
+    /// Steps of Adam with this L2 decay, and prediction between them.
+    Train {
+        /// Added to each gradient, times its weight.
+        weight_decay: f64,
+    },
+}
+
+/// A network's graph for one batch shape.
+pub struct Traced {
+    /// The ops and parameters.
+    pub graph: Recording,
+    /// The dense logits of every head, the prediction first.
+    pub heads: Vec<TensorId>,
+    /// BCE + Dice, summed over the heads.
+    pub loss: TensorId,
+}
+
+impl Network {
+    /// Records the network and its loss, or says which setting is out of range.
+    pub fn trace(&self, shape: BatchShape) -> Result<Traced> {
+        self.check(shape)?;
+        let graph = Graph::default();
+        let (image, labels) = graph.batch(Shape::new(shape.batch, self.channels, shape.height, shape.width));
+        let (heads, bce_weight) = match self.architecture {
+            Architecture::D2hu(net) => (net.heads(&graph.root(), image, self.classes), 0.5),
+            Architecture::DoubleUnetPlus(net) => (net.heads(&graph.root(), image, self.classes), 1.0),
+        };
+        let losses = heads.iter().map(|head| head.bce_dice(labels, bce_weight));
+        let loss = losses.reduce(|sum, loss| sum + loss).expect("every network has a head").id;
+        let heads = heads.into_iter().map(|head| head.to_dense().id).collect();
+        let graph = graph.finish();
+        let fits = graph.tensors.iter().all(|(_, shape)| shape.count() / shape.n < MAX_SAMPLE_LEN);
+        ensure!(fits, "a layer would hold over 2^31 values for one image: choose a smaller size or width");
+        Ok(Traced { graph, heads, loss })
+    }
+
+    /// Compiles the network for `backend`. The model's one output is the prediction's logits.
+    pub fn blueprint(&self, shape: BatchShape, purpose: Purpose, backend: Box<dyn Backend>) -> Result<Blueprint> {
+        let Traced { graph, heads, loss } = self.trace(shape)?;
+        let objective = match purpose {
+            Purpose::Infer => None,
+            Purpose::Train { weight_decay } => Some(Objective { loss, weight_decay, watched: Vec::new() }),
+        };
+        Ok(Blueprint::new(graph, &heads[..1], objective, backend))
+    }
+
+    fn check(&self, shape: BatchShape) -> Result<()> {
+        let within = |name: &str, value: usize, step: usize, least: usize, most: usize| {
+            let kind = if step > 1 { format!("a multiple of {step} ") } else { String::new() };
+            let valid = value.is_multiple_of(step) && (least..=most).contains(&value);
+            ensure!(valid, "{name} is {value}, and must be {kind}from {least} to {most}");
+            Ok(())
+        };
+        within("the batch size", shape.batch, 1, 1, MAX_BATCH)?;
+        within("the image height", shape.height, MULTIPLE, MIN_SIDE, MAX_SIDE)?;
+        within("the image width", shape.width, MULTIPLE, MIN_SIDE, MAX_SIDE)?;
+        within("the number of input channels", self.channels, 1, 1, MAX_WIDTH)?;
+        within("the number of classes", self.classes, 1, 1, usize::from(IGNORED) - 1)?;
+        match self.architecture {
+            Architecture::D2hu(net) => {
+                within("the network's width", net.width, MULTIPLE, MULTIPLE, MAX_WIDTH)?;
+                within("the network's maximum width", net.max_width, MULTIPLE, net.width, MAX_WIDTH)
+            }
+            Architecture::DoubleUnetPlus(net) => {
+                within("the backbone", net.backbone.variant, 1, 0, EfficientNet::VARIANTS - 1)
+            }
+        }
+    }
+}
