@@ -2,11 +2,18 @@
 //!
 //! Results go to standard output and progress to standard error.
 
-use std::fmt;
+mod bench;
+mod eval;
+mod export;
+mod predict;
+mod train;
+
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+
+use crate::messages::{Usage, say};
 
 /// Trains and runs networks for medical image segmentation.
 #[derive(Parser)]
@@ -17,32 +24,33 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+#[allow(clippy::large_enum_variant, reason = "there is one in a process")]
+enum Command {
+    /// Train a network on a folder of scans and masks, and test it
+    Train(train::Args),
+    /// Write masks for new scans with a trained network
+    Predict(predict::Args),
+    /// Score any tool's masks against the true ones
+    Eval(eval::Args),
+    /// Write a trained network as an ONNX model
+    Export(export::Args),
+    /// Time a training step, or inference
+    Bench(bench::Args),
+}
 
 fn run(command: Command) -> Result<()> {
-    match command {}
-}
-
-/// Wrong usage that shows only after parsing, such as a flag that does not suit the chosen model.
-#[derive(Debug)]
-pub struct Usage(pub String);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+    match command {
+        Command::Train(args) => train::run(args),
+        Command::Predict(args) => predict::run(args),
+        Command::Eval(args) => eval::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Bench(args) => bench::run(args),
     }
 }
-
-impl std::error::Error for Usage {}
 
 /// Runs the process's arguments. The status is 0, 1 for a failed job, or 2 for wrong usage.
 pub fn main() -> ExitCode {
-    match Cli::try_parse().map(|cli| run(cli.command)) {
-        Ok(Ok(())) => ExitCode::SUCCESS,
-        Ok(Err(error)) => {
-            eprintln!("error: {error:#}");
-            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
-        }
-        Err(usage) => usage.exit(),
-    }
+    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    say(format!("error: {error:#}"));
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }

@@ -91,7 +91,7 @@ fn refuse_all(heading: &str, problems: impl IntoIterator<Item = impl Display>) -
 }
 
 /// Every value, or one error that names every failure.
-fn all_or_refuse<T>(heading: &str, results: Vec<anyhow::Result<T>>) -> anyhow::Result<Vec<T>> {
+pub(crate) fn all_or_refuse<T>(heading: &str, results: Vec<anyhow::Result<T>>) -> anyhow::Result<Vec<T>> {
     refuse_all(heading, results.iter().filter_map(|result| result.as_ref().err()))?;
     results.into_iter().collect()
 }

@@ -13,10 +13,8 @@ pub use table::{COLUMNS, Column};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use crate::data::IGNORED;
 use surface::Voxel;
-
-/// The label of a voxel that counts for nothing.
-pub const IGNORED: u8 = 255;
 
 /// Surface Dice's default tolerance, in the grid's unit.
 pub const DEFAULT_TOLERANCE: f64 = 1.0;

@@ -36,7 +36,7 @@ pub struct ClassName {
 }
 
 /// One class in one case.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Row {
     pub name: String,
     #[serde(flatten)]
@@ -47,7 +47,7 @@ pub struct Row {
 }
 
 /// The figures of one class, or of all.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Summary {
     pub mean: Metrics<Option<f64>>,
     /// The sample standard deviation.
@@ -113,7 +113,7 @@ fn bootstrap(cases: &[&[Option<Scores>]], metric: usize) -> Option<[f64; 2]> {
 }
 
 /// One class's summary.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct ClassSummary {
     #[serde(flatten)]
     pub class: ClassName,
@@ -122,7 +122,7 @@ pub struct ClassSummary {
 }
 
 /// A set of cases, scored. As JSON this is `test.json` and the output of `eval --json`.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Evaluation {
     /// Over every row of `cases`.
     #[serde(flatten)]

@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::Result;
 
 use super::{Evaluation, Summary};
+use crate::data::csv_safe;
 
 /// How a metric is named and printed.
 pub struct Column {
@@ -41,17 +42,22 @@ impl Column {
     pub fn show(&self, value: Option<f64>) -> String {
         value.map_or("-".to_owned(), |value| format!("{value:.*}", if self.is_distance { 2 } else { 4 }))
     }
+
+    /// An interval at this metric's precision.
+    pub fn show_range(&self, ends: [f64; 2]) -> String {
+        ends.map(|end| self.show(Some(end))).join(" to ")
+    }
 }
 
 impl Summary {
     /// For each metric: its heading, "mean ± deviation", and the 95% interval.
-    pub fn lines(&self, unit: &str) -> impl Iterator<Item = [String; 3]> {
+    fn lines(&self, unit: &str) -> impl Iterator<Item = [String; 3]> {
         COLUMNS.iter().enumerate().map(move |(index, column)| {
             let mut mean = column.show(self.mean.to_array()[index]);
             if let Some(deviation) = self.std.to_array()[index] {
                 mean = format!("{mean} ± {}", column.show(Some(deviation)));
             }
-            let ends = self.ci95.to_array()[index].map(|ends| ends.map(|end| column.show(Some(end))).join(" to "));
+            let ends = self.ci95.to_array()[index].map(|ends| column.show_range(ends));
             [column.heading(unit), mean, ends.unwrap_or("-".to_owned())]
         })
     }
@@ -66,7 +72,7 @@ impl Summary {
 impl fmt::Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, summary) in self.summaries() {
-            writeln!(f, "{name}: {}", summary.counts())?;
+            writeln!(f, "Scores for {name}: {}", summary.counts())?;
             writeln!(f, "  {:<16}{:>20}{:>22}", "", "mean ± sd", "95% interval")?;
             for [heading, mean, interval] in summary.lines(self.unit) {
                 writeln!(f, "  {heading:<16}{mean:>20}{interval:>22}")?;
@@ -101,16 +107,11 @@ impl Evaluation {
         let mut csv = csv::Writer::from_writer(Vec::new());
         csv.write_record(["name", "class", "class_name"].into_iter().chain(COLUMNS.map(|c| c.key)).chain(["unit"]))?;
         for row in &self.cases {
-            let value = row.class.value.as_str().map_or_else(|| row.class.value.to_string(), text_cell);
+            let value = row.class.value.as_str().map_or_else(|| row.class.value.to_string().into(), csv_safe);
             let numbers = row.scores.metrics.to_array().map(|value| value.map(|v| v.to_string()).unwrap_or_default());
-            let names = [text_cell(&row.name), value, text_cell(&row.class.name)];
+            let names = [csv_safe(&row.name), value, csv_safe(&row.class.name)].map(String::from);
             csv.write_record(names.into_iter().chain(numbers).chain([row.unit.to_owned()]))?;
         }
         Ok(csv.into_inner()?)
     }
-}
-
-/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
-fn text_cell(text: &str) -> String {
-    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}") } else { text.to_owned() }
 }

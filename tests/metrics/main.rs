@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use d2hu::metrics::{CaseScores, ClassName, Evaluation, IGNORED, Lattice, score};
+use d2hu::data::IGNORED;
+use d2hu::metrics::{CaseScores, ClassName, Evaluation, Lattice, score};
 use serde::Deserialize;
 
 #[derive(Deserialize)]

@@ -1,0 +1,57 @@
+//! `d2hu eval`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::data::{DataOptions, LabelOptions};
+use crate::messages::{print, usage};
+use crate::metrics::DEFAULT_TOLERANCE;
+use crate::predict::Comparison;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A predicted mask, or a folder of them
+    predictions: PathBuf,
+    /// The true mask, a folder of them, or a dataset as `train` takes it
+    truth: PathBuf,
+    /// Score only the cases that have a prediction, such as a test set
+    #[arg(long)]
+    subset: bool,
+    /// The distance up to which surface Dice takes two surfaces to agree, in mm or pixels
+    #[arg(long, value_name = "DISTANCE", default_value_t = DEFAULT_TOLERANCE)]
+    tolerance: f64,
+    /// The mm between pixels, for files that do not say
+    #[arg(long, value_name = "X,Y[,Z]", value_delimiter = ',')]
+    spacing: Vec<f64>,
+    /// Where the dataset has several kinds of mask, such as one for each observer: the kinds to use
+    #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
+    masks: Vec<String>,
+    /// Read the dataset with the options in a file, or with the built-in recipe of a public dataset
+    #[arg(long, value_name = "NAME|FILE")]
+    dataset: Option<String>,
+    #[command(flatten)]
+    labels: LabelOptions,
+    /// Print JSON, with every case and the summary
+    #[arg(long)]
+    json: bool,
+    /// Print CSV, with one row for each case and class
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let Args { predictions, truth, subset, tolerance, masks, dataset, labels, .. } = args;
+    usage(tolerance.is_finite() && tolerance >= 0.0, "--tolerance must be 0 or more")?;
+    let positive = args.spacing.iter().all(|step| step.is_finite() && *step > 0.0);
+    usage(positive && [0, 2, 3].contains(&args.spacing.len()), "--spacing takes two or three numbers above 0")?;
+    let reading = DataOptions { masks, dataset, labels, ..DataOptions::default() };
+    let evaluation = Comparison { reading, subset, tolerance, spacing: args.spacing }.evaluate(&predictions, &truth)?;
+    if args.json {
+        print(serde_json::to_string_pretty(&evaluation)?)
+    } else if args.csv {
+        print(String::from_utf8(evaluation.to_csv()?)?)
+    } else {
+        print(format!("{}\n{evaluation}", evaluation.case_table()))
+    }
+}

@@ -1,0 +1,48 @@
+//! Turns Ctrl-C and SIGTERM into a request that long jobs look at between steps.
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+use std::{fmt, process, thread};
+
+use anyhow::Result;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::messages::say;
+
+static REQUESTED: OnceLock<Instant> = OnceLock::new();
+
+/// `timeout` and some job schedulers send one request as two signals, so only a later one means "at once".
+const ONE_REQUEST: Duration = Duration::from_secs(1);
+
+/// The error with which a job unwinds to the place that saves it.
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("interrupted")
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
+/// From now on the signals no longer end the process, unless Ctrl-C comes a second time.
+pub fn listen() -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    thread::spawn(move || {
+        for signal in &mut signals {
+            if REQUESTED.set(Instant::now()).is_ok() {
+                say("stopping after this step; Ctrl-C again stops without saving");
+            } else if signal == SIGINT && REQUESTED.wait().elapsed() > ONE_REQUEST {
+                process::exit(128 + signal);
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Fails with [`Interrupted`] once a signal has come.
+pub fn check() -> Result<()> {
+    REQUESTED.get().map_or(Ok(()), |_| Err(Interrupted.into()))
+}

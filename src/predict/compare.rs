@@ -1,0 +1,205 @@
+//! Scores any tool's mask files against the true ones.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+
+use super::{case_scores, class_names};
+use crate::data::{Classes, DataOptions, Dataset, Label, LabelMode, LabelOptions, LabelRule, Mask, Source, find_scans};
+use crate::data::{MAX_CLASSES, all_or_refuse};
+use crate::messages::say;
+use crate::metrics::{CaseScores, Evaluation};
+
+/// What tools add to a case's name to say what a file is, after `_` or `-`.
+const ENDINGS: [&str; 11] =
+    ["mask", "segmentation", "seg", "label", "labels", "gt", "truth", "pred", "prediction", "predicted", "0000"];
+/// The values that files of 1, 8 and 16 bits give to "yes".
+const FULL_SCALES: [i32; 3] = [1, 255, 65535];
+
+/// How to compare.
+pub struct Comparison {
+    /// How the truth is read.
+    pub reading: DataOptions,
+    /// Whether cases without a prediction are left out. They are an error otherwise.
+    pub subset: bool,
+    /// That of surface Dice.
+    pub tolerance: f64,
+    /// Millimetres along x, y and perhaps z for files that have none, or empty.
+    pub spacing: Vec<f64>,
+}
+
+/// The true masks, by their index.
+enum Truth {
+    Dataset(Dataset),
+    Files(Vec<Source>, LabelRule),
+}
+
+impl Comparison {
+    pub fn evaluate(&self, predictions: &Path, truth: &Path) -> Result<Evaluation> {
+        let predicted = masks_at(predictions)?;
+        // Only a dataset's layout knows which of its files are masks, and which belong together.
+        let dataset = Dataset::open(truth, &self.reading);
+        let files = if dataset.is_ok() { Vec::new() } else { masks_at(truth)? };
+        let names: Vec<String> = match &dataset {
+            Ok(dataset) => dataset.cases().iter().map(|case| case.name.clone()).collect(),
+            Err(_) => files.iter().map(|file| file.name.clone()).collect(),
+        };
+        let one_pair = predictions.is_file() && truth.is_file() && dataset.is_err();
+        let pairs = if one_pair { Ok(vec![(0, &predicted[0])]) } else { self.pairs(&names, &predicted) };
+        let truth = match dataset {
+            Ok(dataset) => Truth::Dataset(dataset),
+            Err(error) if holds_images(&names) => return Err(error),
+            Err(_) => {
+                pairs.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
+                let rule =
+                    LabelRule::decide(&files.iter().map(Source::path).collect::<Vec<_>>(), &self.reading.labels)?;
+                Truth::Files(files, rule)
+            }
+        };
+        let pairs = pairs?;
+        let rule =
+            prediction_rule(&pairs.iter().map(|(_, file)| file.path()).collect::<Vec<_>>(), &truth, &self.reading)?;
+        let (classes, table) = joined_classes(truth.classes(), &rule.classes)?;
+
+        let score = |&(case, file): &(usize, &Source)| -> Result<CaseScores> {
+            let (mut found, mut truth) = (rule.read(file.path())?, truth.mask(case)?);
+            found.classes.iter_mut().for_each(|class| *class = table[usize::from(*class)]);
+            let shown = file.path().display();
+            let own_spacing = found.grid.spacing.filter(|_| found.grid.shape == truth.grid.shape);
+            let found = found.onto(&truth.grid).with_context(|| format!("{shown} does not fit its true mask"))?;
+            if truth.grid.spacing.or(own_spacing).is_none() && truth.grid.is_volume() {
+                ensure!(self.spacing.len() != 2, "{shown} is a volume, so --spacing needs three numbers");
+            }
+            let given = (!self.spacing.is_empty())
+                .then(|| [0, 1, 2].map(|axis| self.spacing.get(axis).copied().unwrap_or(1.0)));
+            truth.grid.spacing = truth.grid.spacing.or(given).or(own_spacing);
+            Ok(case_scores(&names[case], &found, &truth, classes.count(), self.tolerance))
+        };
+        let scores = all_or_refuse("these cases cannot be scored", pairs.par_iter().map(score).collect())?;
+        Ok(Evaluation::new(&scores, &class_names(&classes), self.tolerance))
+    }
+
+    /// Each true case with its prediction: the one of the same name, or else the only one with the same [`key`].
+    fn pairs<'a>(&self, names: &[String], predicted: &'a [Source]) -> Result<Vec<(usize, &'a Source)>> {
+        let (by_name, truths) = (index(predicted, |file| file.name.clone()), index(names, String::clone));
+        let unclaimed: Vec<&Source> = predicted.iter().filter(|file| !truths.contains_key(&file.name)).collect();
+        let (by_key, true_keys) = (index(&unclaimed, |file| key(&file.name)), index(names, |name| key(name)));
+        let (mut pairs, mut missing) = (Vec::new(), Vec::new());
+        for (case, name) in names.iter().enumerate() {
+            ensure!(truths[name].len() == 1, "the truth has several files named {name}; keep one");
+            let similar = by_key.get(&key(name)).into_iter().flatten().map(|file| **file);
+            // `predict` writes overlays and probabilities under the mask's name, in subfolders.
+            let similar: Vec<&Source> = similar.filter(|file| !super::files::is_extra(&file.name)).collect();
+            match by_name.get(name).unwrap_or(&similar)[..] {
+                [] => missing.push(name.as_str()),
+                [file] if file.name == *name || true_keys[&key(name)].len() == 1 => pairs.push((case, file)),
+                [file] => bail!("{} could be the prediction of several cases; name it {name}", file.path().display()),
+                [a, b, ..] => bail!(
+                    "{} and {} could both be the prediction of {name}; keep one",
+                    a.path().display(),
+                    b.path().display()
+                ),
+            }
+        }
+        let (count, listed) = (
+            missing.len(),
+            missing[..missing.len().min(10)].join(", ") + if missing.len() > 10 { ", ..." } else { "" },
+        );
+        ensure!(!pairs.is_empty(), "no prediction has the name of a true mask: {listed}");
+        ensure!(
+            self.subset || count == 0,
+            "{count} of {} cases have no prediction: {listed}. --subset scores only the others",
+            names.len()
+        );
+        let spare =
+            predicted.iter().filter(|file| !super::files::is_extra(&file.name)).count().saturating_sub(pairs.len());
+        if count + spare > 0 {
+            say(format!("left out: {count} cases without a prediction, and {spare} predictions without a true mask"));
+        }
+        Ok(pairs)
+    }
+}
+
+impl Truth {
+    fn classes(&self) -> &Classes {
+        match self {
+            Self::Dataset(dataset) => dataset.classes(),
+            Self::Files(_, rule) => &rule.classes,
+        }
+    }
+
+    fn mask(&self, case: usize) -> Result<Mask> {
+        match self {
+            Self::Dataset(dataset) => dataset.truth(case),
+            Self::Files(files, rule) => rule.read(files[case].path()),
+        }
+    }
+}
+
+fn masks_at(path: &Path) -> Result<Vec<Source>> {
+    let masks = find_scans(path, 0)?;
+    ensure!(!masks.is_empty(), "{} holds no mask in a format that can be read", path.display());
+    Ok(masks)
+}
+
+fn index<T>(items: &[T], key: impl Fn(&T) -> String) -> HashMap<String, Vec<&T>> {
+    let mut index = HashMap::<String, Vec<&T>>::new();
+    items.iter().for_each(|item| index.entry(key(item)).or_default().push(item));
+    index
+}
+
+/// A name without its folders, its letter case, and an ending such as `_mask`.
+fn key(name: &str) -> String {
+    let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    name.rsplit_once(['_', '-'])
+        .filter(|(_, ending)| ENDINGS.contains(ending))
+        .map_or(&*name, |(start, _)| start)
+        .to_owned()
+}
+
+/// Whether a folder that could not be read as a dataset is one all the same, so that its images would pass for masks.
+fn holds_images(names: &[String]) -> bool {
+    let all: std::collections::HashSet<&str> = names.iter().map(String::as_str).collect();
+    let beside_image = |name: &str| name.rsplit_once(['_', '-']).is_some_and(|(start, _)| all.contains(start));
+    names.iter().any(|name| beside_image(name) || name.to_lowercase().starts_with("images"))
+}
+
+/// Predictions that hold only the truth's values are read as they are, however speckled. Others are read as any masks.
+fn prediction_rule(paths: &[&Path], truth: &Truth, reading: &DataOptions) -> Result<LabelRule> {
+    let (classes, labels) = (truth.classes(), &reading.labels);
+    let values: Vec<Label> = classes.foreground.iter().map(|class| class.value).collect();
+    let chosen = match truth {
+        Truth::Dataset(dataset) => dataset.resolved_options().labels,
+        Truth::Files(..) => labels.clone(),
+    };
+    let options =
+        LabelOptions { rule: Some(LabelMode::Exact), foreground: chosen.foreground, ..LabelOptions::default() };
+    let exact = LabelRule::decide(paths, &LabelOptions { foreground: Vec::new(), ..options.clone() });
+    let known = |value: Label| values.contains(&value) || value == classes.background || chosen.ignore.contains(&value);
+    match exact {
+        Ok(rule) if rule.classes.foreground.iter().all(|class| known(class.value)) => {
+            if options.foreground.is_empty() && chosen.ignore.is_empty() {
+                return Ok(rule);
+            }
+            LabelRule::decide(paths, &LabelOptions { foreground: values, ..options })
+        }
+        _ => LabelRule::decide(paths, &LabelOptions { rule: chosen.rule, ..options }).context("in the predictions"),
+    }
+}
+
+/// The truth's classes and then any that only the predictions have, and for each predicted class its place there.
+fn joined_classes(truth: &Classes, predicted: &Classes) -> Result<(Classes, [u8; 256])> {
+    let is_yes = |classes: &Classes| matches!(&classes.foreground[..], [only] if only.value.as_number().is_some_and(|value| FULL_SCALES.contains(&value)));
+    let (mut joined, mut table) = (truth.clone(), [0; 256]);
+    for (class, place) in predicted.foreground.iter().zip(&mut table[1..]) {
+        // A mask of 0 and 1 is the same as one of 0 and 255.
+        let same =
+            truth.foreground.iter().position(|own| own.value == class.value || is_yes(truth) && is_yes(predicted));
+        joined.foreground.extend(same.is_none().then(|| class.clone()));
+        ensure!(joined.count() <= MAX_CLASSES, "the masks have over {MAX_CLASSES} classes together");
+        *place = same.map_or(joined.count(), |index| index + 1) as u8;
+    }
+    Ok((joined, table))
+}

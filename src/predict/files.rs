@@ -1,0 +1,226 @@
+//! Predicts files and folders, and gives every result a name that harms no other file.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+use rayon::prelude::*;
+
+use super::{Predictor, components, groups, overlay};
+use crate::atomic;
+use crate::data::{Classes, Grid, Prediction, Scan, Slices, Source, find_scans};
+use crate::messages::say;
+
+/// A file's size is all that is known before it is read. Compression rarely packs a scan tighter than this.
+const VOXELS_PER_BYTE: usize = 4;
+
+const PROBABILITIES: &str = "probabilities";
+const OVERLAYS: &str = "overlays";
+
+/// Whether a path below the output folder is that of something other than a mask.
+pub(super) fn is_extra(name: &str) -> bool {
+    name.split_once('/').is_some_and(|(folder, _)| [PROBABILITIES, OVERLAYS].contains(&folder))
+}
+
+/// What to write, and where.
+#[derive(clap::Args, Clone, Debug)]
+pub struct Outputs {
+    /// The folder for the masks
+    #[arg(long, short, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Also write each class's probabilities, under DIR/probabilities
+    #[arg(long)]
+    pub probabilities: bool,
+    /// Also write each picture, or each volume's fullest slice, with the mask outlined, under DIR/overlays
+    #[arg(long, alias = "overlay")]
+    pub overlays: bool,
+    /// Keep only the largest connected component of each class
+    #[arg(long)]
+    pub largest_component: bool,
+    /// Replace files that are already in DIR. An input is never replaced
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+/// The files of one scan's results.
+struct Targets {
+    mask: PathBuf,
+    probabilities: Vec<PathBuf>,
+    overlay: Option<PathBuf>,
+}
+
+/// Predicts every scan under `inputs`, and returns how many. One that fails is reported and the others go on.
+pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Outputs) -> Result<usize> {
+    let preprocessings: Vec<_> = predictor.members.iter().map(|member| member.preprocessing.clone()).collect();
+    let classes = &preprocessings[0].classes;
+    fs::create_dir_all(&outputs.out).with_context(|| format!("cannot make the folder {}", outputs.out.display()))?;
+    let (bar, mut failed) = (ProgressBar::no_length(), 0);
+    let mut report = |error: anyhow::Error| {
+        bar.suspend(|| say(format!("error: {error:#}")));
+        failed += 1;
+    };
+
+    let (mut sources, mut seen) = (Vec::new(), HashSet::new());
+    for input in inputs {
+        match scans_at(input, &outputs.out, preprocessings[0].channel_files) {
+            Ok(found) => sources.extend(
+                found
+                    .into_iter()
+                    .filter(|source| seen.insert(source.paths.iter().map(|path| absolute(path)).collect::<Vec<_>>())),
+            ),
+            Err(error) => report(error),
+        }
+    }
+    let protected: HashSet<PathBuf> = sources.iter().flat_map(|source| &source.paths).map(|path| real(path)).collect();
+    let names = distinct_names(
+        &sources.iter().map(|source| (source.name.as_str(), absolute(source.path()))).collect::<Vec<_>>(),
+    );
+    let jobs: Vec<(&Source, String)> = sources.iter().zip(names).collect();
+
+    bar.set_length(jobs.len() as u64);
+    let (bytes, mut written) = (|path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize), 0);
+    let at_once = predictor.batch().max(rayon::current_num_threads());
+    for group in groups(&jobs, at_once, |(source, _)| VOXELS_PER_BYTE * source.paths.iter().map(bytes).sum::<usize>()) {
+        let prepare = |(source, name): &(&Source, String)| -> Result<(_, Vec<Slices>)> {
+            let scan = source.read()?;
+            let targets = outputs.targets(name, &scan.grid, classes);
+            let views = outputs
+                .check(&targets, &protected)
+                .and_then(|()| preprocessings.iter().map(|own| own.slices(&scan)).collect());
+            Ok((
+                (targets, outputs.overlays.then_some(scan)),
+                views.with_context(|| source.path().display().to_string())?,
+            ))
+        };
+        let prepared: Vec<_> = group.par_iter().map(prepare).collect();
+        let (ready, scans): (Vec<_>, Vec<_>) =
+            prepared.into_iter().filter_map(|one| one.map_err(&mut report).ok()).unzip();
+        let results = ready.into_par_iter().zip(predictor.predict(&scans, outputs.probabilities)?);
+        let results = results.map(|((targets, scan), prediction)| outputs.write(&targets, prediction, scan, classes));
+        written += results.collect::<Vec<_>>().into_iter().filter_map(|one| one.map_err(&mut report).ok()).count();
+        bar.inc(group.len() as u64);
+    }
+    bar.finish_and_clear();
+    ensure!(failed == 0, "{failed} of the inputs failed; {written} masks were written to {}", outputs.out.display());
+    Ok(written)
+}
+
+fn scans_at(input: &Path, out: &Path, channel_files: usize) -> Result<Vec<Source>> {
+    let (sources, shown) = (find_scans(input, channel_files)?, input.display());
+    ensure!(!sources.is_empty(), "{shown} holds no picture, volume or DICOM series");
+    // Files there may be scans or earlier results, and neither guess is safe.
+    let (out, input) = (real(out), real(input));
+    let nested =
+        out != input && out.starts_with(&input) && sources.iter().any(|own| real(own.path()).starts_with(&out));
+    ensure!(!nested, "{} lies inside the input {shown} and is not empty; choose another --out", out.display());
+    Ok(sources)
+}
+
+/// The path from the root. A link to a file stays a link, since its name is the one that the user knows.
+fn absolute(path: &Path) -> PathBuf {
+    path.parent()
+        .zip(path.file_name())
+        .map_or(path.to_owned(), |(folder, name)| real(&Path::new(".").join(folder)).join(name))
+}
+
+/// The file behind any links. One that does not exist is its own.
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
+/// Each scan's name, unless others have it too in any letter case. Those are told apart by the folders in which they
+/// differ, then by their whole file names, then by a number.
+fn distinct_names(scans: &[(&str, PathBuf)]) -> Vec<String> {
+    let mut namesakes = HashMap::<String, Vec<&Path>>::new();
+    scans.iter().for_each(|(name, path)| namesakes.entry(name.to_lowercase()).or_default().push(path));
+    let mut taken: HashSet<String> =
+        namesakes.iter().filter(|(_, all)| all.len() == 1).map(|(name, _)| name.clone()).collect();
+    let name_of = |(name, path): &(&str, PathBuf)| {
+        let all = &namesakes[&name.to_lowercase()];
+        if all.len() == 1 {
+            return name.to_string();
+        }
+        let common = path.ancestors().skip(1).find(|folder| all.iter().all(|other| other.starts_with(folder)));
+        let below = common.and_then(|common| path.strip_prefix(common).ok()).unwrap_or(name.as_ref());
+        let alone = all.iter().filter(|other| other.parent() == path.parent()).count() == 1;
+        let wanted = if alone { below.with_file_name(name.rsplit('/').next().unwrap_or(name)) } else { below.into() };
+        let wanted = wanted.to_string_lossy();
+        let candidates =
+            (1..).map(|number| if number == 1 { wanted.to_string() } else { format!("{wanted}-{number}") });
+        candidates.into_iter().find(|candidate| taken.insert(candidate.to_lowercase())).expect("numbers do not run out")
+    };
+    scans.iter().map(name_of).collect()
+}
+
+impl Targets {
+    fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.mask].into_iter().chain(&self.probabilities).chain(&self.overlay)
+    }
+}
+
+impl Outputs {
+    fn targets(&self, name: &str, grid: &Grid, classes: &Classes) -> Targets {
+        let file = format!("{name}.{}", grid.mask_extension());
+        let wanted = classes.foreground.iter().filter(|_| self.probabilities);
+        let folder = |value: String| self.out.join(PROBABILITIES).join(value.trim_start_matches('#'));
+        Targets {
+            mask: self.out.join(&file),
+            probabilities: wanted.map(|class| folder(class.value.to_string()).join(&file)).collect(),
+            overlay: self.overlays.then(|| self.out.join(OVERLAYS).join(format!("{name}.png"))),
+        }
+    }
+
+    fn check(&self, targets: &Targets, inputs: &HashSet<PathBuf>) -> Result<()> {
+        for path in targets.all().filter(|path| path.exists()) {
+            let shown = path.display();
+            ensure!(!inputs.contains(&real(path)), "its result would replace the input {shown}; choose another --out");
+            ensure!(self.overwrite, "{shown} exists; choose another --out, or add --overwrite");
+        }
+        Ok(())
+    }
+
+    fn write(
+        &self,
+        targets: &Targets,
+        mut prediction: Prediction,
+        scan: Option<Scan>,
+        classes: &Classes,
+    ) -> Result<()> {
+        for folder in targets.all().filter_map(|path| path.parent()) {
+            fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+        }
+        if self.largest_component {
+            let [width, height, depth] = prediction.mask.grid.shape;
+            components::keep_largest(&mut prediction.mask.classes, [depth, height, width]);
+        }
+        prediction.mask.write(&targets.mask, classes)?;
+        for (class, path) in targets.probabilities.iter().enumerate() {
+            prediction.write_probabilities(class, path)?;
+        }
+        if let Some((path, scan)) = targets.overlay.as_ref().zip(scan) {
+            let (mask, colour) = (&prediction.mask, |class: u8| classes.foreground[usize::from(class) - 1].colour);
+            atomic::write(path, overlay::outlined_png(&scan, mask.fullest_slice(), None, &[(mask, &colour)])?)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn namesakes_are_told_apart_and_other_names_stay() {
+        let scans = [
+            ("a", "/d/left/a.png", "left/a-2"),
+            ("A", "/d/right/A.png", "right/A"),
+            ("left/a", "/e/left/a.png", "left/a"),
+            ("b", "/d/b.jpg", "b.jpg"),
+            ("b", "/d/b.png", "b.png"),
+            ("c", "/d/c.png", "c"),
+        ];
+        assert_eq!(distinct_names(&scans.map(|(name, path, _)| (name, path.into()))), scans.map(|scan| scan.2));
+    }
+}

@@ -1,0 +1,189 @@
+//! From scans to masks, with one model or an ensemble. Validation, testing and `d2hu predict` all go through here.
+
+mod assess;
+mod budget;
+mod compare;
+mod components;
+mod files;
+pub mod onnx;
+mod overlay;
+mod window;
+
+pub use assess::{case_scores, class_names};
+pub use budget::Workload;
+pub use compare::Comparison;
+pub use files::{Outputs, predict_files};
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use image::imageops::{self, FilterType};
+use image::{ImageBuffer, Luma};
+use rayon::prelude::*;
+
+use crate::backend::Device;
+use crate::checkpoint::Checkpoint;
+use crate::data::{Prediction, Preprocessing, Size, Slices};
+use crate::engine::Model;
+use crate::interrupt;
+use crate::nets::Purpose;
+use window::{Cover, Tile};
+
+/// Scans are predicted together, so that pictures fill a batch, until they reach this many voxels.
+const GROUP_VOXELS: usize = 1 << 24;
+
+/// A model, with the preprocessing that it was trained with.
+pub struct Member {
+    pub model: Model,
+    pub preprocessing: Preprocessing,
+    /// The batch size that the model was built for.
+    pub batch: usize,
+}
+
+/// One slice of one scan.
+type SliceOf<'a> = (&'a Slices, usize);
+
+impl Member {
+    /// Loads checkpoints that share their classes. Without a `batch`, they share the free memory evenly.
+    pub fn load_all(paths: &[PathBuf], device: &Device, batch: Option<usize>) -> Result<Vec<Self>> {
+        let mut members: Vec<Self> = Vec::new();
+        let share = device.free_bytes()? / (paths.len() as u64 + 1);
+        for path in paths {
+            let Checkpoint { header, arrays } = Checkpoint::read(path)?;
+            let preprocessing = header.preprocessing;
+            let meaning = |own: &Preprocessing| {
+                let values: Vec<_> = own.classes.foreground.iter().map(|class| class.value).collect();
+                (values, own.channel_files.max(1))
+            };
+            ensure!(
+                members.iter().all(|other| meaning(&other.preprocessing) == meaning(&preprocessing)),
+                "{} and {} differ in their classes or input files, so they cannot form an ensemble",
+                paths[0].display(),
+                path.display()
+            );
+            let workload =
+                Workload { network: header.network, window: preprocessing.window(), purpose: Purpose::Infer, device };
+            // A processor gains little from a batch, and pays in full for the empty part of the last one.
+            let most = if device.is_gpu() { 16 } else { 2 };
+            let batch = batch.map_or_else(|| workload.largest_batch(most, share), Ok)?.max(1);
+            let mut model = workload.blueprint(batch)?.build(0)?;
+            model.set_weights(&arrays).with_context(|| format!("cannot use the checkpoint {}", path.display()))?;
+            members.push(Self { model, preprocessing, batch });
+        }
+        Ok(members)
+    }
+
+    /// The logits of each slice, `[class][y][x]` at the slice's size.
+    fn logits(&mut self, slices: &[SliceOf], mirror: bool) -> Result<Vec<Vec<f32>>> {
+        let (window, classes) = (self.preprocessing.window(), self.preprocessing.classes.count());
+        let inputs: Vec<_> = slices.par_iter().map(|(scan, index)| scan.get(*index)).collect::<Result<_>>()?;
+        let covers: Vec<_> = slices.iter().map(|(scan, _)| Cover::new(scan.size(), window, mirror)).collect();
+        let mut logits: Vec<_> = slices.iter().map(|(scan, _)| vec![0.0; classes * scan.size().pixels()]).collect();
+        let tiles: Vec<(usize, Tile)> =
+            covers.iter().enumerate().flat_map(|(slice, cover)| cover.tiles().map(move |tile| (slice, tile))).collect();
+        let sample_len = self.preprocessing.channels * window.pixels();
+        let mut images = vec![0.0; self.batch * sample_len];
+        for batch in tiles.chunks(self.batch) {
+            interrupt::check()?;
+            let samples = images.par_chunks_mut(sample_len).zip(batch);
+            samples.for_each(|(sample, &(slice, tile))| covers[slice].cut(tile, &inputs[slice], sample));
+            let mut results = self.model.logits(&images)?;
+            for (sample, &(slice, tile)) in results.chunks_mut(classes * window.pixels()).zip(batch) {
+                covers[slice].blend(tile, sample, &mut logits[slice]);
+            }
+        }
+        Ok(logits)
+    }
+}
+
+/// Averages the logits of its members.
+pub struct Predictor<'a> {
+    /// At least one. They share their classes.
+    pub members: &'a mut [Member],
+    /// Whether to average over mirrored views too.
+    pub mirror: bool,
+}
+
+impl Predictor<'_> {
+    /// Predicts scans, each given as every member's slices of it. At most a batch of slices is in memory as logits.
+    pub fn predict(&mut self, scans: &[Vec<Slices>], probabilities: bool) -> Result<Vec<Prediction>> {
+        // Members may see a scan at different sizes. The finest is the one that they are averaged at.
+        let finest: Vec<&Slices> =
+            scans.iter().flat_map(|views| views.iter().max_by_key(|v| v.size().pixels())).collect();
+        let mut predictions: Vec<Prediction> = finest.iter().map(|scan| scan.prediction(probabilities)).collect();
+        let slices: Vec<(usize, usize)> = finest
+            .iter()
+            .enumerate()
+            .flat_map(|(scan, own)| (0..own.count()).map(move |index| (scan, index)))
+            .collect();
+        let (classes, share) = (self.members[0].preprocessing.classes.count(), 1.0 / self.members.len() as f32);
+        for group in groups(&slices, self.batch(), |&(scan, _)| classes * finest[scan].size().pixels()) {
+            let mut means: Vec<_> =
+                group.iter().map(|&(scan, _)| vec![0.0; classes * finest[scan].size().pixels()]).collect();
+            for (at, member) in self.members.iter_mut().enumerate() {
+                let own: Vec<SliceOf> = group.iter().map(|&(scan, index)| (&scans[scan][at], index)).collect();
+                (&mut means, member.logits(&own, self.mirror)?, group).into_par_iter().for_each(
+                    |(mean, logits, &(scan, _))| {
+                        let logits = resized(logits, scans[scan][at].size(), finest[scan].size());
+                        mean.iter_mut().zip(logits).for_each(|(mean, logit)| *mean += share * logit);
+                    },
+                );
+            }
+            predictions.par_iter_mut().enumerate().for_each(|(scan, prediction)| {
+                let own = group.iter().zip(&means).filter(|((owner, _), _)| *owner == scan);
+                own.for_each(|(&(_, index), mean)| prediction.set_slice(index, mean));
+            });
+        }
+        Ok(predictions)
+    }
+
+    fn batch(&self) -> usize {
+        self.members.iter().map(|member| member.batch).max().unwrap_or(1)
+    }
+}
+
+/// Cuts `items` into runs of at most `batch`. A run also ends once it has [`GROUP_VOXELS`].
+fn groups<T>(mut items: &[T], batch: usize, voxels: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let room = items.iter().take(batch).take_while(|item| {
+            total += voxels(item);
+            total - voxels(item) < GROUP_VOXELS
+        });
+        items.split_off(..room.count()).filter(|group| !group.is_empty())
+    })
+}
+
+/// Planes of logits at another size.
+fn resized(logits: Vec<f32>, from: Size, to: Size) -> Vec<f32> {
+    if from == to {
+        return logits;
+    }
+    let resize = |plane: &[f32]| {
+        // The library clamps floats to 0..1, so the logits go through that range.
+        let reach = 2.0 * plane.iter().fold(1.0, |most: f32, logit| most.max(logit.abs()));
+        let squeezed = ImageBuffer::from_fn(from.width as u32, from.height as u32, |x, y| {
+            Luma([plane[y as usize * from.width + x as usize] / reach + 0.5])
+        });
+        let resized = imageops::resize(&squeezed, to.width as u32, to.height as u32, FilterType::Triangle);
+        resized.into_raw().into_iter().map(move |value| (value - 0.5) * reach)
+    };
+    logits.chunks(from.pixels()).flat_map(resize).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_end_at_a_batch_or_at_a_large_scan() {
+        let sizes = [1, 1, 1, 1, GROUP_VOXELS, GROUP_VOXELS, 1];
+        assert_eq!(groups(&sizes, 3, |&size| size).map(<[_]>::len).collect::<Vec<_>>(), [3, 2, 1, 1]);
+    }
+
+    #[test]
+    fn logits_are_resized_bilinearly_and_not_clamped() {
+        let found = resized(vec![-8.0, 4.0], Size { width: 2, height: 1 }, Size { width: 4, height: 1 });
+        assert!(found.iter().zip([-8.0, -5.0, 1.0, 4.0]).all(|(a, b)| (a - b).abs() < 1e-5), "{found:?}");
+    }
+}

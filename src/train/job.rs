@@ -1,0 +1,177 @@
+//! From options to a job: the data is read, the split made, and every default decided. Nothing is trained here.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::folder::{DEMO_DATA, RunFolder, SPLIT};
+use super::meter::Pace;
+use super::model_options::{ModelOptions, describe, spelling};
+use super::page::Page;
+use super::recipe::{Recipe, Schedule};
+use super::start::Start;
+use super::{Options, Stopwatch};
+use crate::backend::Device;
+use crate::checkpoint::{Checkpoint, LAST, fold_folder};
+use crate::data::{Dataset, Preprocessing, Sampler, Split, write_demo};
+use crate::messages::say;
+use crate::nets::{Architecture, Network, Purpose};
+use crate::predict::Workload;
+
+/// An adaptive batch leaves a small dataset at least this many steps an epoch, and takes this share of free memory.
+const LEAST_STEPS: usize = 8;
+const MEMORY_SHARE: f64 = 0.9;
+/// Predicting an image takes about a third of the time of training on it.
+const INFERENCE_COST: f64 = 1.0 / 3.0;
+/// A schedule that is fitted to a time limit aims at this share of it, since a few steps time a run only roughly.
+const TIME_SHARE: f64 = 0.85;
+
+/// All that the models of one `d2hu train` share.
+pub struct Job {
+    /// With every default spelled out.
+    pub options: Options,
+    pub recipe: Recipe,
+    pub architecture: Architecture,
+    pub start: Start,
+    pub device: Device,
+    pub dataset: Dataset,
+    /// One, or one for each fold that is to be trained.
+    pub splits: Vec<Split>,
+    pub deadline: Option<Instant>,
+}
+
+impl Job {
+    /// `stored` holds the settings of the run that is resumed.
+    pub fn new(mut options: Options, stored: Option<&Options>, folder: &RunFolder) -> Result<Self> {
+        let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        let device = Device::open(options.device.unwrap_or_default())?;
+        for path in [&mut options.data, &mut options.init, &mut options.encoder_weights].into_iter().flatten() {
+            *path = path.canonicalize().unwrap_or_else(|_| path.clone());
+        }
+        // A run that has weights of its own goes on even if those that it started from are gone.
+        let trains_one = options.folds.is_none() || options.fold.is_some();
+        let (start, architecture) = if trains_one
+            && folder.file(LAST).exists()
+            && (options.init.is_some() || options.encoder_weights.is_some())
+        {
+            let own = Checkpoint::read(&folder.file(LAST))?.header.network.architecture;
+            (Start::Random, options.network.architecture(own)?)
+        } else {
+            Start::load(&options)?
+        };
+        let recipe = options.recipe_for(architecture);
+        let dataset = open_dataset(&options, &recipe, folder)?;
+        (options.network, options.reading) = (ModelOptions::of(architecture), dataset.resolved_options());
+        let splits = splits(&options, &recipe, &dataset, folder.path())?;
+
+        let mut job = Self { options, recipe, architecture, start, device, dataset, splits, deadline };
+        let preprocessing = job.start.preprocessing(&job.dataset, &job.splits[0])?;
+        job.recipe.batch = job.fitting_batch(&preprocessing)?;
+        if job.options.epochs.is_none() && job.recipe.schedule == Schedule::Cosine {
+            job.recipe.epochs = job.fitting_epochs(&preprocessing)?;
+        }
+        job.options.record(&job.recipe);
+        stored.map_or(Ok(()), |stored| job.options.check_continues(stored))?;
+        job.workload(job.network(&preprocessing), &preprocessing).blueprint(job.recipe.batch)?;
+        Ok(job)
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.options.seed.unwrap_or(0)
+    }
+
+    pub fn network(&self, preprocessing: &Preprocessing) -> Network {
+        Network {
+            channels: preprocessing.channels,
+            classes: preprocessing.classes.count(),
+            architecture: self.architecture,
+        }
+    }
+
+    pub fn workload(&self, network: Network, preprocessing: &Preprocessing) -> Workload<'_> {
+        let purpose = Purpose::Train { weight_decay: self.recipe.weight_decay };
+        Workload { network, window: preprocessing.window(), purpose, device: &self.device }
+    }
+
+    pub fn pace(&self, split: &Split, sampler: &Sampler, deadline: Option<Instant>) -> Pace {
+        let Recipe { epochs, batch, validate_every, .. } = self.recipe;
+        let validation = INFERENCE_COST * split.val.len() as f64 / (split.train.len() * validate_every) as f64;
+        Pace { epochs, steps: sampler.steps_per_epoch(), batch, validation, deadline }
+    }
+
+    /// A report with the facts that hold for every fold.
+    pub fn page(&self, options: &Options) -> Result<Page> {
+        let Recipe { rate, weight_decay, schedule, batch, epochs, .. } = self.recipe;
+        let data = options
+            .data
+            .as_deref()
+            .and_then(Path::file_name)
+            .map_or("synthetic demo images".into(), |name| name.to_string_lossy());
+        let fold = options.fold.map_or(String::new(), |fold| format!(", fold {fold}"));
+        let (name, schedule) = (spelling(&options.recipe.unwrap_or_default()), spelling(&schedule));
+        let recipe =
+            format!("{name}: Adam at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs} epochs");
+        let facts =
+            vec![("device", self.device.to_string()), ("network", describe(self.architecture)), ("recipe", recipe)];
+        Ok(Page { title: format!("Training on {data}{fold}"), facts, config: options.to_toml()?, results: None })
+    }
+
+    fn fitting_batch(&self, preprocessing: &Preprocessing) -> Result<usize> {
+        if !self.recipe.batch_adapts {
+            return Ok(self.recipe.batch);
+        }
+        let samples = Sampler::new(&self.dataset, &self.splits[0].train, preprocessing, 1)?.steps_per_epoch();
+        let most = (samples / LEAST_STEPS).max(2).min(self.recipe.batch);
+        let room = (MEMORY_SHARE * self.device.free_bytes()? as f64) as u64;
+        Ok(self.workload(self.network(preprocessing), preprocessing).largest_batch(most, room)?.max(1))
+    }
+
+    /// A cosine that the time limit cut off would end at a high rate, so the run is made as long as fits.
+    fn fitting_epochs(&self, preprocessing: &Preprocessing) -> Result<usize> {
+        let Some(deadline) = self.deadline else { return Ok(self.recipe.epochs) };
+        let (split, batch) = (&self.splits[0], self.recipe.batch);
+        let pace = self.pace(split, &Sampler::new(&self.dataset, &split.train, preprocessing, batch)?, None);
+        let left = || deadline.saturating_duration_since(Instant::now());
+        let mut stopwatch = Stopwatch::new(self.workload(self.network(preprocessing), preprocessing), batch)?;
+        let step = stopwatch.median(5, Duration::from_secs(2).min(left() / 20))?;
+        let epoch = step * (pace.steps * self.splits.len()) as f64 * (1.0 + pace.validation);
+        let epochs = ((TIME_SHARE * left().as_secs_f64() / epoch) as usize).clamp(1, self.recipe.epochs);
+        say(format!("planning {epochs} epochs for the time limit; --epochs sets another number"));
+        Ok(epochs)
+    }
+}
+
+fn open_dataset(options: &Options, recipe: &Recipe, folder: &RunFolder) -> Result<Dataset> {
+    let path = options.data.clone().unwrap_or_else(|| folder.file(DEMO_DATA));
+    if options.demo {
+        write_demo(&path)?;
+    }
+    let inside = |data: PathBuf| folder.path().canonicalize().is_ok_and(|run| run.starts_with(data));
+    ensure!(
+        !options.data.clone().is_some_and(inside),
+        "{} lies inside the dataset, where nothing is written; choose another --out",
+        folder.path().display()
+    );
+    let reading = options.reading.clone();
+    Dataset::open(&path, &recipe.side.map_or(reading.clone(), |side| reading.or_resize_to(side)))
+}
+
+/// New splits, or those that the run folder has: a later release may deal the cases differently.
+fn splits(options: &Options, recipe: &Recipe, dataset: &Dataset, run: &Path) -> Result<Vec<Split>> {
+    let seed = options.seed.unwrap_or(0);
+    let homes: Vec<(PathBuf, Split)> = match (options.folds, options.fold) {
+        (None, _) => vec![(run.into(), dataset.split(recipe.ratios, seed)?)],
+        (Some(folds), Some(fold)) => {
+            vec![(run.into(), dataset.folds(folds, recipe.ratios, seed)?.swap_remove(fold - 1))]
+        }
+        (Some(folds), None) => {
+            (1..).map(|fold| fold_folder(run, fold)).zip(dataset.folds(folds, recipe.ratios, seed)?).collect()
+        }
+    };
+    let stored = |(home, new): (PathBuf, Split)| match home.join(SPLIT) {
+        path if path.exists() => Split::read_csv(&path, dataset).context("cannot resume"),
+        _ => Ok(new),
+    };
+    homes.into_iter().map(stored).collect()
+}

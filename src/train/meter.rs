@@ -1,0 +1,121 @@
+//! Shows how training is going: a live bar on a terminal, and plain lines anywhere.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::history::Epoch;
+use crate::messages::{duration, say};
+
+/// A log gets a line this often inside a long epoch.
+const LOG_EVERY: Duration = Duration::from_secs(30);
+/// The expected time is printed once this many steps after the first have been timed, or after `TIMED_FOR`.
+const TIMED_STEPS: usize = 3;
+const TIMED_FOR: Duration = Duration::from_secs(3);
+
+/// The length of a run.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub epochs: usize,
+    pub steps: usize,
+    pub batch: usize,
+    /// What validation adds to an epoch's time, as a share of it.
+    pub validation: f64,
+    pub deadline: Option<Instant>,
+}
+
+pub struct Meter {
+    bar: ProgressBar,
+    pace: Pace,
+    /// The first step pays for first touches of memory, so timing starts at its end.
+    timed_since: Option<Instant>,
+    timed_steps: usize,
+    announced: bool,
+    /// Whether the time so far includes a validation.
+    validated: bool,
+    last_line: Instant,
+    val_dice: String,
+}
+
+impl Meter {
+    /// For a run that has done `done` steps.
+    pub fn new(pace: Pace, done: usize) -> Self {
+        let style = ProgressStyle::with_template("{bar:12} {wide_msg}").expect("the template is valid");
+        let bar = ProgressBar::new(pace.epochs.saturating_mul(pace.steps) as u64).with_position(done as u64);
+        let (bar, last_line) = (bar.with_style(style).with_finish(ProgressFinish::AndClear), Instant::now());
+        Self {
+            bar,
+            pace,
+            timed_since: None,
+            timed_steps: 0,
+            announced: false,
+            validated: false,
+            last_line,
+            val_dice: String::new(),
+        }
+    }
+
+    /// After a step of `epoch`, whose mean loss so far is `loss`.
+    pub fn step(&mut self, epoch: usize, loss: f64) {
+        self.bar.inc(1);
+        self.timed_steps += usize::from(self.timed_since.is_some());
+        let timed = self.timed_since.get_or_insert_with(Instant::now).elapsed();
+        let Some(step_seconds) = self.step_seconds() else { return };
+        if !self.announced && (self.timed_steps >= TIMED_STEPS || timed >= TIMED_FOR) {
+            self.announced = true;
+            self.say(format!(
+                "time       about {}, from {:.0} ms a step as timed just now",
+                self.left(),
+                1e3 * step_seconds
+            ));
+        }
+        let (epochs, speed) = (self.pace.epochs, self.pace.batch as f64 / step_seconds);
+        let line = format!(
+            "epoch {epoch}/{epochs}  loss {loss:.4}{}  {speed:.1} images/s  {} left",
+            self.val_dice,
+            self.left()
+        );
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LOG_EVERY {
+            self.say(format!(
+                "{line}  (step {} of {})",
+                (self.bar.position() as usize - 1) % self.pace.steps + 1,
+                self.pace.steps
+            ));
+        }
+        self.bar.set_message(line);
+    }
+
+    pub fn epoch(&mut self, epoch: &Epoch, best: bool) {
+        let Epoch { epoch: number, loss, images_per_second: speed, skipped, .. } = epoch;
+        let mut line = format!("epoch {number}/{}  loss {loss:.4}", self.pace.epochs);
+        if let Some(dice) = epoch.val_dice {
+            (self.val_dice, self.validated) = (format!("  val Dice {dice:.4}"), true);
+            line += &format!("{}{}", self.val_dice, if best { " (best)" } else { "" });
+        }
+        line += &format!("  {speed:.1} images/s  {} left", self.left());
+        if *skipped > 0 {
+            line += &format!("  {skipped} steps skipped as not finite");
+        }
+        self.say(line);
+    }
+
+    fn step_seconds(&self) -> Option<f64> {
+        self.timed_since
+            .filter(|_| self.timed_steps > 0)
+            .map(|since| since.elapsed().as_secs_f64() / self.timed_steps as f64)
+    }
+
+    fn left(&self) -> String {
+        let Some(step_seconds) = self.step_seconds() else { return "?".into() };
+        let steps = self.bar.length().unwrap_or(0).saturating_sub(self.bar.position());
+        let seconds = steps as f64 * step_seconds * if self.validated { 1.0 } else { 1.0 + self.pace.validation };
+        let allowed =
+            self.pace.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_secs_f64());
+        duration(allowed.map_or(seconds, |allowed| allowed.min(seconds)))
+    }
+
+    fn say(&mut self, line: String) {
+        self.last_line = Instant::now();
+        self.bar.suspend(|| say(line));
+    }
+}

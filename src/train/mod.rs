@@ -1,0 +1,120 @@
+//! Trains a network on a dataset, in a run folder that survives being stopped at any moment.
+//!
+//! ```text
+//! Options ─► Job (data, split, recipe) ─► Session (one model; one for each fold) ─► Outcome
+//! ```
+
+mod encoder;
+mod events;
+mod folder;
+mod folds;
+mod history;
+mod hub;
+mod job;
+mod meter;
+mod model_options;
+mod options;
+mod page;
+mod prefetch;
+mod recipe;
+mod saver;
+mod session;
+mod start;
+mod timing;
+
+pub use model_options::{Backbone, ModelName, ModelOptions, Part, describe};
+pub use options::Options;
+pub use recipe::{Recipe, RecipeName, Schedule};
+pub use timing::Stopwatch;
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::interrupt::{self, Interrupted};
+use crate::messages::{say, usage};
+use crate::metrics::Evaluation;
+use crate::nets::{Architecture, D2huNet};
+use folder::{CONFIG, RunFolder};
+use job::Job;
+use session::Session;
+
+/// How a run ended.
+pub struct Outcome {
+    /// The run folder.
+    pub run: PathBuf,
+    /// The best validation Dice, or with folds, that over all of them.
+    pub val_dice: Option<f64>,
+    /// The best weights' scores, unless the split has no test cases.
+    pub test: Option<Evaluation>,
+}
+
+/// The network that no flag has changed.
+pub fn default_architecture() -> Architecture {
+    Architecture::D2hu(D2huNet::default())
+}
+
+/// Trains in the folder `out`, or in a new one under `runs/`. Returns `None` if a signal stopped and saved the run.
+///
+/// With `resume`, a run that is already there continues, and its settings fill in what `options` leave unset.
+pub fn train(mut options: Options, out: Option<PathBuf>, resume: bool) -> Result<Option<Outcome>> {
+    // `d2hu train RUN --resume` names the run in place of its data.
+    let out = out.or_else(|| {
+        options.data.take_if(|data| resume && data.join(CONFIG).exists() && data.join(folder::LOCK).exists())
+    });
+    let out = out.unwrap_or_else(|| folder::numbered(&default_folder(&options), resume));
+    let folder = RunFolder::take(&out, resume)?;
+    let stored = folder.file(CONFIG).exists().then(|| Options::read(&folder.file(CONFIG))).transpose()?;
+    match &stored {
+        // A time limit is for one sitting.
+        Some(stored) => options = options.or(Options { time_limit: None, ..stored.clone() })?,
+        None if resume => {
+            usage(options.demo || options.data.is_some(), format!("{} holds no run to resume", out.display()))?;
+            say(format!("{} holds no run yet, so this one starts from the beginning", out.display()));
+        }
+        None => {}
+    }
+    options.check()?;
+    if options.demo {
+        options = with_demo_defaults(options);
+    }
+
+    let job = Job::new(options, stored.as_ref(), &folder)?;
+    interrupt::listen()?;
+    let outcome = match &job.splits[..] {
+        [split] => Session::open(&job, &job.options, split, &folder, job.deadline).and_then(Session::run),
+        _ => folds::cross_validate(&job, &folder),
+    };
+    match outcome {
+        Err(error) if error.is::<Interrupted>() => {
+            say(format!("saved in {}; the same command with --resume continues", out.display()));
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
+/// A network and a run that two cores finish in about a minute.
+fn with_demo_defaults(mut options: Options) -> Options {
+    let network = &mut options.network;
+    match network.model {
+        _ if options.init.is_some() || options.encoder_weights.is_some() => {}
+        Some(ModelName::DoubleUnetPlus) => network.backbone = network.backbone.or(Some(Backbone::B0)),
+        _ => network.max_width = network.max_width.or(network.width).or(Some(32)),
+    }
+    Options {
+        epochs: options.epochs.or(NonZeroUsize::new(6)),
+        batch: options.batch.or(NonZeroUsize::new(4)),
+        ..options
+    }
+}
+
+/// `runs/DATASET`, here, or beside the dataset where here is inside it.
+fn default_folder(options: &Options) -> PathBuf {
+    let Some(data) = &options.data else { return Path::new("runs").join("demo") };
+    let data = data.canonicalize().unwrap_or_else(|_| data.clone());
+    let inside = std::env::current_dir().is_ok_and(|here| here.starts_with(&data));
+    let name = if data.is_file() { data.file_stem() } else { data.file_name() };
+    data.parent().filter(|_| inside).unwrap_or(Path::new("")).join("runs").join(name.unwrap_or("run".as_ref()))
+}

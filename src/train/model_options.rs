@@ -1,0 +1,147 @@
+//! The flags that choose a network.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::messages::usage;
+use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet};
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ModelName {
+    /// D2HU-Net
+    D2hu,
+    /// DoubleU-NetPlus
+    DoubleUnetPlus,
+    /// D2HU-Net without dml, shallow and msaf
+    Unet,
+}
+
+/// A part of D2HU-Net that its paper's ablations leave out.
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    Dml,
+    Shallow,
+    Msaf,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backbone {
+    B0,
+    B1,
+    B2,
+    B3,
+    B4,
+    B5,
+    B6,
+    B7,
+}
+
+/// Which network. What is left unset is as in its paper.
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[command(next_help_heading = "Network", about = None, long_about = None)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct ModelOptions {
+    /// The network [default: d2hu]
+    #[arg(long)]
+    pub model: Option<ModelName>,
+    /// Parts of D2HU-Net to leave out
+    #[arg(long, value_name = "PARTS", value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub without: Vec<Part>,
+    /// D2HU-Net's channels at full size, a multiple of 32. They double with each level [default: 32]
+    #[arg(long, value_name = "N")]
+    pub width: Option<usize>,
+    /// Where that doubling stops. 32 makes a network that a laptop can train [default: 512]
+    #[arg(long, value_name = "N")]
+    pub max_width: Option<usize>,
+    /// DoubleU-NetPlus's EfficientNet encoder [default: b7]
+    #[arg(long)]
+    pub backbone: Option<Backbone>,
+}
+
+impl ModelOptions {
+    /// The network that these options describe, where `base` gives whatever they leave unset.
+    pub fn architecture(&self, base: Architecture) -> Result<Architecture> {
+        let base = match (self.model, base) {
+            (None, _) | (Some(ModelName::DoubleUnetPlus), Architecture::DoubleUnetPlus(_)) => base,
+            (Some(ModelName::DoubleUnetPlus), _) => Architecture::DoubleUnetPlus(DoubleUnetPlus::default()),
+            (Some(name), _) => {
+                let (full, own) = (
+                    name == ModelName::D2hu,
+                    if let Architecture::D2hu(net) = base { net } else { D2huNet::default() },
+                );
+                Architecture::D2hu(D2huNet { dml: full, shallow: full, msaf: full, ..own })
+            }
+        };
+        Ok(match base {
+            Architecture::D2hu(net) => {
+                usage(self.backbone.is_none(), "--backbone needs --model double-unet-plus")?;
+                let (width, keeps) = (self.width.unwrap_or(net.width), |part| !self.without.contains(&part));
+                let (max_width, shallow) =
+                    (self.max_width.unwrap_or(net.max_width.max(width)), net.shallow && keeps(Part::Shallow));
+                let (dml, msaf) = (net.dml && keeps(Part::Dml), net.msaf && shallow && keeps(Part::Msaf));
+                Architecture::D2hu(D2huNet { width, max_width, dml, shallow, msaf })
+            }
+            Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }) => {
+                let plain = self.without.is_empty() && self.width.is_none() && self.max_width.is_none();
+                usage(
+                    plain,
+                    "--without, --width and --max-width are not for double-unet-plus; --backbone sets its size",
+                )?;
+                let variant = self.backbone.map_or(backbone.variant, |chosen| chosen as usize);
+                Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant, ..backbone } })
+            }
+        })
+    }
+
+    /// The options that spell out `architecture`.
+    pub fn of(architecture: Architecture) -> Self {
+        match architecture {
+            Architecture::D2hu(net) => {
+                let parts = [(Part::Dml, net.dml), (Part::Shallow, net.shallow), (Part::Msaf, net.msaf)];
+                let without: Vec<Part> = parts.into_iter().filter(|(_, kept)| !kept).map(|(part, _)| part).collect();
+                let (model, without) = if without.len() == parts.len() {
+                    (ModelName::Unet, Vec::new())
+                } else {
+                    (ModelName::D2hu, without)
+                };
+                Self {
+                    model: Some(model),
+                    without,
+                    width: Some(net.width),
+                    max_width: Some(net.max_width),
+                    backbone: None,
+                }
+            }
+            Architecture::DoubleUnetPlus(net) => Self {
+                model: Some(ModelName::DoubleUnetPlus),
+                backbone: Backbone::value_variants().get(net.backbone.variant).copied(),
+                ..Self::default()
+            },
+        }
+    }
+}
+
+/// A flag's value as the user types it.
+pub fn spelling(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map_or_else(String::new, |value| value.get_name().to_owned())
+}
+
+/// A network's name and size, for people.
+pub fn describe(architecture: Architecture) -> String {
+    match architecture {
+        Architecture::D2hu(net) => {
+            let ModelOptions { model, without, .. } = ModelOptions::of(architecture);
+            let name = if model == Some(ModelName::Unet) { "U-Net" } else { "D2HU-Net" };
+            let without: Vec<String> = without.iter().map(spelling).collect();
+            let ablation =
+                if without.is_empty() { String::new() } else { format!(" without {}", without.join(" and ")) };
+            format!("{name}{ablation}, widths {} to {}", net.width, net.max_width)
+        }
+        Architecture::DoubleUnetPlus(net) => format!("DoubleU-NetPlus with EfficientNet-B{}", net.backbone.variant),
+    }
+}

@@ -1,0 +1,207 @@
+//! Every setting of a run. The same names are the flags of `d2hu train` and the keys of `config.toml`.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use humantime_serde::re::humantime::parse_duration;
+use serde::{Deserialize, Serialize};
+
+use super::model_options::ModelOptions;
+use super::recipe::{Recipe, RecipeName, Schedule};
+use crate::backend::DeviceChoice;
+use crate::data::DataOptions;
+use crate::messages::usage;
+use crate::nets::Architecture;
+
+/// Raise this when a key changes its meaning, and keep reading every older version.
+const VERSION: u32 = 1;
+
+/// What `--resume` may change: these decide when training ends and where things are, not what a step does.
+const ADJUSTABLE: [&str; 6] = ["epochs", "patience", "time-limit", "save-every", "device", "data"];
+
+/// The settings of a run. Whatever is left unset comes from the recipe or from the data.
+#[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(about = None, long_about = None)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Options {
+    /// The format of the file that these were read from.
+    #[arg(skip)]
+    pub version: Option<u32>,
+    /// A folder of scans and masks, or a CSV file that lists them
+    pub data: Option<PathBuf>,
+    /// Train a small network on synthetic images, in place of DATA
+    #[arg(long, conflicts_with = "data")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub demo: bool,
+    /// auto, cpu or cuda[:N] [default: auto]
+    #[arg(long)]
+    #[serde(with = "as_text", skip_serializing_if = "Option::is_none")]
+    pub device: Option<DeviceChoice>,
+    /// The defaults for everything else [default: default]
+    #[arg(long, help_heading = "Training")]
+    pub recipe: Option<RecipeName>,
+    /// Passes over the training cases [default: 200]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub epochs: Option<NonZeroUsize>,
+    /// Images in a step [default: from the recipe]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub batch: Option<NonZeroUsize>,
+    /// The highest learning rate [default: from the recipe]
+    #[arg(long, visible_alias = "lr", help_heading = "Training")]
+    pub rate: Option<f64>,
+    /// How the rate changes [default: from the recipe]
+    #[arg(long, help_heading = "Training")]
+    pub schedule: Option<Schedule>,
+    /// Adam's L2 decay [default: from the recipe]
+    #[arg(long, value_name = "DECAY", help_heading = "Training")]
+    pub weight_decay: Option<f64>,
+    /// Decides the split, the first weights, the batches and their augmentation [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Training", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
+    pub seed: Option<u64>,
+    /// Epochs from one validation to the next [default: from the recipe]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub validate_every: Option<NonZeroUsize>,
+    /// Stop once validation Dice has not risen for this many epochs
+    #[arg(long, value_name = "EPOCHS", help_heading = "Training")]
+    pub patience: Option<NonZeroUsize>,
+    /// Stop after this long, such as 10m or 2h, and test the best weights so far
+    #[arg(long, value_name = "TIME", help_heading = "Training", value_parser = parse_duration)]
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub time_limit: Option<Duration>,
+    /// The least time between two writes of last.safetensors [default: 1m]
+    #[arg(long, value_name = "TIME", help_heading = "Training", value_parser = parse_duration)]
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub save_every: Option<Duration>,
+    /// Cross-validate: train this many models, and test their ensemble
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub folds: Option<usize>,
+    /// Train only this one of the folds, counted from 1
+    #[arg(long, value_name = "K", help_heading = "Training")]
+    pub fold: Option<usize>,
+    /// Fine-tune: start from the weights of a run or checkpoint, which may have other classes
+    #[arg(long, value_name = "RUN", help_heading = "Training")]
+    pub init: Option<PathBuf>,
+    /// Start DoubleU-NetPlus's encoder from timm weights: a safetensors file, or a Hugging Face name such as
+    /// timm/efficientnet_b0.ra_in1k
+    #[arg(long, value_name = "FILE|NAME", help_heading = "Training")]
+    pub encoder_weights: Option<PathBuf>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub network: ModelOptions,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub reading: DataOptions,
+}
+
+/// A device is written in a file as on the command line.
+mod as_text {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::DeviceChoice;
+
+    pub fn serialize<S: Serializer>(device: &Option<DeviceChoice>, serializer: S) -> Result<S::Ok, S::Error> {
+        device.map(|device| device.to_string()).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DeviceChoice>, D::Error> {
+        String::deserialize(deserializer)?.parse().map(Some).map_err(D::Error::custom)
+    }
+}
+
+impl Options {
+    /// Reads a `config.toml`. Its relative paths start at its own folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || -> Result<Self> {
+            let mut options: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
+            ensure!(options.version.is_none_or(|version| version <= VERSION), "it needs a later release of d2hu");
+            let folder = path.parent().unwrap_or(path);
+            [&mut options.data, &mut options.init].into_iter().flatten().for_each(|own| *own = folder.join(&own));
+            options
+                .encoder_weights
+                .iter_mut()
+                .filter(|own| folder.join(own).exists())
+                .for_each(|own| *own = folder.join(&own));
+            Ok(options)
+        };
+        read().with_context(|| format!("cannot read the settings in {}", path.display()))
+    }
+
+    /// The text of `config.toml`.
+    pub fn to_toml(&self) -> Result<String> {
+        Ok(toml::to_string(&Self { version: Some(VERSION), ..self.clone() })?)
+    }
+
+    /// These options, with whatever they leave unset taken from `base`.
+    pub fn or(self, mut base: Self) -> Result<Self> {
+        if self.demo || self.data.is_some() {
+            (base.demo, base.data) = (false, None);
+        }
+        if self.network.model.is_some() && base.network.model.is_some() && self.network.model != base.network.model {
+            // Another model keeps only those of the old one's settings that it has too.
+            let (model, old) = (self.network.model, base.network.architecture(super::default_architecture())?);
+            base.network = ModelOptions::of(ModelOptions { model, ..ModelOptions::default() }.architecture(old)?);
+        }
+        let (reading, mut table) = (self.reading.clone().or(base.reading.clone()), base.table()?);
+        table.extend(self.table()?);
+        Ok(Self { reading, ..table.try_into()? })
+    }
+
+    /// Refuses values and combinations that no run can have.
+    pub fn check(&self) -> Result<()> {
+        usage(self.demo != self.data.is_some(), "give a dataset's folder, or --demo to try synthetic images")?;
+        usage(self.rate.is_none_or(|rate| rate.is_finite() && rate > 0.0), "--rate must be a number above 0")?;
+        usage(
+            self.weight_decay.is_none_or(|decay| decay.is_finite() && decay >= 0.0),
+            "--weight-decay must be 0 or more",
+        )?;
+        usage(self.folds.is_none_or(|folds| folds >= 2), "--folds must be 2 or more")?;
+        let among_folds = self.fold.is_none_or(|fold| (1..=self.folds.unwrap_or(0)).contains(&fold));
+        usage(among_folds, "--fold needs --folds, and must be from 1 to that number")?;
+        usage(self.init.is_none() || self.encoder_weights.is_none(), "give --init or --encoder-weights, not both")
+    }
+
+    /// Refuses to resume the run that has the settings `stored` with any that would change its steps.
+    pub fn check_continues(&self, stored: &Self) -> Result<()> {
+        let (new, old) = (self.table()?, stored.table()?);
+        let show = |value: Option<&toml::Value>| value.map_or("unset".to_owned(), toml::Value::to_string);
+        let keys: std::collections::BTreeSet<&String> = new.keys().chain(old.keys()).collect();
+        let changed =
+            keys.into_iter().filter(|key| !ADJUSTABLE.contains(&key.as_str()) && new.get(*key) != old.get(*key));
+        let changes: Vec<String> =
+            changed.map(|key| format!("{key} from {} to {}", show(old.get(key)), show(new.get(key)))).collect();
+        let remedy = "leave that out, or start a new run from these weights with --init";
+        usage(changes.is_empty(), format!("--resume cannot change {}; {remedy}", changes.join(", ")))
+    }
+
+    /// The named recipe for `architecture`, with these options' overrides.
+    pub fn recipe_for(&self, architecture: Architecture) -> Recipe {
+        let base = Recipe::new(self.recipe.unwrap_or_default(), architecture);
+        Recipe {
+            rate: self.rate.unwrap_or(base.rate),
+            weight_decay: self.weight_decay.unwrap_or(base.weight_decay),
+            schedule: self.schedule.unwrap_or(base.schedule),
+            batch: self.batch.map_or(base.batch, usize::from),
+            batch_adapts: base.batch_adapts && self.batch.is_none(),
+            epochs: self.epochs.map_or(base.epochs, usize::from),
+            validate_every: self.validate_every.map_or(base.validate_every, usize::from),
+            ..base
+        }
+    }
+
+    /// Spells out `recipe`, so that these options repeat the run whatever later releases have as defaults.
+    pub fn record(&mut self, recipe: &Recipe) {
+        (self.recipe, self.seed) = (Some(self.recipe.unwrap_or_default()), Some(self.seed.unwrap_or(0)));
+        (self.rate, self.weight_decay, self.schedule) =
+            (Some(recipe.rate), Some(recipe.weight_decay), Some(recipe.schedule));
+        [self.batch, self.epochs, self.validate_every] =
+            [recipe.batch, recipe.epochs, recipe.validate_every].map(NonZeroUsize::new);
+        self.device = Some(self.device.unwrap_or_default());
+    }
+
+    fn table(&self) -> Result<toml::Table> {
+        Ok(toml::Table::try_from(Self { version: None, ..self.clone() })?)
+    }
+}

@@ -1,0 +1,51 @@
+//! What a run's `report.html` shows.
+
+use anyhow::Result;
+
+use super::folder::{REPORT, RunFolder, TEST};
+use super::history::{Epoch, History};
+use crate::data::Dataset;
+use crate::metrics::Evaluation;
+use crate::predict::Predictor;
+use crate::report::{Report, Results, Series};
+
+/// The parts of the report that outlive an epoch.
+pub struct Page {
+    pub title: String,
+    pub facts: Vec<(&'static str, String)>,
+    pub config: String,
+    pub results: Option<Results>,
+}
+
+impl Page {
+    /// Scores the test `cases`, if there are any, for this page and for `test.json`.
+    pub fn finish(
+        &mut self,
+        folder: &RunFolder,
+        predictor: &mut Predictor,
+        dataset: &Dataset,
+        cases: &[usize],
+        weights: String,
+    ) -> Result<Option<Evaluation>> {
+        if cases.is_empty() {
+            return Ok(None);
+        }
+        let (evaluation, examples) = predictor.assess(dataset, cases)?;
+        folder.write(TEST, serde_json::to_vec_pretty(&evaluation)?)?;
+        self.results = Some(Results { split: "Test", weights, evaluation: evaluation.clone(), examples });
+        Ok(Some(evaluation))
+    }
+
+    pub fn write(&self, folder: &RunFolder, status: &str, history: &History) -> Result<()> {
+        let series = |name, value: fn(&Epoch) -> Option<f64>| Series {
+            name,
+            points: history.0.iter().filter_map(|epoch| Some((epoch.epoch as f64, value(epoch)?))).collect(),
+        };
+        let charts = vec![
+            ("Loss", vec![series("training", |epoch| Some(epoch.loss)), series("validation", |epoch| epoch.val_loss)]),
+            ("Validation Dice", vec![series("validation", |epoch| epoch.val_dice)]),
+        ];
+        let Self { title, facts, config, results } = self;
+        folder.write(REPORT, Report { title, status, facts, charts, results: results.as_ref(), config }.to_html())
+    }
+}

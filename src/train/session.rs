@@ -1,0 +1,313 @@
+//! Trains one model in one folder: steps, validation, checkpoints, and the test at the end.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{HumanBytes, HumanCount};
+use serde::{Deserialize, Serialize};
+
+use super::events::Events;
+use super::folder::{CONFIG, HISTORY, RunFolder, SPLIT, TEST};
+use super::history::{Epoch, History};
+use super::job::Job;
+use super::meter::{Meter, Pace};
+use super::page::Page;
+use super::prefetch::Prefetch;
+use super::recipe::Schedule;
+use super::saver::Saver;
+use super::{Options, Outcome};
+use crate::checkpoint::{BEST, Checkpoint, Header, LAST};
+use crate::data::{Batch, Sampler, Split, Summary};
+use crate::interrupt::{self, Interrupted};
+use crate::messages::{duration, say, usage};
+use crate::metrics::mean;
+use crate::nets::Network;
+use crate::predict::{Member, Predictor};
+use crate::report::Results;
+
+const SAVE_EVERY: Duration = Duration::from_secs(60);
+/// Distances and pictures cost more than Dice, so the report's validation scores are renewed only this often.
+const ASSESS_EVERY: Duration = Duration::from_secs(60);
+/// This many skipped steps in a row, or a whole epoch of them, mean that training has diverged.
+const MOST_SKIPPED: usize = 50;
+
+/// Where training stands. With the tensors of [`LAST`] and the settings, it decides every later step.
+#[derive(Default, Serialize, Deserialize)]
+struct Progress {
+    /// [`Dataset::fingerprint`](crate::data::Dataset::fingerprint), as text since JSON readers round large numbers.
+    dataset: String,
+    history: History,
+    /// The epoch that is under way.
+    current: Tally,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Tally {
+    steps: usize,
+    skipped: usize,
+    loss_sum: f64,
+    seconds: f64,
+}
+
+impl Tally {
+    fn loss(&self) -> f64 {
+        self.loss_sum / (self.steps - self.skipped) as f64
+    }
+}
+
+pub struct Session<'a> {
+    job: &'a Job,
+    split: &'a Split,
+    folder: &'a RunFolder,
+    network: Network,
+    learner: Member,
+    progress: Progress,
+    pace: Pace,
+    batches: Prefetch,
+    page: Page,
+    saver: Saver,
+    saved: Instant,
+    assessed: Option<Instant>,
+}
+
+impl<'a> Session<'a> {
+    /// Builds the model, or restores it if `folder` has a [`LAST`], and says what is about to run.
+    pub fn open(
+        job: &'a Job,
+        options: &Options,
+        split: &'a Split,
+        folder: &'a RunFolder,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
+        let last = folder.file(LAST);
+        let stored = last.exists().then(|| Checkpoint::read(&last)).transpose()?;
+        let fingerprint = format!("{:016x}", job.dataset.fingerprint());
+        let (preprocessing, progress) = match &stored {
+            None => (
+                job.start.preprocessing(&job.dataset, split)?,
+                Progress { dataset: fingerprint.clone(), ..Progress::default() },
+            ),
+            Some(Checkpoint { header, .. }) => {
+                let progress = serde_json::from_value(header.training.clone().unwrap_or_default());
+                (
+                    header.preprocessing.clone(),
+                    progress.with_context(|| format!("{} holds no training state", last.display()))?,
+                )
+            }
+        };
+        let remedy = "restore the files, or start a new run from these weights with --init";
+        ensure!(progress.dataset == fingerprint, "the dataset has changed since this run began; {remedy}");
+        let (done, batch) = (progress.history.0.len(), job.recipe.batch);
+        let begun = done + usize::from(progress.current.steps > 0);
+        usage(begun <= job.recipe.epochs, format!("this run has reached epoch {begun}, so --epochs cannot be less"))?;
+
+        let network = job.network(&preprocessing);
+        let blueprint = job.workload(network, &preprocessing).blueprint(batch)?;
+        let (footprint, mut page) = (blueprint.footprint(), job.page(options)?);
+        page.facts.extend([
+            ("parameters", HumanCount(footprint.parameters as u64).to_string()),
+            ("memory", format!("{} at {}", HumanBytes(footprint.bytes), preprocessing.window())),
+        ]);
+        say(Summary::new(&job.dataset, split, &preprocessing));
+        page.facts.iter().for_each(|(name, value)| say(format!("{name:<10} {value}")));
+        say(format!("run        {}", folder.path().display()));
+        page.facts.push((
+            "cases",
+            format!("{} train, {} val, {} test", split.train.len(), split.val.len(), split.test.len()),
+        ));
+
+        let mut model = blueprint.build(job.seed())?;
+        if let Some(Checkpoint { arrays, .. }) = stored {
+            let restored = model.set_weights(&arrays).and_then(|()| model.set_optimizer_state(&arrays));
+            restored.with_context(|| format!("cannot resume from {}", last.display()))?;
+            say(format!("resuming   after {done} epochs and {} steps", progress.current.steps));
+        } else if let Some(note) = job.start.apply(&mut model)? {
+            say(format!("start      {note}"));
+        }
+        folder.write(CONFIG, &page.config)?;
+        folder.write(SPLIT, split.to_csv(&job.dataset)?)?;
+
+        let sampler = Sampler::new(&job.dataset, &split.train, &preprocessing, batch)?;
+        let pace = job.pace(split, &sampler, deadline);
+        let batches = Prefetch::start(sampler, job.seed(), done * pace.steps + progress.current.steps);
+        let (learner, saver, saved) = (Member { model, preprocessing, batch }, Saver::default(), Instant::now());
+        Ok(Self { job, split, folder, network, learner, progress, pace, batches, page, saver, saved, assessed: None })
+    }
+
+    /// Trains to the end and tests. A signal saves the run and fails with [`Interrupted`].
+    pub fn run(mut self) -> Result<Outcome> {
+        let ending = match self.train() {
+            Err(error) if !error.is::<Interrupted>() => return Err(error),
+            ending => ending,
+        };
+        // Without any validation the latest weights stand in, until a validation replaces them.
+        if self.progress.history.best().is_none() {
+            self.save(BEST)?;
+        }
+        self.save(LAST)?;
+        self.saver.flush()?;
+        if ending.is_err() {
+            self.page.write(self.folder, &format!("Interrupted {}.", self.place()), &self.progress.history)?;
+        }
+        self.test(ending?)
+    }
+
+    /// Returns why training ended.
+    fn train(&mut self) -> Result<&'static str> {
+        let mut events = Events::start(self.folder.path(), &self.progress.history)?;
+        let mut meter =
+            Meter::new(self.pace, self.progress.history.0.len() * self.pace.steps + self.progress.current.steps);
+        loop {
+            let history = &self.progress.history;
+            if !history.0.is_empty() {
+                self.folder.write(HISTORY, history.to_csv()?)?;
+            }
+            if history.0.len() == self.pace.epochs {
+                return Ok("Finished");
+            }
+            if self.job.options.patience.is_some_and(|patience| history.epochs_without_gain() >= patience.get()) {
+                return Ok("Stopped for lack of progress");
+            }
+            // Scores of a shorter run must not pass for those of this one.
+            self.folder.remove(TEST)?;
+            self.page.write(self.folder, &format!("Training, {}.", self.place()), history)?;
+            if !self.run_steps(&mut meter)? {
+                return Ok("Stopped at the time limit");
+            }
+            let epoch = self.close_epoch()?;
+            self.progress.history.0.push(epoch.clone());
+            self.progress.current = Tally::default();
+            let best = self.progress.history.best() == Some(&epoch);
+            if best {
+                self.save(BEST)?;
+            }
+            meter.epoch(&epoch, best);
+            events.record(&epoch)?;
+        }
+    }
+
+    /// Runs the rest of the epoch's steps. Returns false if the time ran out first.
+    fn run_steps(&mut self, meter: &mut Meter) -> Result<bool> {
+        let (mut fed, mut in_a_row) = (false, 0);
+        while self.progress.current.steps < self.pace.steps {
+            interrupt::check()?;
+            if self.pace.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(false);
+            }
+            let (started, Progress { history, current, .. }) = (Instant::now(), &mut self.progress);
+            let model = &mut self.learner.model;
+            if !fed {
+                self.batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
+            }
+            model.start_step(self.job.recipe.rate_at(history, (current.steps + 1) as f64 / self.pace.steps as f64))?;
+            // The next batch travels while this step runs. Not across epochs, since validation uses the same input.
+            fed = current.steps + 1 < self.pace.steps;
+            if fed {
+                self.batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
+            }
+            let outcome = model.finish_step()?;
+            current.steps += 1;
+            current.skipped += usize::from(!outcome.applied);
+            current.loss_sum += if outcome.applied { outcome.loss } else { 0.0 };
+            current.seconds += started.elapsed().as_secs_f64();
+            in_a_row = if outcome.applied { 0 } else { in_a_row + 1 };
+            ensure!(
+                in_a_row < MOST_SKIPPED && current.skipped < self.pace.steps,
+                "the loss or its gradient stays infinite or NaN. Those steps changed no weight; start a run with a lower --rate"
+            );
+            meter.step(history.0.len() + 1, current.loss());
+            self.saver.check()?;
+            if self.saved.elapsed() >= self.job.options.save_every.unwrap_or(SAVE_EVERY) {
+                self.save(LAST)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Validates if that is due, and sums up the epoch.
+    fn close_epoch(&mut self) -> Result<Epoch> {
+        let (started, recipe, epoch) = (Instant::now(), self.job.recipe, self.progress.history.0.len() + 1);
+        let due = !self.split.val.is_empty() && (epoch.is_multiple_of(recipe.validate_every) || epoch == recipe.epochs);
+        let val_dice = due.then(|| self.validation_dice(epoch)).transpose()?.flatten();
+        let val_loss =
+            (due && recipe.schedule == Schedule::Plateau).then(|| self.validation_loss()).transpose()?.flatten();
+        let Progress { history, current, .. } = &self.progress;
+        Ok(Epoch {
+            epoch,
+            loss: current.loss(),
+            val_loss,
+            val_dice,
+            rate: recipe.rate_at(history, 1.0),
+            skipped: current.skipped,
+            seconds: current.seconds + started.elapsed().as_secs_f64(),
+            images_per_second: (current.steps * recipe.batch) as f64 / current.seconds,
+        })
+    }
+
+    fn validation_dice(&mut self, epoch: usize) -> Result<Option<f64>> {
+        let (dataset, cases) = (&self.job.dataset, &self.split.val);
+        let mut predictor = Predictor { members: std::slice::from_mut(&mut self.learner), mirror: false };
+        if self.assessed.is_some_and(|assessed| assessed.elapsed() < ASSESS_EVERY) {
+            return predictor.dice(dataset, cases);
+        }
+        let (evaluation, examples) = predictor.assess(dataset, cases)?;
+        let (dice, weights) = (evaluation.overall.mean.dice, format!("the weights of epoch {epoch}"));
+        self.page.results = Some(Results { split: "Validation", weights, evaluation, examples });
+        self.assessed = Some(Instant::now());
+        Ok(dice)
+    }
+
+    /// The training loss in inference mode, over the same unwarped validation batches every time.
+    fn validation_loss(&mut self) -> Result<Option<f64>> {
+        let Member { model, preprocessing, batch } = &mut self.learner;
+        let (sampler, mut batch) =
+            (Sampler::new(&self.job.dataset, &self.split.val, preprocessing, *batch)?, Batch::default());
+        let losses = (0..sampler.steps_per_epoch()).map(|step| {
+            interrupt::check()?;
+            sampler.fill(self.job.seed(), 0, step, &mut batch)?;
+            model.feed(&batch.images, &batch.labels, &batch.warps)?;
+            model.infer::<f32>()?;
+            model.loss()
+        });
+        Ok(mean(losses.collect::<Result<Vec<_>>>()?).filter(|loss| loss.is_finite()))
+    }
+
+    /// Copies the state off the device, and has it written as [`BEST`] or [`LAST`].
+    fn save(&mut self, name: &str) -> Result<()> {
+        let Member { model, preprocessing, .. } = &mut self.learner;
+        let (network, epoch) = (self.network, self.progress.history.0.len());
+        let (mut arrays, mut header) =
+            (model.weights()?, Header { network, preprocessing: preprocessing.clone(), epoch, training: None });
+        if name == LAST {
+            arrays.append(&mut model.optimizer_state()?);
+            header.training = Some(serde_json::to_value(&self.progress)?);
+        }
+        self.saver.save(self.folder.file(name), Checkpoint { header, arrays })?;
+        if name == LAST {
+            self.saved = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Scores the best weights, read back from their file, on the test cases.
+    fn test(mut self, ending: &str) -> Result<Outcome> {
+        let Checkpoint { header, arrays } = Checkpoint::read(&self.folder.file(BEST))?;
+        self.learner.model.set_weights(&arrays)?;
+        let (seconds, place) = (self.progress.history.0.iter().map(|epoch| epoch.seconds).sum::<f64>(), self.place());
+        let mut status = format!("{ending} {place}, in {}.", duration(seconds + self.progress.current.seconds));
+        let val_dice = self.progress.history.best().and_then(|best| best.val_dice);
+        if let Some(dice) = val_dice {
+            status += &format!(" The best validation Dice is {dice:.4}, at epoch {}.", header.epoch);
+        }
+        say(&status);
+        let mut predictor = Predictor { members: std::slice::from_mut(&mut self.learner), mirror: false };
+        let weights = format!("the weights of epoch {}", header.epoch);
+        let test = self.page.finish(self.folder, &mut predictor, &self.job.dataset, &self.split.test, weights)?;
+        self.page.write(self.folder, &status, &self.progress.history)?;
+        Ok(Outcome { run: self.folder.path().into(), val_dice, test })
+    }
+
+    fn place(&self) -> String {
+        format!("after {} of {} epochs", self.progress.history.0.len(), self.pace.epochs)
+    }
+}
