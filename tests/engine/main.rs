@@ -1,0 +1,32 @@
+//! The engine on the CPU backend: against PyTorch, against finite differences, and against itself.
+
+mod gradients;
+mod parity;
+mod training;
+
+/// Values from -1 to 1, as `generate` in `tools/reference/digests.py` makes them.
+fn generate(name: &str, count: usize) -> Vec<f64> {
+    let seed = name
+        .bytes()
+        .fold(0xCBF2_9CE4_8422_2325, |seed: u64, byte| (seed ^ u64::from(byte)).wrapping_mul(0x0100_0000_01B3));
+    let value = |index: u64| {
+        let z = seed.wrapping_add(index.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+        let z = (z ^ z >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let z = (z ^ z >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+        ((z ^ z >> 31) >> 11) as f64 / 2f64.powi(52) - 1.0
+    };
+    (1..=count as u64).map(value).collect()
+}
+
+fn generate_labels(name: &str, count: usize, classes: usize) -> Vec<u8> {
+    generate(name, count).into_iter().map(|value| ((value + 1.0) / 2.0 * (classes + 1) as f64) as u8).collect()
+}
+
+const NO_WARP: [f32; 6] = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0];
+
+/// Asserts that the error, as a vector, is short beside `expected`.
+fn assert_close(name: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
+    let squares: f64 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (squares / expected.iter().map(|value| value * value).sum::<f64>()).sqrt();
+    assert!(error < tolerance, "{name} is off by {error}");
+}

@@ -1,0 +1,175 @@
+//! Compares the engine in f64 with PyTorch, through the digests that `tools/reference/digests.py` writes.
+
+use std::collections::BTreeMap;
+
+use d2hu::backend::cpu::Cpu;
+use d2hu::backend::{Element, Shape};
+use d2hu::engine::{Blueprint, Graph, Objective};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose, Traced};
+
+use crate::{NO_WARP, generate, generate_labels};
+
+/// Of an array's length as a vector.
+const TOLERANCE: f64 = 1e-8;
+/// Some gradients are truly zero, and rounding is all that either side has.
+const FLOOR: f64 = 1e-12;
+
+type Results = BTreeMap<String, Vec<f64>>;
+
+fn compare(results: &Results, digests: &str) {
+    let mut wrong = Vec::new();
+    for line in digests.lines() {
+        let [name, expected, length] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("bad line {line}") };
+        let [expected, length] = [expected, length].map(|number| number.parse::<f64>().unwrap());
+        let values = results.get(name).unwrap_or_else(|| panic!("the engine has no {name}"));
+        let product: f64 = values.iter().zip(generate(name, values.len())).map(|(value, factor)| value * factor).sum();
+        let close = (product - expected).abs() <= TOLERANCE * length + FLOOR;
+        if !close {
+            wrong.push(format!("{name}: {product:e}, where PyTorch has {expected:e} of a length of {length:e}"));
+        }
+    }
+    assert!(
+        wrong.is_empty(),
+        "{} of {} differ:\n{}",
+        wrong.len(),
+        results.len(),
+        wrong[..wrong.len().min(30)].join("\n")
+    );
+    assert_eq!(results.len(), digests.lines().count(), "the engine has arrays that PyTorch lacks");
+}
+
+fn train_and_infer(
+    architecture: Architecture,
+    [batch, channels, height, width]: [usize; 4],
+    classes: usize,
+) -> Results {
+    let Traced { graph, heads, loss } =
+        Network { channels, classes, architecture }.trace(BatchShape { batch, height, width }).unwrap();
+    let objective = Objective { loss, weight_decay: 1e-4, watched: heads.clone() };
+    let mut model = Blueprint::new(graph, &heads, Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
+
+    let mut weights = model.weights::<f64>().unwrap();
+    for (name, array) in weights.iter_mut().filter(|(name, _)| !name.contains("running_")) {
+        let (scale, shift) = match array.shape[..] {
+            [_] => (0.3, f64::from(name.ends_with("weight"))),
+            [_, inputs] => ((inputs as f64).sqrt().recip(), 0.0),
+            [.., inputs, height, width] => (((inputs * height * width) as f64).sqrt().recip(), 0.0),
+            [] => unreachable!(),
+        };
+        array.values = generate(name, array.values.len()).iter().map(|value| value * scale + shift).collect();
+    }
+    model.set_weights(&weights).unwrap();
+
+    let (pixels, warps, mut results) = (batch * height * width, vec![NO_WARP; batch], Results::new());
+    for step in 0..3 {
+        let images = generate(&format!("images {step}"), pixels * channels);
+        let outcome =
+            model.step(&images, &generate_labels(&format!("labels {step}"), pixels, classes), &warps, 3e-4).unwrap();
+        results.insert(format!("loss/{step}"), vec![outcome.loss]);
+        if step == 0 {
+            results.extend(heads.iter().enumerate().map(|(i, &head)| (format!("head/{i}"), model.get(head).unwrap())));
+            results
+                .extend(model.gradients().unwrap().into_iter().map(|(name, a)| (format!("gradient/{name}"), a.values)));
+        }
+    }
+    results.extend(model.weights().unwrap().into_iter().map(|(name, array)| (format!("trained/{name}"), array.values)));
+    model.feed(&generate("images", pixels * channels), &vec![0; pixels], &warps).unwrap();
+    model.infer::<f64>().unwrap();
+    results.extend(heads.iter().enumerate().map(|(i, &head)| (format!("inference/{i}"), model.get(head).unwrap())));
+    results
+}
+
+fn d2hu(max_width: usize, without: &str) -> Architecture {
+    let [dml, shallow, msaf] = ["dml", "shallow", "msaf"].map(|module| !without.contains(module));
+    Architecture::D2hu(D2huNet { width: 32, max_width, dml, shallow, msaf })
+}
+
+fn double_unet_plus(variant: usize) -> Architecture {
+    Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant, tensorflow: false } })
+}
+
+const SMALL: [usize; 4] = [2, 3, 64, 64];
+
+/// At this size the finest level folds DML's 1×1 convolutions, and the others do not.
+#[test]
+fn d2hu_net() {
+    compare(&train_and_infer(d2hu(64, ""), [3, 3, 64, 96], 2), include_str!("digests/d2hu.txt"));
+}
+
+#[test]
+fn without_msaf() {
+    compare(&train_and_infer(d2hu(32, "msaf"), [2, 1, 64, 64], 1), include_str!("digests/without-msaf.txt"));
+}
+
+#[test]
+fn without_shallow() {
+    compare(&train_and_infer(d2hu(32, "shallow"), SMALL, 1), include_str!("digests/without-shallow.txt"));
+}
+
+#[test]
+fn without_dml() {
+    compare(&train_and_infer(d2hu(32, "dml"), SMALL, 1), include_str!("digests/without-dml.txt"));
+}
+
+#[test]
+fn without_dml_and_msaf() {
+    compare(&train_and_infer(d2hu(32, "dml,msaf"), SMALL, 1), include_str!("digests/without-dml-msaf.txt"));
+}
+
+#[test]
+fn unet() {
+    compare(&train_and_infer(d2hu(64, "dml,shallow,msaf"), SMALL, 9), include_str!("digests/unet.txt"));
+}
+
+#[test]
+fn double_unet_plus_b0() {
+    compare(&train_and_infer(double_unet_plus(0), [2, 3, 64, 96], 2), include_str!("digests/double-unet-plus.txt"));
+}
+
+#[test]
+fn every_backbone_has_the_references_names_and_shapes() {
+    let digest = |variant| {
+        let network = Network { channels: 3, classes: 1, architecture: double_unet_plus(variant) };
+        let graph = network.trace(BatchShape { batch: 1, height: 64, width: 64 }).unwrap().graph;
+        let mut lines: Vec<_> = graph.parameters.iter().map(|p| format!("{} {:?}", p.name, p.dims)).collect();
+        lines.sort();
+        (format!("b{variant}"), generate(&lines.join("\n"), 1))
+    };
+    compare(&(0..EfficientNet::VARIANTS).map(digest).collect(), include_str!("digests/names.txt"));
+}
+
+#[test]
+fn parameter_counts_are_the_references() {
+    let counts = [
+        (d2hu(512, ""), 167_865_734),
+        (d2hu(32, ""), 2_803_822),
+        (d2hu(512, "dml,shallow"), 25_848_357),
+        (double_unet_plus(7), 23_104_570),
+    ];
+    for (architecture, count) in counts {
+        let (network, shape) =
+            (Network { channels: 3, classes: 1, architecture }, BatchShape { batch: 1, height: 64, width: 64 });
+        let blueprint = network.blueprint(shape, Purpose::Infer, Box::new(Cpu::<f32>::default())).unwrap();
+        assert_eq!(blueprint.footprint().parameters, count, "{architecture:?}");
+    }
+}
+
+#[test]
+fn warps_sample_as_grid_sample_does() {
+    let (shape, graph) = (Shape::new(4, 3, 20, 28), Graph::default());
+    let (images, labels) = graph.batch(shape);
+    let logits = graph.input(Element::Real, labels.shape);
+    let (images, loss, logits) = (images.to_dense().id, logits.to_map().bce_dice(labels, 1.0).id, logits.id);
+    let objective = Objective { loss, weight_decay: 0.0, watched: vec![images] };
+    let mut model =
+        Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
+
+    let (pixels, matrices) = (shape.n * shape.area(), generate("warps", 6 * shape.n));
+    let warps: Vec<[f32; 6]> =
+        matrices.chunks(6).map(|m| std::array::from_fn(|i| m[i] as f32 * [1.0, 1.0, 4.0][i % 3])).collect();
+    model.set(logits, &generate("logits", pixels)).unwrap();
+    let outcome =
+        model.step(&generate("images", shape.count()), &generate_labels("labels", pixels, 1), &warps, 0.0).unwrap();
+    let results = [("images".into(), model.get(images).unwrap()), ("loss".into(), vec![outcome.loss])];
+    compare(&results.into(), include_str!("digests/warp.txt"));
+}

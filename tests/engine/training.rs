@@ -1,0 +1,110 @@
+//! What a model promises from one step to the next.
+
+use d2hu::backend::cpu::{Cpu, Float};
+use d2hu::backend::{Call, IGNORED};
+use d2hu::engine::Model;
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+
+use crate::{NO_WARP, assert_close, generate, generate_labels};
+
+const SHAPE: BatchShape = BatchShape { batch: 2, height: 64, width: 64 };
+const PIXELS: usize = 2 * 64 * 64;
+const D2HU: Architecture =
+    Architecture::D2hu(D2huNet { width: 32, max_width: 64, dml: true, shallow: true, msaf: true });
+
+fn model<T: Float>(architecture: Architecture, seed: u64) -> Model {
+    let (network, purpose) = (Network { channels: 1, classes: 1, architecture }, Purpose::Train { weight_decay: 1e-4 });
+    network.blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default())).unwrap().build(seed).unwrap()
+}
+
+fn step(model: &mut Model, batch: &str) -> f64 {
+    let outcome =
+        model.step(&generate(batch, PIXELS), &generate_labels(batch, PIXELS, 1), &[NO_WARP; 2], 1e-3).unwrap();
+    assert!(outcome.applied);
+    outcome.loss
+}
+
+#[test]
+fn the_number_of_threads_changes_no_bit() {
+    let [one, many] = [1, 5].map(|threads| {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
+            let mut model = model::<f32>(D2HU, 3);
+            (["a", "b"].map(|batch| step(&mut model, batch)), model.weights::<f32>().unwrap())
+        })
+    });
+    assert!(one == many);
+}
+
+#[test]
+fn a_restored_model_goes_on_as_the_original_does() {
+    let [mut original, mut restored] = [0, 1].map(|seed| model::<f32>(D2HU, seed));
+    assert!(original.weights::<f32>().unwrap() != restored.weights().unwrap());
+    step(&mut original, "a");
+    restored.set_weights(&original.weights::<f32>().unwrap()).unwrap();
+    restored.set_optimizer_state(&original.optimizer_state().unwrap()).unwrap();
+    original.logits(&[0.5; PIXELS]).unwrap();
+    assert_eq!(step(&mut original, "b"), step(&mut restored, "b"));
+    assert!(original.weights::<f32>().unwrap() == restored.weights().unwrap());
+}
+
+#[test]
+fn a_step_that_is_not_finite_changes_nothing() {
+    let [mut hit, mut spared] = [0, 0].map(|seed| model::<f32>(D2HU, seed));
+    for poison in [f64::NAN, f64::INFINITY, 1e30] {
+        let mut images = generate("a", PIXELS);
+        images[100] = poison;
+        assert!(!hit.step(&images, &[0; PIXELS], &[NO_WARP; 2], 1e-3).unwrap().applied, "{poison}");
+    }
+    assert_eq!(step(&mut hit, "b"), step(&mut spared, "b"));
+    assert!(hit.weights::<f32>().unwrap() == spared.weights().unwrap());
+    assert!(hit.optimizer_state().unwrap() == spared.optimizer_state().unwrap());
+}
+
+#[test]
+fn ignored_pixels_give_no_gradient() {
+    let mut model = model::<f32>(D2HU, 0);
+    let outcome = model.step(&generate("a", PIXELS), &[IGNORED; PIXELS], &[NO_WARP; 2], 1e-3).unwrap();
+    // With nothing to count, each of the six heads has a cross-entropy of 0 and a Dice of 0.
+    assert_eq!((outcome.loss, outcome.applied), (6.0, true));
+    assert!(model.gradients::<f32>().unwrap().values().all(|array| array.values.iter().all(|&value| value == 0.0)));
+}
+
+/// A first step amplifies rounding, so whole networks are compared by their outputs and not by their gradients.
+#[test]
+fn f32_agrees_with_f64() {
+    let backbone = EfficientNet { variant: 0, tensorflow: true };
+    for architecture in [D2HU, Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone })] {
+        let [narrow, wide] = [model::<f32>(architecture, 0), model::<f64>(architecture, 0)].map(|mut model| {
+            model.feed(&generate("a", PIXELS), &[0; PIXELS], &[NO_WARP; 2]).unwrap();
+            (model.infer().unwrap(), step(&mut model, "a"))
+        });
+        assert_close("the logits", &narrow.0, &wide.0, 1e-5);
+        assert_close("the loss", &[narrow.1], &[wide.1], 1e-4);
+    }
+}
+
+#[test]
+fn weights_that_do_not_fit_are_refused_by_name() {
+    let mut model = model::<f32>(D2HU, 0);
+    let mut weights = model.weights::<f32>().unwrap();
+    weights.get_mut("heads.0.weight").unwrap().shape.swap(0, 1);
+    assert!(
+        model.set_weights(&weights).unwrap_err().to_string().starts_with("heads.0.weight has the shape [32, 1, 1, 1]")
+    );
+    weights.remove("encoders.0.merge.weight");
+    assert_eq!(model.set_weights(&weights).unwrap_err().to_string(), "encoders.0.merge.weight is missing");
+}
+
+#[test]
+fn the_planner_leaves_no_copy_and_no_pass_for_batch_statistics() {
+    let model = model::<f32>(D2HU, 0);
+    let forward = model.blueprint().plan().steps.iter().filter(|step| !step.label.ends_with("/backward"));
+    let passes: Vec<_> = forward.filter(|step| matches!(step.call, Call::ChannelSums(_) | Call::Combine(_))).collect();
+    // All that is left is each MSAF's one pass over its two gated inputs.
+    assert_eq!(passes.len(), 5);
+    assert!(
+        passes
+            .iter()
+            .all(|step| matches!(&step.call, Call::Combine(call) if call.terms.iter().all(|term| term.gate.is_some())))
+    );
+}

@@ -1,0 +1,106 @@
+"""Writes the digests of PyTorch's results that tests/engine/parity.rs compares the engine with.
+
+    python digests.py ../../tests/engine/digests
+
+Both sides generate the same weights and batches from their names, so only results are stored. An array's digest is
+its dot product with a generated vector, which any wrong value moves, and its length as a vector, for the tolerance.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from d2hu_net import D2huNet
+from double_unet_plus import DoubleUnetPlus
+from layers import supervised_loss
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+STEPS = 3
+Shape = tuple[int, ...]
+Results = Iterator[tuple[str, Tensor]]
+
+
+def generate(name: str, shape: Shape) -> Tensor:
+    """Values from -1 to 1: SplitMix64, seeded with the FNV-1a hash of the name."""
+    seed = 0xCBF29CE484222325
+    for byte in name.encode():
+        seed = (seed ^ byte) * 0x100000001B3 % 2**64
+    z = np.uint64(seed) + np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return torch.from_numpy(((z ^ z >> np.uint64(31)) >> np.uint64(11)) / 2.0**52 - 1).view(shape)
+
+
+def first_value(name: str, shape: Shape) -> Tensor:
+    if len(shape) == 1:
+        return 0.3 * generate(name, shape) + name.endswith("weight")
+    return generate(name, shape) / math.sqrt(math.prod(shape[-3:] if len(shape) > 2 else shape[1:]))
+
+
+def labels_for(name: str, shape: Shape, classes: int) -> Tensor:
+    return ((generate(name, (shape[0], 1, *shape[2:])) + 1) / 2 * (classes + 1)).floor()
+
+
+def train_and_infer(net: D2huNet | DoubleUnetPlus, shape: Shape, classes: int) -> Results:
+    for name, parameter in net.double().named_parameters():
+        parameter.data = first_value(name, parameter.shape)
+    adam = torch.optim.Adam(net.parameters(), 3e-4, weight_decay=1e-4)
+    for step in range(STEPS):
+        target = labels_for(f"labels {step}", shape, classes) == torch.arange(1, classes + 1).view(-1, 1, 1)
+        heads = net(generate(f"images {step}", shape))
+        loss = supervised_loss(heads, target.double(), net.bce_weight)
+        adam.zero_grad()
+        loss.backward()
+        yield f"loss/{step}", loss
+        if step == 0:
+            yield from ((f"head/{index}", head) for index, head in enumerate(heads))
+            yield from ((f"gradient/{name}", p.grad) for name, p in net.named_parameters() if p.grad is not None)
+        adam.step()
+    yield from ((f"trained/{name}", value) for name, value in net.state_dict().items() if value.is_floating_point())
+    yield from ((f"inference/{index}", head) for index, head in enumerate(net.eval()(generate("images", shape))))
+
+
+def warped(shape: Shape) -> Results:
+    """Images and labels through general affine warps, which the engine takes in pixels from the centre."""
+    warps = generate("warps", (shape[0], 2, 3)).float().double() * torch.tensor([1, 1, 4])
+    half = torch.tensor([shape[3] / 2, shape[2] / 2, 1], dtype=torch.float64)
+    grid = F.affine_grid(warps * half / half[:2, None], list(shape), align_corners=False)
+    yield "images", F.grid_sample(generate("images", shape), grid, align_corners=False)
+    labels = F.grid_sample(labels_for("labels", shape, 1), grid, "nearest", align_corners=False)
+    yield "loss", supervised_loss([generate("logits", labels.shape)], labels, 1.0)
+
+
+def shapes(net: nn.Module) -> Results:
+    """One digest of every name and shape, for a network that is too large to train in a test."""
+    lines = sorted(f"{name} {list(value.shape)}" for name, value in net.state_dict().items() if value.ndim)
+    yield "names", generate("\n".join(lines), (1,))
+
+
+def main() -> None:
+    small = (2, 3, 64, 64)
+    cases = {
+        "d2hu": train_and_infer(D2huNet(3, 2, 32, 64), (3, 3, 64, 96), 2),
+        "without-msaf": train_and_infer(D2huNet(1, 1, 32, 32, msaf=False), (2, 1, 64, 64), 1),
+        "without-shallow": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1),
+        "without-dml": train_and_infer(D2huNet(3, 1, 32, 32, dml=False), small, 1),
+        "without-dml-msaf": train_and_infer(D2huNet(3, 1, 32, 32, dml=False, msaf=False), small, 1),
+        "unet": train_and_infer(D2huNet(3, 9, 32, 64, dml=False, shallow=False), small, 9),
+        "double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0), (2, 3, 64, 96), 2),
+        "warp": warped((4, 3, 20, 28)),
+        "names": (
+            (f"b{variant}", value) for variant in range(8) for _, value in shapes(DoubleUnetPlus(backbone=variant))
+        ),
+    }
+    for case, results in cases.items():
+        with (Path(sys.argv[1]) / f"{case}.txt").open("w") as file:
+            for name, value in results:
+                product = (value * generate(name, value.shape)).sum().item()
+                print(name, f"{product:.12e} {value.norm().item():.1e}", file=file)
+
+
+if __name__ == "__main__":
+    main()
