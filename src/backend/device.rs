@@ -3,11 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::Backend;
 use super::cpu::Cpu;
+use super::cuda::Cuda;
 use super::cuda::detect::Unavailable;
 use super::cuda::driver::Driver;
 use super::cuda::gpu::Gpu;
@@ -91,8 +92,7 @@ impl Device {
         let Some((ordinal, _)) = self.gpu else { return Ok(Box::new(Cpu::<f32>::default())) };
         let driver = Driver::open(ordinal)?;
         let forced = std::env::var(KERNELS_VARIABLE).is_ok_and(|kernels| kernels == "sm80");
-        let _driver = if forced { driver.without_wgmma() } else { driver };
-        bail!("this build has no kernels for the GPU: pass --device cpu")
+        Ok(Box::new(Cuda::new(Box::new(if forced { driver.without_wgmma() } else { driver }))))
     }
 }
 

@@ -1,3 +1,96 @@
+//! The CUDA backend. Each call becomes one or a few launches, and a plan becomes one graph whose edges come from
+//! the bytes that the launches read and write.
+
 pub mod detect;
 pub mod driver;
 pub mod gpu;
+mod kernels;
+mod launcher;
+mod order;
+
+use anyhow::Result;
+
+use super::{Backend, Call, Loaded, Plan, Precision};
+use gpu::{Gpu, LaunchList};
+use launcher::Launcher;
+
+const PRECISION: Precision = Precision { map: 2, real: 4 };
+
+/// Runs plans on a [`Gpu`], with bf16 feature maps and fp32 for all else.
+pub struct Cuda {
+    gpu: Box<dyn Gpu>,
+    base: Option<u64>,
+    /// Each plan's launches, and how many of them each step has.
+    plans: Vec<(LaunchList, Vec<usize>)>,
+}
+
+impl Cuda {
+    /// A backend with no memory yet.
+    pub fn new(gpu: Box<dyn Gpu>) -> Self {
+        Self { gpu, base: None, plans: Vec::new() }
+    }
+
+    fn address(&self, offset: usize) -> u64 {
+        self.base.unwrap_or(0) + offset as u64
+    }
+
+    /// Lowers a call with no addresses, to learn what it needs.
+    fn rehearse(&self, call: &Call) -> Launcher<'_> {
+        let mut launcher = Launcher::new(&*self.gpu, None);
+        kernels::lower(call, &mut launcher);
+        launcher
+    }
+}
+
+impl Backend for Cuda {
+    fn precision(&self) -> Precision {
+        PRECISION
+    }
+
+    fn scratch_bytes(&self, call: &Call) -> usize {
+        self.rehearse(call).scratch_bytes()
+    }
+
+    fn kernel_count(&self, call: &Call) -> usize {
+        self.rehearse(call).finish().map_or(0, |launches| launches.len())
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<()> {
+        self.plans.drain(..).try_for_each(|(list, _)| self.gpu.release(list))?;
+        self.base.take().map(|base| self.gpu.free(base)).transpose()?;
+        self.base = Some(self.gpu.allocate(bytes.max(1) as u64)?);
+        Ok(())
+    }
+
+    fn load(&mut self, plan: &Plan) -> Result<Loaded> {
+        let (mut launches, mut counts) = (Vec::new(), Vec::new());
+        for step in &plan.steps {
+            let mut launcher = Launcher::new(&*self.gpu, Some((self.address(0), &plan.layout, step)));
+            kernels::lower(&step.call, &mut launcher);
+            let of_step = launcher.finish()?;
+            counts.push(of_step.len());
+            launches.extend(of_step);
+        }
+        let waits_for = order::dependencies(&launches);
+        self.plans.push((self.gpu.prepare(launches, waits_for)?, counts));
+        Ok(Loaded(self.plans.len() - 1))
+    }
+
+    fn run(&mut self, plan: Loaded) -> Result<()> {
+        self.gpu.run(self.plans[plan.0].0)
+    }
+
+    fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {
+        let (list, counts) = &self.plans[plan.0];
+        let mut times = self.gpu.run_timed(*list)?.into_iter().map(f64::from);
+        Ok(counts.iter().map(|&count| times.by_ref().take(count).sum()).collect())
+    }
+
+    fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
+        self.gpu.write(self.address(address), bytes)
+    }
+
+    fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        self.gpu.read(self.address(address), bytes)
+    }
+}

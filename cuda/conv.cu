@@ -1,0 +1,226 @@
+// Convolution and its transpose on tensor cores: pixels are M, output channels N, and input channels K.
+//
+// A tile is 16 rows by 8 * ACROSS columns by N channels, and a warp owns two of its rows. A stage is 16 input
+// channels of one window: a box with its halo, which serves every tap by moving the operand's start, and the
+// weights, which conv_weights.cu packs so that they are one contiguous copy.
+#include "pipeline.cuh"
+#include "windows.cuh"
+
+constexpr int TILE_ROWS = 2 * WARPS;
+constexpr int STAGE_BLOCKS = 2;
+
+// A unit of work is a run of tiles for one sample, phase and slab of N channels. It leaves one part of the
+// moments for each warp, so their order depends on the shape alone and not on the grid.
+struct ConvArgs {
+  Source x;
+  const uint4* weights;
+  const float *bias, *mean_gradient;
+  Map addend, out;
+  Moments moments;
+  Windows windows;
+  int sample_stages, slabs, chunks, tiles_across, tiles, run, units;
+};
+
+// Slabs and phases vary fastest, so that blocks which run together share their input in L2.
+struct Unit {
+  int slab, phase, n, first_tile, end_tile;
+
+  DEVICE Unit(const ConvArgs& args, int index) {
+    const int phases = args.windows.phases * args.windows.phases, runs = ceil_div(args.tiles, args.run);
+    slab = index % args.slabs, index /= args.slabs;
+    phase = index % phases, index /= phases;
+    first_tile = index % runs * args.run, end_tile = min(first_tile + args.run, args.tiles);
+    n = index / runs;
+  }
+};
+
+template <int WINDOW, int N, int ACROSS>
+struct ConvLoads {
+  static constexpr int ROWS = TILE_ROWS + WINDOW - 1, COLUMNS = 8 * ACROSS + WINDOW - 1;
+  static constexpr int LINE = COLUMNS * PIXEL, ROW = STAGE_BLOCKS * LINE, BOX = ROWS * ROW;
+  static constexpr int TAP = STAGE_BLOCKS * N * PIXEL, WEIGHTS = WINDOW * WINDOW * TAP;
+  static constexpr int LOADED = BOX + WEIGHTS, STAGE = aligned(BOX) + WEIGHTS;
+
+  static constexpr bool MN_MAJOR = false;
+  static constexpr int A_M = ROW, A_K = LINE, A_STEP = CORE, B_N = CORE, B_K = N * PIXEL;
+
+  const ConvArgs& args;
+  int index, tile, group = 0, chunk = 0;
+  // What the current tile and window give.
+  int n, top, left, first_stage;
+
+  DEVICE explicit ConvLoads(const ConvArgs& args) : args(args), index(blockIdx.x), tile(-1) { locate(); }
+
+  DEVICE void locate() {
+    const Unit unit(args, index);
+    const Windows& windows = args.windows;
+    const int groups = windows.groups;
+    n = unit.n, tile = max(tile, unit.first_tile);
+    top = tile / args.tiles_across * TILE_ROWS * args.x.step +
+          windows.offsets[unit.phase / windows.phases * groups + group / groups];
+    left = tile % args.tiles_across * 8 * ACROSS * args.x.step +
+           windows.offsets[unit.phase % windows.phases * groups + group % groups];
+    first_stage =
+        n * args.sample_stages + ((unit.phase * args.slabs + unit.slab) * groups * groups + group) * args.chunks;
+  }
+
+  DEVICE bool done() const { return index >= args.units; }
+
+  template <class Copier>
+  DEVICE void issue(const Copier& copier, uint32_t stage) const {
+    copier.template box<ROWS, STAGE_BLOCKS, COLUMNS>(stage, args.x, n, chunk * STAGE_BLOCKS, top, left);
+    copier.template bytes<WEIGHTS>(stage + aligned(BOX),
+                                   args.weights + size_t(first_stage + chunk) * (WEIGHTS / PIXEL));
+  }
+
+  DEVICE void advance() {
+    if (++chunk < args.chunks) return;
+    chunk = 0;
+    if (++group == args.windows.groups * args.windows.groups) {
+      group = 0;
+      if (++tile == Unit(args, index).end_tile) tile = -1, index += gridDim.x;
+    }
+    locate();
+  }
+};
+
+// Where a thread's sums belong. It holds two channels of each block, for one pixel in every eight columns of its
+// warp's two rows, so a warp's stores are 128 contiguous bytes.
+template <int N, int ACROSS>
+struct Place {
+  static constexpr int PIXELS = 2 * ACROSS;
+  const Map& out;
+  int n, first_block, phases, top, left;
+
+  DEVICE Place(const ConvArgs& args, const Unit& unit, int tile, int warp)
+      : out(args.out), n(unit.n), first_block(unit.slab * (N / LANES)), phases(args.windows.phases) {
+    top = (tile / args.tiles_across * TILE_ROWS + 2 * warp) * phases + unit.phase / phases;
+    left = (tile % args.tiles_across * 8 * ACROSS + lane_index() / 4) * phases + unit.phase % phases;
+  }
+
+  DEVICE int y(int pixel) const { return top + pixel / ACROSS * phases; }
+  DEVICE int x(int pixel) const { return left + pixel % ACROSS * 8 * phases; }
+  DEVICE bool inside(int pixel) const { return y(pixel) < out.h && x(pixel) < out.w; }
+
+  DEVICE static float* pair(float (&sums)[ACROSS][N / 2], int pixel, int block) {
+    return sums[pixel % ACROSS] + 4 * block + pixel / ACROSS * 2;
+  }
+
+  // Calls `each(whether it is there, a pair of channels in map, their two sums)`.
+  template <class Each>
+  DEVICE void for_pairs(const Map& map, float (&sums)[ACROSS][N / 2], Each each) const {
+    EACH (pixel, PIXELS) {
+      const int blocks = inside(pixel) ? out.blocks() - first_block : 0;
+      uint32_t* at =
+          reinterpret_cast<uint32_t*>(map.plane(n, first_block) + y(pixel) * out.w + x(pixel)) + lane_index() % 4;
+#pragma unroll
+      for (int block = 0; block < N / LANES; block++, at += 4 * out.area())
+        each(block < blocks, at, pair(sums, pixel, block));
+    }
+  }
+};
+
+// The sums start from all that is added to the convolution. These loads wait beside the first stage, and the
+// epilogue is left with stores alone.
+template <int N, int ACROSS>
+DEVICE void start_sums(const ConvArgs& args, const Place<N, ACROSS>& place, float (&sums)[ACROSS][N / 2]) {
+  const auto shift = [&](const float* values, float factor) {
+    EACH (i, N / 4) {
+      const int channel = (place.first_block + i / 2) * LANES + lane_index() % 4 * 2 + i % 2;
+      const float value = channel < args.out.c ? values[channel] : 0;
+      EACH (pixel, place.PIXELS) place.pair(sums, pixel, i / 2)[i % 2] += value * factor;
+    }
+  };
+  if (args.addend.data)
+    place.for_pairs(args.addend, sums, [](bool there, const uint32_t* at, float* own) {
+      const uint32_t pair = there ? *at : 0;
+      own[0] = low_half(pair), own[1] = high_half(pair);
+    });
+  if (args.bias) shift(args.bias, 1);
+  if (args.mean_gradient) shift(args.mean_gradient + place.n * args.out.c, __fdividef(1, args.out.area()));
+}
+
+// Batch norm's sums over a unit's tiles. Eight lanes hold the same channels, so each of them keeps one of the eight
+// sums that two blocks have between them: lane / 4 is 4 * block + 2 * moment + channel.
+template <int N>
+struct UnitMoments {
+  float totals[ceil_div(N, 2 * LANES)] = {};
+
+  template <int ACROSS>
+  DEVICE void add(const Place<N, ACROSS>& place, float (&sums)[ACROSS][N / 2]) {
+#pragma unroll
+    for (int first = 0; first < N / LANES; first += 2) {
+      float own[8] = {};
+      EACH (pixel, place.PIXELS) {
+        EACH (i, N > LANES ? 4 : 2) {
+          const float value = place.pair(sums, pixel, first + i / 2)[i % 2];
+          if (place.inside(pixel)) own[i / 2 * 4 + i % 2] += value, own[i / 2 * 4 + 2 + i % 2] += value * value;
+        }
+      }
+      totals[first / 2] += warp_sums<8, 4>(own);
+    }
+  }
+
+  DEVICE void store(const ConvArgs& args, int index, int warp) const {
+    const int lane = lane_index(), parts = args.units / args.slabs * WARPS, part = index / args.slabs * WARPS + warp;
+    float* out = lane / 8 % 2 ? args.moments.second : args.moments.first;
+#pragma unroll
+    for (int first = 0; first < N; first += 2 * LANES) {
+      const int own = first + lane / 16 * LANES + lane % 4 * 2 + lane / 4 % 2, channel = index % args.slabs * N + own;
+      if (own < N && channel < args.out.c) out[size_t(channel) * parts + part] = totals[first / (2 * LANES)];
+    }
+  }
+};
+
+template <template <class, int, int> class Chip, int WINDOW, int N, int ACROSS, int PER_SM>
+DEVICE void conv(const ConvArgs& args) {
+  using Loads = ConvLoads<WINDOW, N, ACROSS>;
+  Chip<Loads, THREADS, PER_SM> chip{Loads(args)};
+  if (!chip.start()) return;
+  const int stages = args.windows.groups * args.windows.groups * args.chunks;
+  for (int index = blockIdx.x; index < args.units; index += gridDim.x) {
+    const Unit unit(args, index);
+    UnitMoments<N> moments;
+    for (int tile = unit.first_tile; tile < unit.end_tile; tile++) {
+      float sums[ACROSS][N / 2] = {};
+      const Place<N, ACROSS> place(args, unit, tile, chip.warp());
+      start_sums(args, place, sums);
+      chip.begin(sums);
+#pragma unroll 1
+      for (int i = 0; i < stages; i++) {
+        const uint32_t stage = chip.acquire(), pixels = stage + chip.warp() / 4 * (TILE_ROWS / 2) * Loads::ROW;
+        EACH (tap, WINDOW * WINDOW)
+          chip.template multiply<Loads>(sums, pixels, tap / WINDOW * Loads::ROW + tap % WINDOW * PIXEL,
+                                        stage + aligned(Loads::BOX), tap * Loads::TAP);
+        chip.release();
+      }
+      chip.drain(sums);
+      place.for_pairs(args.out, sums, [](bool there, uint32_t* at, const float* own) {
+        if (there) *at = pack_bf16(own[0], own[1]);
+      });
+      if (args.moments.first) moments.add(place, sums);
+    }
+    if (args.moments.first) moments.store(args, index, chip.warp());
+  }
+}
+
+// Two blocks share an SM where registers allow, so that one multiplies while the other stores. kernels/conv.rs has
+// the same table.
+#define CONV_FOR(chip, Chip, threads, per_sm, WINDOW, N, ACROSS)              \
+  extern "C" __global__ void __launch_bounds__(threads, per_sm)               \
+      conv_w##WINDOW##_n##N##_##chip(const __grid_constant__ ConvArgs args) { \
+    conv<Chip, WINDOW, N, ACROSS, per_sm>(args);                              \
+  }
+#define CONV(WINDOW, N, ACROSS, per_sm80, per_sm90)          \
+  CONV_FOR(sm80, Sm80, THREADS, per_sm80, WINDOW, N, ACROSS) \
+  IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, per_sm90, WINDOW, N, ACROSS))
+#define CONV_TILES(WINDOW)  \
+  CONV(WINDOW, 8, 4, 2, 2)  \
+  CONV(WINDOW, 16, 4, 2, 2) \
+  CONV(WINDOW, 32, 2, 2, 2) \
+  CONV(WINDOW, 64, 2, 1, 2) \
+  CONV(WINDOW, 128, 2, 1, 1)
+
+CONV_TILES(1)
+CONV_TILES(2)
+CONV_TILES(3)

@@ -1,0 +1,132 @@
+// A convolution's weight gradient on tensor cores: input channels are M, output channels N, and pixels K.
+//
+// A stage is 8 x 16 pixels of dy, and the box of x under them. Each warpgroup takes one column of the window.
+// A box lies as [row][channel block][column], so M runs through a row's BLOCKS and on into the rows below: the
+// window's rows fill M = 64 even where there are few channels. Rows past the window are computed and dropped.
+#include "pipeline.cuh"
+#include "windows.cuh"
+
+constexpr int TILE_ROWS = 8, TILE_COLUMNS = 16;
+
+// A set is the samples that share a kernel: one, or all. A unit of work sums a run of a set's tiles for one window
+// and one slab of each side's channels. `out` is [part][set][output][tap][input].
+struct ConvGradientArgs {
+  Source x, dy;
+  float* out;
+  Windows windows;
+  int in_slabs, out_slabs, sets, tiles_across, tiles, set_tiles, run, units;
+};
+
+// Slabs and windows vary fastest, so that blocks which run together share their pixels in L2.
+struct Unit {
+  int in_slab, out_slab, down, across, part_and_set, first_tile, end_tile;
+
+  DEVICE Unit(const ConvGradientArgs& args, int index) {
+    in_slab = index % args.in_slabs, index /= args.in_slabs;
+    out_slab = index % args.out_slabs, index /= args.out_slabs;
+    across = index % args.windows.groups, index /= args.windows.groups;
+    down = index % args.windows.groups, part_and_set = index / args.windows.groups;
+    // Tiles are numbered through all samples.
+    const int set_start = part_and_set % args.sets * args.set_tiles;
+    first_tile = set_start + part_and_set / args.sets * args.run;
+    end_tile = min(first_tile + args.run, set_start + args.set_tiles);
+  }
+};
+
+template <int WINDOW, int BLOCKS, int N>
+struct GradientLoads {
+  static constexpr int ROWS = TILE_ROWS + WINDOW - 1, COLUMNS = TILE_COLUMNS + WINDOW - 1;
+  static constexpr int LINE = COLUMNS * PIXEL, ROW = BLOCKS * LINE, BOX = ROWS * ROW;
+  static constexpr int DY_LINE = TILE_COLUMNS * PIXEL, DY_ROW = N / LANES * DY_LINE, DY = TILE_ROWS * DY_ROW;
+  static constexpr int LOADED = BOX + DY, STAGE = aligned(BOX) + DY;
+  static constexpr int TILES = ceil_div(WINDOW * BLOCKS, 8);
+  static_assert((TILE_ROWS - 1) * ROW + 8 * TILES * LINE <= STAGE, "the dropped rows must lie within the stage");
+
+  static constexpr bool MN_MAJOR = true;
+  static constexpr int A_M = LINE, A_K = CORE, A_STEP = 8 * LINE, B_N = DY_LINE, B_K = CORE;
+
+  const ConvGradientArgs& args;
+  int index;
+  // Its first tile moves on as tiles are loaded.
+  Unit unit;
+
+  DEVICE explicit GradientLoads(const ConvGradientArgs& args) : args(args), index(blockIdx.x), unit(args, index) {}
+
+  DEVICE bool done() const { return index >= args.units; }
+
+  template <class Copier>
+  DEVICE void issue(const Copier& copier, uint32_t stage) const {
+    const int n = unit.first_tile / args.tiles, tile = unit.first_tile % args.tiles;
+    const int top = tile / args.tiles_across * TILE_ROWS, left = tile % args.tiles_across * TILE_COLUMNS;
+    copier.template box<ROWS, BLOCKS, COLUMNS>(stage, args.x, n, unit.in_slab * BLOCKS,
+                                               top * args.x.step + args.windows.offsets[unit.down],
+                                               left * args.x.step + args.windows.offsets[unit.across]);
+    copier.template box<TILE_ROWS, N / LANES, TILE_COLUMNS>(stage + aligned(BOX), args.dy, n,
+                                                            unit.out_slab * (N / LANES), top, left);
+  }
+
+  DEVICE void advance() {
+    if (++unit.first_tile == unit.end_tile) unit = Unit(args, index += gridDim.x);
+  }
+};
+
+template <template <class, int, int> class Chip, int WINDOW, int BLOCKS, int N>
+DEVICE void conv_gradient(const ConvGradientArgs& args) {
+  using Loads = GradientLoads<WINDOW, BLOCKS, N>;
+  using Pipeline = Chip<Loads, WINDOW * WARPGROUP, 1>;
+  Pipeline chip{Loads(args)};
+  if (!chip.start()) return;
+  const int column = chip.warp() / 4, inputs = args.x.map.c, outputs = args.dy.map.c;
+  const int output_stride = args.windows.size * args.windows.size * inputs;
+  for (int index = blockIdx.x; index < args.units; index += gridDim.x) {
+    const Unit unit(args, index);
+    float sums[Loads::TILES][N / 2] = {};
+    chip.begin(sums);
+#pragma unroll 1
+    for (int tile = unit.first_tile; tile < unit.end_tile; tile++) {
+      const uint32_t stage = chip.acquire();
+#pragma unroll Pipeline::UNROLLED
+      for (int row = 0; row < TILE_ROWS; row++)
+        chip.template multiply<Loads>(sums, stage + column * PIXEL, row * Loads::ROW, stage + aligned(Loads::BOX),
+                                      row * Loads::DY_ROW);
+      chip.release();
+    }
+    chip.drain(sums);
+
+    // Eight lanes hold one block's input channels, which are one 32-byte sector of the result.
+    const int first_output = unit.out_slab * N + lane_index() % 4 * 2;
+    float* out = args.out + (size_t(unit.part_and_set) * outputs + first_output) * output_stride;
+    EACH (half, 2 * Loads::TILES) {
+      const int core = half / 2 * 8 + chip.warp() % 4 * 2 + half % 2, row = core / BLOCKS;
+      const int input = (unit.in_slab * BLOCKS + core % BLOCKS) * LANES + lane_index() / 4;
+      const int tap = row < WINDOW && input < inputs ? args.windows.tap(unit.down, unit.across, row, column) : -1;
+      const int left = tap < 0 ? 0 : outputs - first_output;
+      float* at = out + tap * inputs + input;
+      EACH (block, N / LANES) {
+        const float* pair = sums[half / 2] + 4 * block + half % 2 * 2;
+        if (block * LANES < left) at[0] = pair[0];
+        if (block * LANES + 1 < left) at[output_stride] = pair[1];
+        at += LANES * output_stride;
+      }
+    }
+  }
+}
+
+// kernels/conv_gradient.rs chooses among these.
+#define GRADIENT_FOR(chip, Chip, producers, WINDOW, BLOCKS, N)                                             \
+  extern "C" __global__ void __launch_bounds__(producers + WINDOW * WARPGROUP, 1)                          \
+      conv_gradient_w##WINDOW##_b##BLOCKS##_n##N##_##chip(const __grid_constant__ ConvGradientArgs args) { \
+    conv_gradient<Chip, WINDOW, BLOCKS, N>(args);                                                          \
+  }
+#define GRADIENT(WINDOW, BLOCKS, N)              \
+  GRADIENT_FOR(sm80, Sm80, 0, WINDOW, BLOCKS, N) \
+  IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, WINDOW, BLOCKS, N))
+#define GRADIENT_TILES(WINDOW) \
+  GRADIENT(WINDOW, 2, 16)      \
+  GRADIENT(WINDOW, 4, 32)      \
+  GRADIENT(WINDOW, 8, 32)      \
+  GRADIENT(WINDOW, 8, 64)
+
+GRADIENT_TILES(1)
+GRADIENT_TILES(2)
+GRADIENT_TILES(3)

@@ -1,0 +1,91 @@
+// Depthwise convolution. It has too little arithmetic for tensor cores, and neighbouring threads' taps meet in L1.
+#include "common.cuh"
+
+constexpr int MOST_SIZE = 5;
+
+// The stride is 1 << shift.
+struct Footprint {
+  int size, shift, padding;
+};
+
+// The grid is (pixels, channel block, sample).
+struct DepthwiseArgs {
+  Map x;
+  const float* weight;
+  Map addend, out;
+  Moments moments;
+  Footprint footprint;
+  int transposed;
+
+  // The input position that `tap` brings to output position `at`, or -1.
+  DEVICE int source(int at, int tap, int len) const {
+    const int spread = at + footprint.padding - tap;
+    const int i = transposed ? (spread & footprint.shift ? -1 : spread >> footprint.shift)
+                             : (at << footprint.shift) + tap - footprint.padding;
+    return i < len ? i : -1;
+  }
+};
+
+KERNEL(depthwise, DepthwiseArgs) {
+  __shared__ Lanes weights[MOST_SIZE * MOST_SIZE];
+  const int size = args.footprint.size, channel = blockIdx.y * LANES + threadIdx.x % LANES,
+            own_tap = threadIdx.x / LANES;
+  if (own_tap < size * size)
+    weights[own_tap][threadIdx.x % LANES] = channel < args.x.c ? args.weight[own_tap * args.x.c + channel] : 0;
+  __syncthreads();
+
+  float sums[2 * LANES] = {};
+  for (int n = blockIdx.z; n < args.out.n; n += gridDim.z)
+    for (int pixel = thread_in_grid(); pixel < args.out.area(); pixel += gridDim.x * THREADS) {
+      Lanes out = unpack(load_if(args.addend.data, args.addend.plane(n, blockIdx.y), pixel));
+      for (int down = 0; down < size; down++) {
+        const int y = args.source(pixel / args.out.w, down, args.x.h);
+        if (y < 0) continue;
+        uint4 raw[MOST_SIZE];
+        EACH (across, MOST_SIZE) {
+          const int x = args.source(pixel % args.out.w, across, args.x.w);
+          raw[across] = load_if(across < size && x >= 0, args.x.plane(n, blockIdx.y), y * args.x.w + x);
+        }
+        EACH (across, MOST_SIZE)
+          if (across < size) {
+            const Lanes value = unpack(raw[across]), weight = weights[down * size + across];
+            EACH (i, LANES) out[i] += value[i] * weight[i];
+          }
+      }
+      args.out.plane(n, blockIdx.y)[pixel] = pack(out);
+      EACH (i, LANES) sums[i] += out[i], sums[LANES + i] += out[i] * out[i];
+    }
+  if (args.moments.first) store_moments(args.moments, sums, blockIdx.y, args.x.c);
+}
+
+// The grid is (pixels, channel block and kernel row, sample), and `out` is [tap][channel][part].
+struct DepthwiseGradientArgs {
+  Map x, dy;
+  float* out;
+  Footprint footprint;
+};
+
+KERNEL(depthwise_gradient, DepthwiseGradientArgs) {
+  const int size = args.footprint.size, block = blockIdx.y / size, down = blockIdx.y % size;
+  float sums[MOST_SIZE][LANES] = {};
+  for (int n = blockIdx.z; n < args.dy.n; n += gridDim.z)
+    for (int pixel = thread_in_grid(); pixel < args.dy.area(); pixel += gridDim.x * THREADS) {
+      const int y = (pixel / args.dy.w << args.footprint.shift) + down - args.footprint.padding;
+      const int left = (pixel % args.dy.w << args.footprint.shift) - args.footprint.padding;
+      if (y < 0 || y >= args.x.h) continue;
+      const Lanes dy = unpack(args.dy.plane(n, block)[pixel]);
+      EACH (across, MOST_SIZE) {
+        const int x = left + across;
+        const Lanes value =
+            unpack(load_if(across < size && x >= 0 && x < args.x.w, args.x.plane(n, block), y * args.x.w + x));
+        EACH (i, LANES) sums[across][i] += value[i] * dy[i];
+      }
+    }
+  EACH (across, MOST_SIZE)
+    if (across < size) {
+      const float total = block_sums<LANES>(sums[across]);
+      const int channel = block * LANES + threadIdx.x;
+      if (threadIdx.x < LANES && channel < args.x.c)
+        store_part(args.out, (down * size + across) * args.x.c + channel, total);
+    }
+}

@@ -1,0 +1,83 @@
+// The end of a step: the check that it was finite, Adam, and the running statistics. All parameters lie in one flat
+// buffer, whose length is a multiple of four, so each of these is one launch.
+#include "common.cuh"
+
+// Zero, or NaN if the value's square is not finite. Adam squares the gradients, so their squares must be.
+DEVICE float taint(float value) { return value * value * 0; }
+
+struct TaintArgs {
+  const float4* gradients;
+  float* parts;
+  long long count;
+};
+
+KERNEL(gradient_taint, TaintArgs) {
+  float own = 0;
+#pragma unroll 4
+  for (long long i = thread_in_grid(); i < args.count; i += gridDim.x * THREADS) {
+    const float4 g = args.gradients[i];
+    own += (taint(g.x) + taint(g.y)) + (taint(g.z) + taint(g.w));
+  }
+  const float total = block_sums<1>(&own);
+  if (threadIdx.x == 0) args.parts[blockIdx.x] = total;
+}
+
+struct VerdictArgs {
+  const float *loss, *parts, *observed;
+  float *finite, *steps;
+  int part_count, observed_count;
+};
+
+KERNEL(verdict, VerdictArgs) {
+  float own = taint(*args.loss);
+#pragma unroll 8
+  for (int i = threadIdx.x; i < args.part_count; i += THREADS) own += args.parts[i];
+#pragma unroll 16
+  for (int i = threadIdx.x; i < args.observed_count; i += THREADS) own += taint(args.observed[i]);
+  const float finite = block_sums<1>(&own) == 0;
+  if (threadIdx.x == 0) *args.finite = finite, *args.steps += finite;
+}
+
+// A share is one minus a decay rate.
+struct AdamArgs {
+  const float4* gradients;
+  const float *rate, *finite, *steps;
+  float4 *weights, *first, *second;
+  long long count;
+  float first_share, second_share, epsilon, weight_decay;
+};
+
+KERNEL(adam, AdamArgs) {
+  const long long i = blockIdx.x * (long long)THREADS + threadIdx.x;
+  if (i >= args.count || *args.finite == 0) return;
+  const float4 gradient = args.gradients[i];
+  float4 weight = args.weights[i], first = args.first[i], second = args.second[i];
+  // 1 - decay^steps, without the cancellation that it has in the first steps.
+  const auto correction = [&](float share) { return -expm1f(*args.steps * log1pf(-share)); };
+  const float rate = *args.rate / correction(args.first_share), spread = rsqrtf(correction(args.second_share));
+  const auto update = [&](float g, float& w, float& m, float& v) {
+    g += args.weight_decay * w;
+    m += args.first_share * (g - m);
+    v += args.second_share * (g * g - v);
+    w -= rate * m / (sqrtf(v) * spread + args.epsilon);
+  };
+  update(gradient.x, weight.x, first.x, second.x);
+  update(gradient.y, weight.y, first.y, second.y);
+  update(gradient.z, weight.z, first.z, second.z);
+  update(gradient.w, weight.w, first.w, second.w);
+  args.weights[i] = weight, args.first[i] = first, args.second[i] = second;
+}
+
+struct CommitArgs {
+  const float *observed, *finite, *steps;
+  float* running;
+  int count;
+  float least_momentum;
+};
+
+KERNEL(commit, CommitArgs) {
+  const int i = thread_in_grid();
+  if (i >= args.count || *args.finite == 0) return;
+  const float momentum = max(args.least_momentum, 1 / *args.steps);
+  args.running[i] = args.running[i] * (1 - momentum) + args.observed[i] * momentum;
+}

@@ -1,0 +1,66 @@
+// Max pooling, average pooling and bilinear enlargement, each by a factor of two. A thread writes one pixel; its
+// neighbours' loads of the same source pixels meet in L1.
+#include "common.cuh"
+
+enum Resampling : int { MAX_POOL, AVERAGE_POOL, BILINEAR };
+
+struct ResampleArgs {
+  Map x, dy, addend, out;
+  Resampling mode;
+};
+
+// Pixel `index`, in reading order, of the 2x2 that pool into (y, x).
+DEVICE Lanes window_pixel(const Map& map, int y, int x, int index) {
+  return unpack(map.plane(blockIdx.z, blockIdx.y)[(2 * y + index / 2) * map.w + 2 * x + index % 2]);
+}
+
+// An enlarged pixel is three quarters its own source (step 0), and one quarter the neighbour on its side (step 1).
+DEVICE int source_of(int i, int step, int len) { return min(max(i / 2 + step * (i % 2 * 2 - 1), 0), len - 1); }
+
+KERNEL(resample, ResampleArgs) {
+  const int index = thread_in_grid(), y = index / args.out.w, x = index % args.out.w;
+  if (index >= args.out.area()) return;
+  Lanes out = {};
+  if (args.mode == BILINEAR) {
+    const uint4* plane = args.x.plane(blockIdx.z, blockIdx.y);
+    EACH (k, 4)
+      out.add(unpack(plane[source_of(y, k / 2, args.x.h) * args.x.w + source_of(x, k % 2, args.x.w)]),
+              (k / 2 ? .25f : .75f) * (k % 2 ? .25f : .75f));
+  } else {
+    EACH (k, 4) {
+      const Lanes pixel = window_pixel(args.x, y, x, k);
+      EACH (i, LANES)
+        out[i] = args.mode == AVERAGE_POOL ? out[i] + .25f * pixel[i] : k == 0 || pixel[i] > out[i] ? pixel[i] : out[i];
+    }
+  }
+  args.out.plane(blockIdx.z, blockIdx.y)[index] = pack(out);
+}
+
+KERNEL(resample_gradient, ResampleArgs) {
+  const int index = thread_in_grid(), y = index / args.out.w, x = index % args.out.w;
+  if (index >= args.out.area()) return;
+  const uint4* dy = args.dy.plane(blockIdx.z, blockIdx.y);
+  Lanes out = unpack(load_if(args.addend.data, args.addend.plane(blockIdx.z, blockIdx.y), index));
+  if (args.mode == BILINEAR) {
+    // A source pixel reaches four enlarged pixels along each axis. At an edge, the clamped one counts twice.
+    EACH (k, 16) {
+      const int row = min(max(2 * y - 1 + k / 4, 0), args.dy.h - 1),
+                column = min(max(2 * x - 1 + k % 4, 0), args.dy.w - 1);
+      out.add(unpack(dy[row * args.dy.w + column]), (k / 4 % 3 ? .75f : .25f) * (k % 4 % 3 ? .75f : .25f));
+    }
+  } else {
+    Lanes kept = unpack(dy[y / 2 * args.dy.w + x / 2]);
+    if (args.mode == MAX_POOL) {
+      const int own = y % 2 * 2 + x % 2;
+      const Lanes mine = window_pixel(args.x, y / 2, x / 2, own);
+#pragma unroll
+      for (int k = 1; k < 4; k++) {
+        const Lanes other = window_pixel(args.x, y / 2, x / 2, own ^ k);
+        EACH (i, LANES)
+          if (other[i] > mine[i] || ((own ^ k) < own && other[i] == mine[i])) kept[i] = 0;
+      }
+    }
+    out.add(kept, args.mode == MAX_POOL ? 1 : .25f);
+  }
+  args.out.plane(blockIdx.z, blockIdx.y)[index] = pack(out);
+}

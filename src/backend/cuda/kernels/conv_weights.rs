@@ -1,0 +1,36 @@
+use super::reduce::in_parts;
+use super::windows::Windows;
+use crate::backend::call::Conv;
+use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
+use crate::backend::{LANES, Shape, View};
+
+const UNMIX_BATCH: usize = 4;
+
+/// Mixes and packs a convolution's kernels for `slabs` of `width` output channels and `chunks` of 16 input channels.
+/// Returns them, and the stages from one sample's to the next.
+pub fn pack(
+    call: &Conv,
+    windows: &Windows,
+    [width, slabs, chunks]: [usize; 3],
+    launcher: &mut Launcher,
+) -> (View, usize) {
+    let Shape { n: experts, c: outputs, w: inputs, .. } = call.weight.shape;
+    let samples = if call.shares.is_some() { call.x.shape.n } else { 1 };
+    let (stages, positions) = ((windows.phases() * windows.groups()).pow(2) * slabs * chunks, windows.len.pow(2));
+    let sample_words = stages * positions * width * LANES;
+    let packed = launcher.scratch(samples * sample_words);
+    let args = launcher.kernel("pack_weights", [stages, positions, 1]).pointers([Some(call.weight), call.shares]);
+    let args = args.outputs([packed]).windows(windows).ints([experts, outputs, inputs, call.transposed.into()]);
+    args.ints([samples, windows.len, width, slabs, chunks]).launch();
+    (packed, if samples > 1 { stages } else { 0 })
+}
+
+/// Turns each sample's gradient of its mixed kernel into those of the experts and their shares.
+pub fn unmix(gradients: View, [weight, shares]: [View; 2], [d_weight, d_shares]: [View; 2], launcher: &mut Launcher) {
+    let (count, experts) = (weight.sample_len(), weight.shape.n);
+    let blocks = count.div_ceil(UNMIX_BATCH * THREADS);
+    in_parts(launcher, [Some(d_shares)], blocks * WARPS, |launcher, parts| {
+        let args = launcher.kernel("unmix_gradient", [blocks, 1, 1]).pointers([gradients, weight, shares]);
+        args.outputs([d_weight]).outputs(parts).ints([count, experts, shares.shape.count() / experts]).launch();
+    });
+}

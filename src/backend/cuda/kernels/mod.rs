@@ -1,0 +1,82 @@
+//! Turns calls into launches. Each file here packs the arguments of the file of the same name in `cuda/`, and
+//! chooses its tiles and grids by rules that read the shape alone.
+
+mod conv;
+mod conv_gradient;
+mod conv_weights;
+mod dense;
+mod depthwise;
+mod gate;
+mod loss;
+mod norm;
+mod optimizer;
+mod pipeline;
+mod plane_conv;
+mod pool;
+mod reduce;
+mod resample;
+mod warp;
+mod windows;
+
+use super::launcher::{Launcher, THREADS};
+use crate::backend::{Call, Moments, Shape, View};
+
+pub fn lower(call: &Call, launcher: &mut Launcher) {
+    match call {
+        Call::Warp(call) => warp::warp(call, launcher),
+        Call::Unblock(call) => warp::unblock(call, launcher),
+        Call::Conv(call) => conv::conv(call, launcher),
+        Call::ConvGradient(call) => conv_gradient::gradient(call, launcher),
+        Call::Depthwise(call) => depthwise::depthwise(call, launcher),
+        Call::DepthwiseGradient(call) => depthwise::gradient(call, launcher),
+        Call::ChannelSums(call) => norm::channel_sums(call, launcher),
+        Call::Norm(call) => norm::norm(call, launcher),
+        Call::NormGradient(call) => norm::norm_gradient(call, launcher),
+        Call::Resample(call) => resample::resample(call, launcher),
+        Call::ResampleGradient(call) => resample::gradient(call, launcher),
+        Call::Pool(call) => pool::pool(call, launcher),
+        Call::Combine(call) => gate::combine(call, launcher),
+        Call::Dot(call) => gate::dot(call, launcher),
+        Call::GateGradient(call) => pool::gate_gradient(call, launcher),
+        Call::Matmul(call) => dense::matmul(call, launcher),
+        Call::Remix(call) => dense::remix(call, launcher),
+        Call::Softmax(call) => dense::softmax("softmax", call.x, None, call.out, launcher),
+        Call::SoftmaxGradient(call) => dense::softmax("softmax_gradient", call.y, Some(call.dy), call.out, launcher),
+        Call::PlaneConv(call) => plane_conv::plane_conv(call, launcher),
+        Call::PlaneConvGradient(call) => plane_conv::gradient(call, launcher),
+        Call::ActivateSums(call) => norm::activate_sums(call, launcher),
+        Call::Activate(call) => norm::activate(call, launcher),
+        Call::ActivateGradient(call) => norm::activate_gradient(call, launcher),
+        Call::LossSums(call) => loss::sums(call, launcher),
+        Call::LossValue(call) => loss::value(call, launcher),
+        Call::LossGradient(call) => loss::gradient(call, launcher),
+        Call::Verdict(call) => optimizer::verdict(call, launcher),
+        Call::Adam(call) => optimizer::adam(call, launcher),
+        Call::Commit(call) => optimizer::commit(call, launcher),
+    }
+}
+
+/// (pixels, channel block, sample), with `per_thread` pixels to a thread.
+fn pixel_grid(shape: Shape, per_thread: usize) -> [usize; 3] {
+    [shape.area().div_ceil(per_thread * THREADS), shape.blocks(), shape.n]
+}
+
+/// A [`pixel_grid`] for a kernel that sums over pixels and samples. Where one block can take all samples in `rounds`
+/// turns of `per_thread` pixels, it does, and the sum needs no second launch.
+fn summing_grid(shape: Shape, per_thread: usize, rounds: usize) -> [usize; 3] {
+    let [turns, blocks, samples] = pixel_grid(shape, per_thread);
+    if turns * samples <= rounds { [1, blocks, 1] } else { [turns.div_ceil(rounds), blocks, samples] }
+}
+
+/// The 32×32 tiles that cover a plane.
+fn tiles(shape: Shape) -> usize {
+    shape.h.div_ceil(TILE) * shape.w.div_ceil(TILE)
+}
+
+/// `TILE` in `cuda/term.cuh` and `cuda/plane_conv.cu`.
+const TILE: usize = 32;
+
+/// The two pointers of a `Moments`.
+fn pair(moments: Option<Moments>) -> [Option<View>; 2] {
+    [moments.map(|moments| moments.first), moments.map(|moments| moments.second)]
+}

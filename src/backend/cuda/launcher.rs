@@ -1,0 +1,168 @@
+//! Builds the launches of one call: scratch memory, and each kernel's arguments with the bytes that they name.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::PRECISION;
+use super::gpu::{Chip, Gpu, Launch, TensorMapSpec};
+use crate::backend::{Element, LANES, Layout, Shape, Step, View};
+
+/// `THREADS` in `cuda/common.cuh`.
+pub const THREADS: usize = 256;
+/// Warps in such a block.
+pub const WARPS: usize = THREADS / 32;
+/// The buffer of a view that lies in the step's scratch.
+const SCRATCH: usize = usize::MAX;
+
+/// Collects a call's launches.
+pub struct Launcher<'a> {
+    gpu: &'a dyn Gpu,
+    /// The memory's address and the step's place in it. Without them, all addresses are 0.
+    place: Option<(u64, &'a Layout, &'a Step)>,
+    scratch_len: usize,
+    launches: Vec<Result<Launch>>,
+}
+
+impl<'a> Launcher<'a> {
+    pub fn new(gpu: &'a dyn Gpu, place: Option<(u64, &'a Layout, &'a Step)>) -> Self {
+        Self { gpu, place, scratch_len: 0, launches: Vec::new() }
+    }
+
+    pub fn chip(&self) -> &Chip {
+        self.gpu.chip()
+    }
+
+    /// Takes `len` 4-byte words of the step's scratch.
+    pub fn scratch(&mut self, len: usize) -> View {
+        let view = View { offset: self.scratch_len, ..View::whole(SCRATCH, Element::Real, Shape::vector(len)) };
+        self.scratch_len += len.next_multiple_of(64);
+        view
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_len * PRECISION.real
+    }
+
+    /// Starts the arguments of a launch with blocks of [`THREADS`].
+    pub fn kernel<'l>(&'l mut self, name: &str, grid: [usize; 3]) -> Args<'l, 'a> {
+        let label = self.place.map_or_else(String::new, |(_, _, step)| step.label.clone());
+        let launch = Launch {
+            kernel: name.into(),
+            grid: grid.map(|len| len as u32),
+            threads: THREADS as u32,
+            label,
+            ..Launch::default()
+        };
+        Args { launcher: self, launch, alignment: 1, writing: false, error: None }
+    }
+
+    pub fn finish(self) -> Result<Vec<Launch>> {
+        self.launches.into_iter().collect()
+    }
+
+    fn ranges(&self, view: View) -> Vec<Range<u64>> {
+        let Some((base, layout, step)) = self.place else { return Vec::new() };
+        let on_device = |range: Range<usize>| base + range.start as u64..base + range.end as u64;
+        if view.buffer != SCRATCH {
+            return layout.ranges(view).map(on_device).collect();
+        }
+        let start = step.scratch.start + view.offset * PRECISION.real;
+        vec![on_device(start..start + view.stored_len() * PRECISION.real)]
+    }
+}
+
+/// A kernel's struct, packed field by field with C's alignment.
+#[must_use = "a launch ends with `launch`"]
+pub struct Args<'l, 'a> {
+    launcher: &'l mut Launcher<'a>,
+    launch: Launch,
+    alignment: usize,
+    writing: bool,
+    error: Option<anyhow::Error>,
+}
+
+impl Args<'_, '_> {
+    /// Pads to where a struct with this alignment starts or ends.
+    pub fn align(mut self, alignment: usize) -> Self {
+        self.alignment = self.alignment.max(alignment);
+        self.launch.args.resize(self.launch.args.len().next_multiple_of(alignment), 0);
+        self
+    }
+
+    fn field(self, bytes: &[u8], alignment: usize) -> Self {
+        let mut args = self.align(alignment);
+        args.launch.args.extend(bytes);
+        args
+    }
+
+    pub fn ints<I: TryInto<i32>>(self, values: impl IntoIterator<Item = I>) -> Self {
+        let int = |value: I| value.try_into().ok().expect("the limits on a network keep this within 32 bits");
+        values.into_iter().fold(self, |args, value| args.field(&int(value).to_le_bytes(), 4))
+    }
+
+    pub fn long(self, value: usize) -> Self {
+        self.field(&(value as u64).to_le_bytes(), 8)
+    }
+
+    pub fn floats(self, values: impl IntoIterator<Item = f64>) -> Self {
+        values.into_iter().fold(self, |args, value| args.field(&(value as f32).to_le_bytes(), 4))
+    }
+
+    /// The fields that `add` packs are written by the kernel. All others are only read.
+    pub fn writes(mut self, add: impl FnOnce(Self) -> Self) -> Self {
+        self.writing = true;
+        Self { writing: false, ..add(self) }
+    }
+
+    /// A pointer, which is null for `None`.
+    pub fn pointer(mut self, view: impl Into<Option<View>>) -> Self {
+        let ranges = view.into().map_or_else(Vec::new, |view| self.launcher.ranges(view));
+        let address = ranges.first().map_or(0, |range| range.start);
+        if self.writing { &mut self.launch.writes } else { &mut self.launch.reads }.extend(ranges);
+        self.field(&address.to_le_bytes(), 8)
+    }
+
+    pub fn pointers<V: Into<Option<View>>>(self, views: impl IntoIterator<Item = V>) -> Self {
+        views.into_iter().fold(self, Self::pointer)
+    }
+
+    /// Pointers that the kernel writes through.
+    pub fn outputs<V: Into<Option<View>>>(self, views: impl IntoIterator<Item = V>) -> Self {
+        self.writes(|args| args.pointers(views))
+    }
+
+    /// A `Map`.
+    pub fn map(self, view: impl Into<Option<View>>) -> Self {
+        let view = view.into();
+        let (stride, Shape { n, c, h, w }) = view.map_or((0, Shape::new(0, 0, 0, 0)), |view| (view.stride, view.shape));
+        self.pointer(view).long(stride / LANES).ints([n, c, h, w])
+    }
+
+    /// A `Map` that the kernel writes.
+    pub fn output_map(self, view: impl Into<Option<View>>) -> Self {
+        self.writes(|args| args.map(view))
+    }
+
+    /// A `TensorMap` over a view, from its spec at the view's address. It is zeros on a chip without TMA.
+    pub fn tensor_map(mut self, view: View, spec: impl FnOnce(u64) -> TensorMapSpec) -> Self {
+        let address =
+            self.launcher.ranges(view).first().map(|range| range.start).filter(|_| self.launcher.chip().has_wgmma);
+        let encoded = address.and_then(|address| {
+            self.launcher.gpu.encode(&spec(address)).map_err(|error| self.error = Some(error)).ok()
+        });
+        self.field(&encoded.unwrap_or([0; 128]), 64)
+    }
+
+    /// Sets the size of a block, and its dynamic shared memory.
+    pub fn block(mut self, threads: usize, shared_bytes: usize) -> Self {
+        (self.launch.threads, self.launch.shared_bytes) = (threads as u32, shared_bytes as u32);
+        self
+    }
+
+    pub fn launch(self) {
+        let alignment = self.alignment;
+        let Args { launcher, launch, error, .. } = self.align(alignment);
+        launcher.launches.push(error.map_or(Ok(launch), Err));
+    }
+}
