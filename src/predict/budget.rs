@@ -6,6 +6,7 @@ use indicatif::HumanBytes;
 use crate::backend::Device;
 use crate::data::Size;
 use crate::engine::{Blueprint, Footprint};
+use crate::messages::Usage;
 use crate::nets::{BatchShape, Network, Purpose};
 
 /// Copies of the parameters that saving a checkpoint holds in main memory: weights and two moments for `last`,
@@ -53,7 +54,10 @@ impl Workload<'_> {
 
     fn plan(&self, batch: usize) -> Result<Blueprint> {
         let shape = BatchShape { batch, height: self.window.height, width: self.window.width };
-        self.network.blueprint(shape, self.purpose, self.device.backend()?)
+        // Planning fails only for a setting that is out of range.
+        self.network
+            .blueprint(shape, self.purpose, self.device.backend()?)
+            .map_err(|error| Usage(error.to_string()).into())
     }
 
     fn needs(&self, footprint: Footprint) -> u64 {

@@ -88,11 +88,10 @@ fn scores(Results { split, weights, evaluation, .. }: &Results) -> Markup {
                 tr {
                     th { "Class" }
                     @for column in &COLUMNS { th { (column.heading(evaluation.unit)) } }
-                    th { "Pooled Dice" }
                 }
                 @for (name, summary) in evaluation.summaries() {
                     tr {
-                        th title=(summary.counts()) { (name) }
+                        th title=(summary.counts()) { (name) small { "pooled Dice " (COLUMNS[0].show(summary.pooled_dice)) } }
                         @for (index, column) in COLUMNS.iter().enumerate() {
                             td {
                                 (column.show(summary.mean.to_array()[index]))
@@ -100,7 +99,6 @@ fn scores(Results { split, weights, evaluation, .. }: &Results) -> Markup {
                                 @if let Some(ends) = summary.ci95.to_array()[index] { small { (column.show_range(ends)) } }
                             }
                         }
-                        td { (COLUMNS[0].show(summary.pooled_dice)) }
                     }
                 }
             }

@@ -14,7 +14,7 @@ use super::start::Start;
 use super::{Options, Stopwatch};
 use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
-use crate::data::{Dataset, Preprocessing, Sampler, Split, write_demo};
+use crate::data::{Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::messages::say;
 use crate::nets::{Architecture, Network, Purpose};
 use crate::predict::Workload;
@@ -61,6 +61,11 @@ impl Job {
             Start::load(&options)?
         };
         let recipe = options.recipe_for(architecture);
+        // What no data could make possible is refused before the data is prepared, which can take minutes.
+        let window = options.reading.size.unwrap_or(Size::square(1)).padded();
+        let least = Network { channels: 1, classes: 1, architecture };
+        Workload { network: least, window, purpose: Purpose::Train { weight_decay: 0.0 }, device: &device }
+            .blueprint(1)?;
         let dataset = open_dataset(&options, &recipe, folder)?;
         (options.network, options.reading) = (ModelOptions::of(architecture), dataset.resolved_options());
         let splits = splits(&options, &recipe, &dataset, folder.path())?;

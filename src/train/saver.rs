@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::checkpoint::Checkpoint;
 
@@ -37,7 +37,8 @@ impl Saver {
     pub fn flush(&mut self) -> Result<()> {
         let Some(Worker { queue, thread }) = self.0.take() else { return Ok(()) };
         drop(queue);
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let written = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        written.context("the run cannot be saved; its earlier checkpoints are whole, and --resume continues from them")
     }
 }
 

@@ -1,0 +1,88 @@
+use image::{GrayImage, Luma};
+use serde_json::json;
+
+use crate::sandbox::Sandbox;
+
+/// A 40x30 mask of 10x10 squares, each given by its left edge and its value.
+fn squares(sandbox: &Sandbox, name: &str, squares: &[(u32, u8)]) {
+    let value =
+        |x: u32, y: u32| squares.iter().find(|(left, _)| (*left..left + 10).contains(&x) && (10..20).contains(&y));
+    GrayImage::from_fn(40, 30, |x, y| Luma([value(x, y).map_or(0, |square| square.1)]))
+        .save(sandbox.fresh(name))
+        .unwrap();
+}
+
+#[test]
+fn a_shifted_square_scores_as_by_hand_whatever_stands_for_yes() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "truth/A_segmentation.png", &[(5, 255)]);
+    squares(&sandbox, "found/a.png", &[(7, 1)]);
+    let scores = sandbox.run_json("eval found truth --json");
+    let row = &scores["cases"][0];
+    assert_eq!(
+        json!([row["class"], row["dice"], row["iou"], row["ravd"], row["mssd"]]),
+        json!([255, 0.8, 80.0 / 120.0, 0.0, 2.0])
+    );
+    // Of each outline's 36 pixels, 16 lie on the other, 4 are one pixel from it and 16 are two.
+    assert_eq!(
+        json!([scores["mean"]["assd"], scores["mean"]["surface_dice"], scores["unit"]]),
+        json!([1.0, 20.0 / 36.0, "px"])
+    );
+
+    let scaled = sandbox.run_json("eval found/a.png truth/A_segmentation.png --json --spacing 0.5,3");
+    assert_eq!(json!([scaled["mean"]["mssd"], scaled["unit"]]), json!([1.0, "mm"]));
+    assert!(sandbox.run("eval found truth").out.contains("0.8000"));
+    assert!(sandbox.run("eval found truth --csv").out.contains("\nA_segmentation,255,255,0.8,"));
+}
+
+#[test]
+fn classes_are_matched_by_value_and_none_drops_out() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "truth/a.png", &[(0, 1), (12, 5)]);
+    squares(&sandbox, "found/a.png", &[(12, 5), (25, 9)]);
+    ["truth/empty.png", "found/empty.png"].into_iter().for_each(|name| squares(&sandbox, name, &[]));
+    let scores = sandbox.run_json("eval found truth --json");
+    let rows: Vec<_> =
+        scores["cases"].as_array().unwrap().iter().map(|row| json!([row["class"], row["dice"], row["hd95"]])).collect();
+    assert_eq!(json!(rows), json!([[1, 0.0, 50.0], [5, 1.0, 0.0], [9, 0.0, 50.0]]));
+    assert_eq!(json!([scores["missed"], scores["invented"], scores["absent"]]), json!([1, 1, 3]));
+    assert_eq!(sandbox.run_json("eval found truth --json --foreground 5")["mean"]["dice"], 1.0);
+    assert_eq!(sandbox.run_json("eval found/empty.png truth/a.png --json")["missed"], 2);
+    assert_eq!(sandbox.run_json("eval found/empty.png truth/empty.png --json")["scored"], 0);
+}
+
+#[test]
+fn ignored_pixels_and_a_foreground_of_zero_are_honoured() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "truth.png", &[(0, 1), (20, 255)]);
+    squares(&sandbox, "found.png", &[(0, 1), (20, 1)]);
+    for found in ["found.png", "truth.png"] {
+        let scores = sandbox.run_json(&format!("eval {found} truth.png --json --ignore 255"));
+        assert_eq!(json!([scores["mean"]["dice"], scores["classes"].as_array().unwrap().len()]), json!([1.0, 1]));
+    }
+    squares(&sandbox, "cell.png", &[(0, 255)]);
+    squares(&sandbox, "moved.png", &[(5, 255)]);
+    assert_eq!(sandbox.run_json("eval moved.png cell.png --json --foreground 0")["mean"]["dice"], 1050.0 / 1100.0);
+}
+
+#[test]
+fn a_missing_ambiguous_or_misfit_prediction_is_an_error() {
+    let sandbox = Sandbox::new();
+    ["truth/a.png", "truth/b.png", "found/a.png"].into_iter().for_each(|name| squares(&sandbox, name, &[(0, 255)]));
+    sandbox.refuses("eval found truth", 1, "1 of 2 cases have no prediction: b.");
+    assert_eq!(sandbox.run_json("eval found truth --subset --json")["case_count"], 1);
+    GrayImage::new(30, 40).save(sandbox.path("found/b.png")).unwrap();
+    sandbox.refuses("eval found truth", 1, "found/b.png does not fit");
+    squares(&sandbox, "found/a.bmp", &[]);
+    sandbox.refuses("eval found truth", 1, "could both be");
+    sandbox.refuses("eval found truth --spacing 1", 2, "--spacing");
+}
+
+#[test]
+fn the_truth_can_be_a_dataset_whose_images_are_never_taken_for_masks() {
+    let sandbox = Sandbox::with_data();
+    let scores = sandbox.run_json("eval data/masks data --json");
+    assert_eq!(json!([scores["case_count"], scores["mean"]["dice"]]), json!([12, 1.0]));
+    std::fs::write(sandbox.path("data/images/case03.png"), "cut short").unwrap();
+    sandbox.refuses("eval data/masks data --subset", 1, "case03.png");
+}

@@ -1,0 +1,11 @@
+//! The `d2hu` command as users run it, on tiny generated datasets and networks.
+
+mod bench;
+mod checkpoints;
+mod encoder;
+mod eval;
+mod predict;
+mod python;
+mod resume;
+mod sandbox;
+mod train;

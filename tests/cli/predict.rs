@@ -1,0 +1,110 @@
+use std::fs;
+
+use d2hu::data::Fit;
+use image::{RgbImage, imageops};
+
+use crate::sandbox::{Sandbox, largest_difference};
+
+fn image(sandbox: &Sandbox) -> RgbImage {
+    image::open(sandbox.path("fixture/image.png")).unwrap().into_rgb8()
+}
+
+/// The fixture, changed, as the checkpoint `name`.
+fn variant(sandbox: &Sandbox, name: &str, change: impl FnOnce(&mut d2hu::checkpoint::Checkpoint)) {
+    let mut checkpoint = sandbox.checkpoint("fixture/best.safetensors");
+    change(&mut checkpoint);
+    checkpoint.write(&sandbox.path(name)).unwrap();
+}
+
+#[test]
+fn one_unreadable_input_fails_the_status_and_the_others_are_written() {
+    let sandbox = Sandbox::new();
+    ["in/a.png", "in/deep/c.png"].into_iter().for_each(|name| sandbox.copy("fixture/image.png", name));
+    fs::write(sandbox.path("in/b.png"), &sandbox.bytes("fixture/image.png")[..500]).unwrap();
+    let message = sandbox.refuses("predict fixture absent.png in --out masks --overlays", 1, "2 of the inputs failed");
+    assert!(message.contains("in/b.png") && message.contains("absent.png"), "{message}");
+    assert_eq!(sandbox.grey("masks/a.png"), sandbox.grey("masks/deep/c.png"));
+    assert!(sandbox.grey("masks/a.png").iter().all(|value| [0, 255].contains(value)));
+    assert_ne!(image::open(sandbox.path("masks/overlays/a.png")).unwrap().into_rgb8(), image(&sandbox));
+}
+
+#[test]
+fn inputs_with_one_name_each_get_their_own_mask() {
+    let sandbox = Sandbox::new();
+    for (name, width) in [("left/a.png", 50), ("right/a.png", 60), ("right/b.png", 70), ("right/b.jpg", 80)] {
+        imageops::resize(&image(&sandbox), width, 40, imageops::Triangle).save(sandbox.fresh(name)).unwrap();
+    }
+    assert!(sandbox.run("predict fixture left right ./left/a.png --out masks").out.contains("wrote 4 masks"));
+    let widths = ["left/a.png", "right/a.png", "b.png.png", "b.jpg.png"]
+        .map(|name| sandbox.grey(&format!("masks/{name}")).width());
+    assert_eq!(widths, [50, 60, 70, 80]);
+}
+
+#[test]
+fn no_input_is_ever_replaced_and_no_other_file_unasked() {
+    let sandbox = Sandbox::with_data();
+    let before = ["data/images/case00.png", "data/masks/case00.png"].map(|file| sandbox.bytes(file));
+    sandbox.refuses("predict fixture data/images --out data/masks/../images --overwrite", 1, "would replace the input");
+    sandbox.refuses("predict fixture data/images --out data/masks", 1, "--overwrite");
+    sandbox.refuses("predict fixture data --out data/masks --overwrite", 1, "inside the input");
+    assert!(before == ["data/images/case00.png", "data/masks/case00.png"].map(|file| sandbox.bytes(file)));
+    sandbox.run("predict fixture data/images --out data/masks --overwrite");
+    assert_ne!(before[1], sandbox.bytes("data/masks/case00.png"));
+}
+
+#[test]
+fn the_sliding_window_finds_every_copy_of_a_blob_at_any_batch_size() {
+    let sandbox = Sandbox::new();
+    variant(&sandbox, "patches", |checkpoint| checkpoint.header.preprocessing.sizing.fit = Fit::Patches);
+    let tile = image(&sandbox);
+    RgbImage::from_fn(203, 150, |x, y| tile[(x % 64, y % 64)]).save(sandbox.path("large.png")).unwrap();
+    sandbox.run("predict patches large.png fixture/image.png --out one --batch 1");
+    sandbox.run("predict patches large.png --out five --batch 5");
+    let (large, small) = (sandbox.grey("one/large.png"), sandbox.grey("one/image.png"));
+    let differing = large.enumerate_pixels().filter(|&(x, y, label)| *label != small[(x % 64, y % 64)]).count();
+    let foreground = large.iter().filter(|&&label| label != 0).count();
+    assert!(large.dimensions() == (203, 150) && differing * 10 < foreground, "{differing} of {foreground}");
+    assert_eq!(large, sandbox.grey("five/large.png"));
+
+    sandbox.run("predict patches large.png --out largest --largest-component");
+    let kept = sandbox.grey("largest/large.png").iter().filter(|&&label| label != 0).count();
+    assert!(kept > 0 && kept * 5 < foreground, "{kept} of {foreground}");
+}
+
+#[test]
+fn mirroring_makes_the_prediction_of_a_mirrored_image_the_mirrored_prediction() {
+    let sandbox = Sandbox::new();
+    imageops::rotate180(&image(&sandbox)).save(sandbox.path("turned.png")).unwrap();
+    let asymmetry = |out: &str, flag: &str| {
+        sandbox.run(&format!("predict fixture fixture/image.png turned.png --out {out} --probabilities {flag}"));
+        let [own, mut turned] =
+            ["image", "turned"].map(|name| sandbox.probabilities(&format!("{out}/probabilities/255/{name}.png")));
+        turned.reverse();
+        largest_difference(&own, &turned)
+    };
+    assert!(asymmetry("plain", "") > 0.01 && asymmetry("mirrored", "--mirror") < 1e-4);
+    variant(&sandbox, "sided", |checkpoint| checkpoint.header.preprocessing.mirror = false);
+    sandbox.refuses("predict sided turned.png --out masks --mirror", 2, "left and right");
+}
+
+#[test]
+fn an_ensemble_averages_logits_and_needs_the_same_classes() {
+    let sandbox = Sandbox::new();
+    for (name, shift) in [("higher", 1.0), ("lower", -1.0)] {
+        variant(&sandbox, name, |checkpoint| checkpoint.arrays.get_mut("heads.0.bias").unwrap().values[0] += shift);
+    }
+    sandbox.run("predict higher fixture/image.png --ensemble lower --out masks --probabilities --device cpu");
+    let [found, expected] =
+        ["masks/probabilities/255/image.png", "fixture/pytorch.png"].map(|map| sandbox.probabilities(map));
+    assert!(largest_difference(&found, &expected) < 1e-4);
+
+    variant(&sandbox, "larger", |checkpoint| checkpoint.header.preprocessing.sizing.size = "96x70".parse().unwrap());
+    sandbox.run("predict fixture fixture/image.png --ensemble larger --out sizes");
+    let dice = sandbox.run_json("eval sizes masks/image.png --json")["mean"]["dice"].as_f64().unwrap();
+    assert!(dice > 0.9, "{dice}");
+
+    variant(&sandbox, "other", |checkpoint| {
+        checkpoint.header.preprocessing.classes.foreground[0].value = "7".parse().unwrap()
+    });
+    sandbox.refuses("predict fixture fixture/image.png --ensemble other --out none", 1, "cannot form an ensemble");
+}

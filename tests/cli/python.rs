@@ -1,0 +1,60 @@
+//! What d2hu hands on, opened by the real programs. `D2HU_PYTHON` names an interpreter that has them.
+
+use crate::sandbox::{Sandbox, TINY, finish, repository};
+
+fn check(sandbox: &Sandbox, name: &str) {
+    let mut python = sandbox.program(std::env::var_os("D2HU_PYTHON").expect("D2HU_PYTHON is not set"));
+    python.arg(repository("tests/cli/handover.py")).arg(name).env("PYTHONPATH", repository("tools/reference"));
+    print!("{}", finish(&mut python, 0).out);
+}
+
+/// A sandbox with the run `run`, and its probabilities for every image in `masks`.
+fn trained(flags: &str, [width, height]: [u32; 2], values: &[u8]) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write_dataset("data", [width, height], values);
+    let settings = format!("--size {width}x{height} --fit resize --batch 2 --epochs 4 --device cpu");
+    sandbox.run(&format!("train data --out run {settings} {flags}"));
+    sandbox.run("predict run data/images --out masks --probabilities --device cpu");
+    sandbox
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with onnx and onnxruntime"]
+fn onnxruntime_gives_our_probabilities_at_any_batch_size() {
+    // The first size needs padding, and is large enough for DML's folded form.
+    for (flags, size, values) in [
+        ("--max-width 32", [150, 120], &[1, 2][..]),
+        ("--max-width 32 --without msaf", [64, 64], &[255]),
+        ("--model double-unet-plus --backbone b0", [96, 64], &[1, 2]),
+        ("--model double-unet-plus --backbone b0", [64, 64], &[255]),
+    ] {
+        let sandbox = trained(flags, size, values);
+        sandbox.run("export run --onnx model.onnx");
+        check(&sandbox, "onnx");
+    }
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with onnx and onnxruntime"]
+fn onnx_holds_the_normalization_of_ct_and_mri() {
+    for (modality, name) in [("ct", "onnx"), ("mri", "onnx-each")] {
+        let sandbox = trained(&format!("--model unet --max-width 32 --modality {modality}"), [64, 64], &[255]);
+        sandbox.run("export run --onnx model.onnx");
+        check(&sandbox, name);
+    }
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with torch and safetensors"]
+fn the_manuals_five_lines_load_a_checkpoint_into_pytorch() {
+    check(&trained("--max-width 32", [64, 64], &[255]), "pytorch");
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with tensorboard"]
+fn tensorboard_reads_the_history_of_a_resumed_run() {
+    let sandbox = Sandbox::with_data();
+    sandbox.run(&format!("train data --out run {TINY} --epochs 2"));
+    sandbox.run("train run --resume --epochs 4");
+    check(&sandbox, "tensorboard");
+}
