@@ -5,6 +5,7 @@
 mod bench;
 mod eval;
 mod export;
+mod inspect;
 mod predict;
 mod train;
 
@@ -26,6 +27,8 @@ struct Cli {
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one in a process")]
 enum Command {
+    /// Show what is understood of a dataset: its pairs, classes and split, and a contact sheet
+    Inspect(inspect::Args),
     /// Train a network on a folder of scans and masks, and test it
     Train(train::Args),
     /// Write masks for new scans with a trained network
@@ -40,6 +43,7 @@ enum Command {
 
 fn run(command: Command) -> Result<()> {
     match command {
+        Command::Inspect(args) => inspect::run(args),
         Command::Train(args) => train::run(args),
         Command::Predict(args) => predict::run(args),
         Command::Eval(args) => eval::run(args),

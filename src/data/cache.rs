@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::stable_hash;
 
 /// Raise this whenever decoding, resizing or an index changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 4;
 /// How many stores of one kind a dataset keeps, such as one for each size.
 const KEPT: usize = 3;
 /// Records start at multiples of this, so that they can be read in place as floats.
@@ -123,7 +123,7 @@ impl Store {
 
 /// The stores of one dataset.
 pub(super) struct Cache {
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
 impl Cache {

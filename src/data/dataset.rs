@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 
 use super::cache::{self, Cache, Store};
 use super::grid::Grid;
@@ -35,6 +36,7 @@ pub struct Dataset(pub(super) Arc<Contents>);
 
 pub(super) struct Contents {
     pub folder: PathBuf,
+    pub cache: Cache,
     pub options: DataOptions,
     pub layout: Layout,
     pub cases: Vec<Case>,
@@ -59,19 +61,12 @@ impl Dataset {
     pub fn open_with_cache(path: &Path, options: &DataOptions, cache_root: &Path) -> Result<Self> {
         let path = path.canonicalize().with_context(|| format!("cannot open the dataset {}", path.display()))?;
         let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path).to_owned();
-        let options = options.with_recipe(&folder)?;
-        let layout = layout::discover(&path, &options)?;
+        let options = super::recipes::apply(options, &folder)?;
+        let layout = layout::discover(&path, &folder, &options)?;
         let pairs = &layout.pairs;
-        let stamp = |pair: &layout::Pair| {
-            let files = pair.image.paths.iter().chain(pair.masks.iter().map(|mask| &mask.path));
-            stable_hash(
-                &files
-                    .flat_map(|path| super::formats::files_behind(path))
-                    .map(|path| cache::stamp(&path))
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let files = stable_hash(&pairs.iter().map(stamp).collect::<Vec<_>>());
+        let stamp =
+            |pair: &layout::Pair| stable_hash(&pair.files().map(|path| cache::stamp(&path)).collect::<Vec<_>>());
+        let files = stable_hash(&pairs.par_iter().map(stamp).collect::<Vec<_>>());
 
         let cache = Cache::new(cache_root, &path)?;
         let (store, masks) = cache.load_or_build("masks", &files, |writer| prepare::store_masks(pairs, writer))?;
@@ -95,6 +90,7 @@ impl Dataset {
         let store = Arc::new(store);
         Ok(Self(Arc::new(Contents {
             folder,
+            cache,
             options,
             layout,
             cases,
@@ -114,6 +110,11 @@ impl Dataset {
 
     pub fn classes(&self) -> &Classes {
         &self.0.classes
+    }
+
+    /// Where this dataset's decoded copies are. It may be deleted at any time.
+    pub fn cache_folder(&self) -> &Path {
+        &self.0.cache.folder
     }
 
     /// The files that are not part of any case, each with the reason.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::intensity::Modality;
+use super::intensity::{Modality, quantiles};
 use super::labels::Classes;
 use super::layout::Pair;
 use super::median;
@@ -19,8 +19,8 @@ const PATCH_SIDE: usize = 256;
 const RESIZED_SIDE: usize = 256;
 /// The side of a patch of a volume, which shows a whole slice where it can: organs are known by their surroundings.
 const SLICE_SIDE: usize = 512;
-/// Structures that resizing would make thinner than this, in pixels, are trained at full resolution.
-const THINNEST: f64 = 12.0;
+/// Structures thinner than this share of the image's side are trained at full resolution.
+const THINNEST: f32 = 1.0 / 16.0;
 /// How many cases are measured for that.
 const MEASURED: usize = 32;
 
@@ -33,7 +33,7 @@ pub(super) fn sizing(options: &DataOptions, pairs: &[Pair], truths: &Truths) -> 
         let side = |axis: usize| {
             let scale = |own: Option<[f64; 3]>| own.zip(spacing).map_or(1.0, |(own, new)| own[axis] / new[axis]);
             let sides = grids.iter().map(|grid| (grid.shape[axis] as f64 * scale(grid.spacing)).round() as f32);
-            let [side] = super::intensity::quantiles(sides.collect(), [share]);
+            let [side] = quantiles(sides.collect(), [share]);
             (side as usize).min(longest)
         };
         Size { width: side(0), height: side(1) }.padded()
@@ -43,9 +43,9 @@ pub(super) fn sizing(options: &DataOptions, pairs: &[Pair], truths: &Truths) -> 
     let (fit, reason) = match options.fit {
         Some(fit) => (fit, CHOSEN.into()),
         None if volumes => (Fit::Patches, "volumes keep their scale".into()),
-        None => match thickness_when_resized(pairs, truths, resized)? {
+        None => match thickness(pairs, truths, resized)? {
             Some(thickness) if thickness < THINNEST => {
-                (Fit::Patches, format!("resized to {resized}, structures would be {thickness:.1} pixels thick"))
+                (Fit::Patches, format!("structures are as thin as {:.1}% of the image", 100.0 * thickness))
             }
             _ => (Fit::Resize, "resizing loses no thin structures".into()),
         },
@@ -60,15 +60,16 @@ pub(super) fn sizing(options: &DataOptions, pairs: &[Pair], truths: &Truths) -> 
     Ok((sizing, reason))
 }
 
-/// How thick the thinnest class would typically be after resizing, if resizing shrinks or distorts any case.
+/// The thinnest class's thickness as a share of the image's side, at the lower quartile of the cases. `None` if
+/// resizing to `size` shrinks no case.
 ///
 /// Thickness is the mean length of a class's stretches along rows or along columns, whichever is less.
-fn thickness_when_resized(pairs: &[Pair], truths: &Truths, size: Size) -> Result<Option<f64>> {
+fn thickness(pairs: &[Pair], truths: &Truths, size: Size) -> Result<Option<f32>> {
     let shrinks = |shape: [usize; 3]| shape[0] > size.width || shape[1] > size.height;
     if !truths.cases.iter().any(|case| shrinks(case.grid.shape)) {
         return Ok(None);
     }
-    let measure = |case: usize| -> Result<Vec<(u8, f64)>> {
+    let measure = |case: usize| -> Result<Vec<(u8, f32)>> {
         let mask = truths.joined(case, &pairs[case])?;
         let [width, height, _] = mask.grid.shape;
         let mut counts = BTreeMap::<u8, [usize; 3]>::new();
@@ -78,19 +79,16 @@ fn thickness_when_resized(pairs: &[Pair], truths: &Truths, size: Size) -> Result
             let [pixels, across, down] = counts.entry(class).or_default();
             (*pixels, *across, *down) = (*pixels + columns.len(), *across + 1, *down + started);
         }
-        let scaled =
-            |pixels: usize, stretches: usize, new: usize, old: usize| (pixels * new) as f64 / (stretches * old) as f64;
-        let thickness = |[pixels, across, down]: [usize; 3]| {
-            scaled(pixels, across, size.width, width).min(scaled(pixels, down, size.height, height))
-        };
+
+        let thickness = |[pixels, across, down]: [usize; 3]| pixels as f32 / (across * width).max(down * height) as f32;
         Ok(counts.into_iter().map(|(class, counts)| (class, thickness(counts))).collect())
     };
     let cases = (0..pairs.len()).into_par_iter().step_by(pairs.len().div_ceil(MEASURED));
-    let mut by_class = BTreeMap::<u8, Vec<f64>>::new();
+    let mut by_class = BTreeMap::<u8, Vec<f32>>::new();
     for (class, thickness) in cases.map(measure).collect::<Result<Vec<_>>>()?.into_iter().flatten() {
         by_class.entry(class).or_default().push(thickness);
     }
-    Ok(by_class.into_values().filter_map(median).reduce(f64::min))
+    Ok(by_class.into_values().map(|all| quantiles(all, [0.25])[0]).reduce(f32::min))
 }
 
 /// The modality of each channel. `declared` is what the dataset's own description says of them.
@@ -102,7 +100,12 @@ pub(super) fn modalities(
 ) -> (Vec<Modality>, &'static str) {
     let most = |test: &dyn Fn(&PreparedCase) -> bool| 2 * cases.iter().filter(|case| test(case)).count() > cases.len();
     let highest = || cases.iter().map(|case| case.intensities.range[1]).filter(|&highest| highest > 0.0);
-    let scales_differ = highest().fold(0.0, f32::max) > 16.0 * highest().fold(f32::MAX, f32::min);
+    let (top, eight_bit) =
+        (highest().fold(0.0, f32::max), cases.iter().filter(|case| case.intensities.eight_bit).count());
+    // Eight bits share a scale, and so do values that someone has already brought to 0..1.
+    let fixed_scale = eight_bit == cases.len() || top <= 1.0;
+    let scales_differ =
+        !fixed_scale && top > highest().fold(f32::MAX, f32::min) * if eight_bit > 0 { 4.0 } else { 16.0 };
     let (modality, reason) = match options.modality {
         Some(modality) => (modality, CHOSEN),
         None if declared.len() == channels => return (declared.to_vec(), "by dataset.json"),
@@ -112,9 +115,7 @@ pub(super) fn modalities(
         None if most(&|case| case.grid.is_volume() && case.grid.spacing.is_some()) => {
             (Modality::Mri, "volumes without air at -1000")
         }
-        None if scales_differ && !cases.iter().all(|case| case.intensities.eight_bit) => {
-            (Modality::Mri, "the scans' scales differ")
-        }
+        None if scales_differ => (Modality::Mri, "the scans' scales differ"),
         None => (Modality::Picture, "the images share one scale"),
     };
     (vec![modality; channels], reason)

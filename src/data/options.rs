@@ -1,7 +1,6 @@
 //! The choices that say how a folder is read, from the command line or a `dataset.toml`.
 
 use std::fmt;
-use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
@@ -73,19 +72,6 @@ impl DataOptions {
             mirror: self.mirror.or(other.mirror),
             labels: self.labels.or(other.labels),
         }
-    }
-
-    /// Adds the choices of the recipe that `dataset` names, or of the folder's own `dataset.toml`.
-    pub(super) fn with_recipe(&self, folder: &Path) -> Result<Self> {
-        let own = folder.join("dataset.toml");
-        let path = match &self.dataset {
-            Some(name) => Path::new(name),
-            None if own.is_file() => &own,
-            None => return Ok(self.clone()),
-        };
-        let read = || Ok(toml::from_str(&std::fs::read_to_string(path)?)?);
-        let recipe: Result<Self> = read();
-        Ok(self.clone().or(recipe.with_context(|| format!("cannot read {}", path.display()))?))
     }
 }
 

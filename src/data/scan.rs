@@ -31,6 +31,14 @@ impl Samples {
         }
     }
 
+    /// The values at these positions.
+    pub(super) fn gather(&self, positions: impl Iterator<Item = usize>) -> Self {
+        match self {
+            Self::U8(values) => Self::U8(positions.map(|at| values[at]).collect()),
+            Self::F32(values) => Self::F32(positions.map(|at| values[at]).collect()),
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         match self {
             Self::U8(values) => values.len(),

@@ -1,11 +1,12 @@
 //! The files that make up one scan, and the search for scans under a folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 
-use super::formats::{self, Format, Role};
+use super::formats::{self, Format, Role, dicom};
 use super::scan::{Samples, Scan};
 
 /// One scan on disk: a file, the files of a DICOM series, or one file for each channel.
@@ -23,6 +24,11 @@ impl Source {
         Self { name, paths: vec![path], series: false }
     }
 
+    /// The file at `path`, named by its place below `folder`.
+    pub(super) fn below(folder: &Path, path: &Path) -> Self {
+        Self::file(relative(&path.with_file_name(stem(path)), folder), path.into())
+    }
+
     /// The scan that is the file at `path`, or the only one in that folder.
     pub(super) fn at(path: &Path) -> Result<Self> {
         let mut found = find_scans(path, 0)?;
@@ -35,11 +41,16 @@ impl Source {
         &self.paths[0]
     }
 
+    /// Every file that is read for it, with the data files of headers such as `.mhd`.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.paths.iter().flat_map(|path| [Some(path.clone()), formats::data_file(path)]).flatten().collect()
+    }
+
     /// Decodes the scan. An error names the file.
     pub fn read(&self) -> Result<Scan> {
         match &self.paths[..] {
             [path] => formats::read(path, Role::Image),
-            paths if self.series => formats::read_series(paths),
+            paths if self.series => dicom::read_series(paths),
             paths => read_channels(paths),
         }
     }
@@ -107,15 +118,49 @@ pub(super) fn list_files(folder: &Path) -> Result<Vec<PathBuf>> {
 pub fn find_scans(path: &Path, channel_files: usize) -> Result<Vec<Source>> {
     let kind = std::fs::metadata(path).with_context(|| format!("cannot open {}", path.display()))?;
     let sources =
-        if kind.is_dir() { scans_among(list_files(path)?, path) } else { vec![Source::file(stem(path), path.into())] };
+        if kind.is_dir() { scans_among(&list_files(path)?, path) } else { vec![Source::file(stem(path), path.into())] };
     Ok(join_channels(sources, channel_files))
 }
 
 /// The files in a format that can be read, with the slices of each DICOM series taken together.
-pub(super) fn scans_among(files: Vec<PathBuf>, folder: &Path) -> Vec<Source> {
-    let name = |path: &Path| relative(&path.with_file_name(stem(path)), folder);
-    let files = files.into_iter().filter(|path| Format::of(path).is_some());
-    let mut sources: Vec<Source> = files.map(|path| Source::file(name(&path), path)).collect();
+pub(super) fn scans_among(files: &[PathBuf], folder: &Path) -> Vec<Source> {
+    let (mut sources, mut positions) = (Vec::new(), HashMap::new());
+    let mut series = BTreeMap::<&Path, BTreeMap<String, Vec<PathBuf>>>::new();
+    let describe = |path| {
+        let format = Format::of(path)?;
+        Some((path, if format == Format::Dicom { dicom::series_of(path) } else { Ok(None) }))
+    };
+    let described: Vec<_> = files.par_iter().map(PathBuf::as_path).filter_map(describe).collect();
+    let parent = |path| Path::parent(path).unwrap_or(folder);
+    for (path, key) in &described {
+        if let Ok(Some((key, position))) = key {
+            positions.insert(*path, *position);
+            series.entry(parent(path)).or_default().entry(key.clone()).or_default().push(path.into());
+        }
+    }
+    for (path, key) in described {
+        // A damaged file among the slices of a series spoils that series, and must not leave it one slice short.
+        let spoiled = series.get_mut(parent(path)).and_then(|all| all.values_mut().max_by_key(|paths| paths.len()));
+        match (key, spoiled) {
+            (Ok(Some(_)), _) => {}
+            (Err(_), Some(paths)) if paths.len() > 1 => paths.push(path.into()),
+            _ => sources.push(Source::below(folder, path)),
+        }
+    }
+    for (parent, all) in series {
+        // Files that all lie at one position are versions of one picture.
+        let stacked =
+            |paths: &Vec<PathBuf>| paths.iter().any(|path| positions.get(&**path) != positions.get(&*paths[0]));
+        let (volumes, single): (Vec<_>, Vec<_>) = all.into_values().partition(stacked);
+        sources.extend(single.iter().flatten().map(|path| Source::below(folder, path)));
+        let own_name = || stem(&std::path::absolute(folder).unwrap_or_default());
+        let (name, several) = (if parent == folder { own_name() } else { relative(parent, folder) }, volumes.len() > 1);
+        sources.extend(volumes.into_iter().map(|paths| Source {
+            name: if several { format!("{name}_{}", stem(&paths[0])) } else { name.clone() },
+            paths,
+            series: true,
+        }));
+    }
     sources.sort_by(|a, b| (&a.name, &a.paths).cmp(&(&b.name, &b.paths)));
     sources
 }

@@ -195,7 +195,7 @@ impl Summary {
                 .push(format!("{} other values are soft edges or noise, and join the nearest class", self.edge_values));
         }
         if self.empty_masks > 0 {
-            lines.push(format!("{} masks are empty", self.empty_masks));
+            lines.push(format!("the mask is empty in {} of the cases", self.empty_masks));
         }
         if let [ClassSummary { share: 0.5.., value, .. }] = &self.classes[..] {
             let background = self.preprocessing.classes.background;

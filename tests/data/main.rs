@@ -1,3 +1,10 @@
 //! Reading datasets, on small generated files.
 
+mod cache;
+mod damaged;
+mod folder;
+mod formats;
+mod labels;
+mod layouts;
+mod splits;
 mod training;

@@ -1,13 +1,24 @@
 //! One reader for each file format. Each checks a header against the limits before it allocates.
 
+mod arrays;
+pub(super) mod dicom;
+mod metaimage;
+mod nifti;
+mod nrrd;
 mod picture;
+mod raw;
+mod tiff;
 pub(super) mod write;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::scan::{Samples, Scan};
+pub(super) use arrays::holds_its_mask;
+
+const DAMAGED: &str = "it is damaged or cut short";
 
 /// What a file is read as. A mask's palette indices and transparency mean something; an image's do not.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,9 +31,26 @@ pub(super) enum Role {
 pub(super) enum Format {
     /// PNG, JPEG, TIFF, BMP or GIF. The content says which, because such files are often misnamed.
     Picture,
+    Nifti,
+    Dicom,
+    Nrrd,
+    MetaImage,
+    Npy,
+    Npz,
+    Hdf5,
 }
 
-const ENDINGS: &[(Format, &[&str])] = &[(Format::Picture, &[".png", ".jpg", ".jpeg", ".bmp", ".gif"])];
+/// Where one ending ends in another, the longer comes first.
+const ENDINGS: &[(Format, &[&str])] = &[
+    (Format::Picture, &[".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"]),
+    (Format::Nifti, &[".nii.gz", ".nii"]),
+    (Format::Dicom, &[".dcm", ".dicom", ".ima"]),
+    (Format::Nrrd, &[".nrrd", ".nhdr"]),
+    (Format::MetaImage, &[".mha", ".mhd"]),
+    (Format::Npy, &[".npy"]),
+    (Format::Npz, &[".npz"]),
+    (Format::Hdf5, &[".npy.h5", ".h5", ".hdf5"]),
+];
 
 impl Format {
     /// The format that a file name shows, and the ending that shows it.
@@ -31,35 +59,54 @@ impl Format {
         ENDINGS.iter().find_map(|(format, endings)| Some((*format, *endings.iter().find(|end| name.ends_with(**end))?)))
     }
 
+    /// Scanners write DICOM files with no extension, so a file with no known ending is opened to see.
     pub fn of(path: &Path) -> Option<Self> {
-        Self::by_name(&path.file_name()?.to_string_lossy()).map(|(format, _)| format)
+        let named = Self::by_name(&path.file_name()?.to_string_lossy()).map(|(format, _)| format);
+        named.or_else(|| dicom::has_signature(path).then_some(Self::Dicom))
     }
 }
 
 pub(super) fn may_have_spacing(path: &Path) -> bool {
-    Format::of(path) != Some(Format::Picture)
+    matches!(Format::of(path), Some(Format::Nifti | Format::Dicom | Format::Nrrd | Format::MetaImage))
 }
 
-/// The files whose change would change what is read from `path`.
-pub(super) fn files_behind(path: &Path) -> Vec<PathBuf> {
-    vec![path.to_owned()]
+/// The file that holds the voxels of a header such as `.mhd` or `.nhdr`, if they are in another.
+pub(super) fn data_file(path: &Path) -> Option<PathBuf> {
+    match Format::by_name(&path.file_name()?.to_string_lossy())?.0 {
+        Format::Nrrd => nrrd::Header::read(path).ok()?.data_file(path),
+        Format::MetaImage => metaimage::Header::read(path).ok()?.data_file(path),
+        _ => None,
+    }
 }
 
 /// Decodes one file. An error names it.
 pub(super) fn read(path: &Path, role: Role) -> Result<Scan> {
     let read = || {
-        let scan = match Format::of(path).context("this is not a format that can be read")? {
-            Format::Picture => picture::read(&std::fs::read(path)?, role)?,
-        };
+        ensure!(std::fs::metadata(path)?.is_file(), "it is not a file");
+        let formats = "PNG, JPEG, TIFF, BMP, GIF, NIfTI, DICOM, NRRD, MetaImage, NumPy or HDF5";
+        match Format::of(path).with_context(|| format!("its format is unknown; save it as {formats}"))? {
+            Format::Picture => picture::read(std::fs::read(path)?, role),
+            Format::Nifti => nifti::read(path),
+            Format::Dicom => dicom::read(path, role),
+            Format::Nrrd => nrrd::read(path),
+            Format::MetaImage => metaimage::read(path),
+            Format::Npy => arrays::read_npy(raw::open(path)?),
+            Format::Npz => arrays::read_npz(path, role),
+            Format::Hdf5 => arrays::read_hdf5(path, role),
+        }
+    };
+    let checked = || {
+        let scan = without_panics(read)?;
         if let Samples::F32(values) = &scan.samples {
             let unusable = values.iter().filter(|value| !value.is_finite()).count();
             ensure!(unusable == 0, "{unusable} of its values are NaN or infinite");
         }
         Ok(scan)
     };
-    read().with_context(|| path.display().to_string())
+    checked().with_context(|| path.display().to_string())
 }
 
-pub(super) fn read_series(paths: &[PathBuf]) -> Result<Scan> {
-    bail!("{}: DICOM is not read", paths[0].display())
+/// A decoder's library may panic on a damaged file. That file must then be named like any other damaged one.
+fn without_panics<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(anyhow!("{DAMAGED}: its decoder gave up")))
 }

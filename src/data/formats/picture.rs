@@ -1,4 +1,4 @@
-//! PNG, JPEG, BMP and GIF.
+//! PNG, JPEG, BMP and GIF, and what all pictures share: alpha, colour and EXIF rotation.
 
 use std::io::Cursor;
 
@@ -9,17 +9,18 @@ use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::Role;
+use super::{DAMAGED, Role};
 use crate::data::grid::{Axes, Grid, checked_count};
 use crate::data::scan::{Samples, Scan};
 
-const DAMAGED: &str = "it is damaged or cut short";
-
-pub fn read(bytes: &[u8], role: Role) -> Result<Scan> {
-    match image::guess_format(bytes) {
-        Ok(ImageFormat::Png) => read_png(bytes, role),
-        Ok(ImageFormat::Jpeg) => read_jpeg(bytes),
-        Ok(format @ (ImageFormat::Bmp | ImageFormat::Gif)) => read_other(bytes, format, role),
+pub fn read(bytes: Vec<u8>, role: Role) -> Result<Scan> {
+    match image::guess_format(&bytes) {
+        _ if [b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"].iter().any(|mark| bytes.starts_with(*mark)) => {
+            super::tiff::read(bytes, role)
+        }
+        Ok(ImageFormat::Png) => read_png(&bytes, role),
+        Ok(ImageFormat::Jpeg) => read_jpeg(&bytes),
+        Ok(format @ (ImageFormat::Bmp | ImageFormat::Gif)) => read_other(&bytes, format, role),
         Ok(format) => bail!("it is really a {format:?} file, which cannot be read; save it as PNG"),
         Err(_) => bail!("it is empty, or not a picture"),
     }
@@ -127,6 +128,15 @@ pub fn without_alpha(scan: Scan, role: Role) -> Scan {
         }
     };
     Scan { samples, channels, ..scan }
+}
+
+/// The full-range conversion of JPEG, in place.
+pub fn ycbcr_to_rgb(values: &mut [u8]) {
+    for pixel in values.as_chunks_mut().0 {
+        let [y, cb, cr] = pixel.map(f32::from);
+        let (cb, cr) = (cb - 128.0, cr - 128.0);
+        *pixel = [y + 1.402 * cr, y - 0.344_136 * cb - 0.714_136 * cr, y + 1.772 * cb].map(|part| part.round() as u8);
+    }
 }
 
 /// Turns a picture as its EXIF orientation asks.

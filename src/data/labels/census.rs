@@ -12,6 +12,10 @@ use super::runs::{RawMask, Run, rows, spans};
 
 /// More different values than this make a photograph, not a mask.
 const MAX_VALUES: usize = 1 << 16;
+/// Values that span less than this are class numbers, never the two sides of a soft edge.
+pub const GREY_SPAN: i32 = 32;
+/// How far JPEG usually moves a value.
+const NOISE: i32 = 16;
 /// The side of a JPEG block, which is as far as its ringing reaches.
 const TILE: usize = 8;
 
@@ -21,8 +25,10 @@ pub struct Tally {
     pub pixels: u64,
     /// Pixels whose eight neighbours all have the same value.
     pub interior: u64,
-    /// Pixels with no edge nearby that runs from something darker to something brighter.
+    /// Pixels with no edge from something darker to something brighter within a JPEG block or two. Exact files only.
     pub detached: u64,
+    /// Pixels of runs that start at a sharp step. Not counted for values near a file's lowest or highest.
+    pub sharp: u64,
     /// Whether it occurs in a file whose values compression has not changed.
     pub exact: bool,
     /// Its colour, where it is a palette index.
@@ -39,6 +45,7 @@ impl Tally {
         self.pixels += other.pixels;
         self.interior += other.interior;
         self.detached += other.detached;
+        self.sharp += other.sharp;
         self.exact |= other.exact;
         self.colour = self.colour.max(other.colour);
     }
@@ -64,20 +71,21 @@ pub fn is_two_level(runs: &[Run]) -> bool {
 impl Census {
     pub fn of(mask: &RawMask, path: &Path) -> Result<Self> {
         let mut counter = Counter::default();
+        let bounds = mask.runs.iter().fold(Bounds::EMPTY, |bounds, run| bounds.with(run.label()));
         let all_rows: Vec<&[Run]> = rows(&mask.runs, mask.grid.shape[0]).collect();
         for slice in all_rows.chunks(mask.grid.shape[1]) {
-            counter.add_slice(slice, mask.grid.shape[0]);
+            counter.add_slice(slice, mask, bounds);
             let few = counter.rare.len() <= MAX_VALUES;
             ensure!(few, "{}: it holds over {MAX_VALUES} different values, so it is not a mask", path.display());
         }
         let mut census = Self::default();
         let tallies = if is_two_level(&mask.runs) { &mut census.two_level } else { &mut census.others };
-        for (label, [pixels, interior, detached]) in counter.into_counts() {
+        for (label, [pixels, interior, detached, sharp]) in counter.into_counts() {
             let (colour, example) = (mask.palette.get(label.0 as usize).copied(), path.display().to_string());
             if let Some(colour) = colour {
                 census.indices.entry(Label::colour(colour)).or_default().insert(label, example.clone());
             }
-            tallies.insert(label, Tally { pixels, interior, detached, exact: !mask.lossy, colour, example });
+            tallies.insert(label, Tally { pixels, interior, detached, sharp, exact: !mask.lossy, colour, example });
         }
         Ok(census)
     }
@@ -97,32 +105,33 @@ impl Census {
     }
 }
 
-/// Pixels, interior pixels and detached pixels by value. Nearly all values are bytes, which need no search.
+/// The four counts of a [`Tally`] by value. Nearly all values are bytes, which need no search.
 struct Counter {
-    bytes: [[u64; 3]; 256],
-    rare: BTreeMap<Label, [u64; 3]>,
+    bytes: [[u64; 4]; 256],
+    rare: BTreeMap<Label, [u64; 4]>,
 }
 
 impl Default for Counter {
     fn default() -> Self {
-        Self { bytes: [[0; 3]; 256], rare: BTreeMap::new() }
+        Self { bytes: [[0; 4]; 256], rare: BTreeMap::new() }
     }
 }
 
 impl Counter {
-    fn of(&mut self, label: Label) -> &mut [u64; 3] {
+    fn of(&mut self, label: Label) -> &mut [u64; 4] {
         match self.bytes.get_mut(label.0 as usize) {
             Some(counts) => counts,
             None => self.rare.entry(label).or_default(),
         }
     }
 
-    fn into_counts(self) -> impl Iterator<Item = (Label, [u64; 3])> {
+    fn into_counts(self) -> impl Iterator<Item = (Label, [u64; 4])> {
         (0..).map(Label).zip(self.bytes).chain(self.rare).filter(|(_, counts)| counts[0] > 0)
     }
 
-    fn add_slice(&mut self, rows: &[&[Run]], width: usize) {
-        let edges = Edges::of(rows, width);
+    /// `bounds` are those of the whole mask.
+    fn add_slice(&mut self, rows: &[&[Run]], mask: &RawMask, bounds: Bounds) {
+        let edges = std::cell::LazyCell::new(|| Edges::of(rows, mask.grid.shape[0]));
         for (y, row) in rows.iter().enumerate() {
             let mut above = Cursor { runs: rows[y.saturating_sub(1)], start: 0 };
             let mut below = Cursor { runs: rows[(y + 1).min(rows.len() - 1)], start: 0 };
@@ -134,12 +143,32 @@ impl Counter {
                         below.matches(label, span, |span| counts[1] += span.len().saturating_sub(2) as u64);
                     });
                 }
-                if !edges.passes_through(label, span.start, y) {
+                let on_edge = || bounds.straddle(label, 0) && edges.around(span.start, y).straddle(label, 0);
+                if !mask.lossy && !on_edge() {
                     counts[2] += span.len() as u64;
+                }
+                // At the border, half of a soft edge looks like a step.
+                let inside = (1..rows.len() - 1).contains(&y) && (1..mask.grid.shape[0] - 1).contains(&span.start);
+                if inside && bounds.straddle(label, NOISE) && is_step(rows, span.start, y, label, mask.lossy) {
+                    counts[3] += span.len() as u64;
                 }
             }
         }
     }
+}
+
+/// Whether a pixel is one side of a sharp step: among its eight neighbours nothing lies between the two sides.
+fn is_step(rows: &[&[Run]], x: usize, y: usize, label: Label, lossy: bool) -> bool {
+    let neighbours = || {
+        rows[y.saturating_sub(1)..rows.len().min(y + 2)].iter().flat_map(|row| {
+            let holding = |x: usize| row.partition_point(|run| run.end as usize <= x).min(row.len() - 1);
+            row[holding(x.saturating_sub(1))..=holding(x + 1)].iter().map(|run| run.label())
+        })
+    };
+    let (noise, height) = if lossy { (NOISE, 4 * NOISE) } else { (0, 2 * NOISE) };
+    let other_side = neighbours().max_by_key(|other| other.distance(label)).unwrap_or(label);
+    other_side.distance(label) > height
+        && neighbours().all(|other| other.distance(label).min(other.distance(other_side)) <= noise)
 }
 
 /// Walks along a row from left to right.
@@ -171,6 +200,17 @@ struct Bounds([i32; 3], [i32; 3]);
 impl Bounds {
     const EMPTY: Self = Self([i32::MAX; 3], [i32::MIN; 3]);
 
+    fn with(self, label: Label) -> Self {
+        self.join(Self(label.parts(), label.parts()))
+    }
+
+    /// Whether these are the bounds of a strong edge, with `label` more than `margin` inside them.
+    fn straddle(self, label: Label, margin: i32) -> bool {
+        let (Self(low, high), parts) = (self, label.parts());
+        (0..3)
+            .any(|at| low[at] + margin < parts[at] && parts[at] + margin < high[at] && high[at] - low[at] >= GREY_SPAN)
+    }
+
     fn join(self, other: Self) -> Self {
         Self(
             [0, 1, 2].map(|part| self.0[part].min(other.0[part])),
@@ -196,7 +236,7 @@ impl Edges {
                 let covered = span.start / TILE..span.end.div_ceil(TILE);
                 for (tile, last) in tiles[covered.clone()].iter_mut().zip(&mut last[covered]) {
                     if last.replace(label) != Some(label) {
-                        *tile = tile.join(Bounds(label.parts(), label.parts()));
+                        *tile = tile.with(label);
                     }
                 }
             }
@@ -211,9 +251,7 @@ impl Edges {
         Self { around: widen(widen(tiles, 1, &|at| at % columns != 0), columns, &|_| true), columns }
     }
 
-    /// Whether a strong edge near this pixel has `label` strictly between its two sides.
-    fn passes_through(&self, label: Label, x: usize, y: usize) -> bool {
-        let (Bounds(low, high), parts) = (self.around[y / TILE * self.columns + x / TILE], label.parts());
-        (0..3).any(|part| low[part] < parts[part] && parts[part] < high[part] && high[part] - low[part] >= 32)
+    fn around(&self, x: usize, y: usize) -> Bounds {
+        self.around[y / TILE * self.columns + x / TILE]
     }
 }

@@ -1,9 +1,10 @@
 //! From the values in mask files to classes, and back.
 //!
-//! [`runs`] holds a mask as it was saved, [`census`] counts how each value behaves over a set of masks, and [`rule`]
-//! decides from that which values are classes.
+//! [`runs`] holds a mask as it was saved, [`census`] counts how each value behaves over a set of masks, [`levels`] finds
+//! from that which values were meant, and [`rule`] makes classes of them.
 
 pub(super) mod census;
+mod levels;
 pub(super) mod rule;
 pub(super) mod runs;
 

@@ -1,4 +1,4 @@
-//! Decides, over a whole set of masks, which values are classes. `docs/data.md` states the rule for users.
+//! The rule that turns mask values into classes. It is decided once, over a whole set of masks.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,17 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::census::{Census, Tallies, Tally, is_two_level};
+use super::census::{Census, Tallies, is_two_level};
+use super::levels::{find_levels, too_many};
 use super::runs::{RawMask, Run, rows, spans};
 use super::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, MAX_CLASSES};
 use crate::data::all_or_refuse;
 use crate::data::grid::Grid;
 use crate::data::mask::Mask;
 
-/// From this many values on, those that line edges are taken for a soft edge and not for small classes.
-const MANY: usize = 4;
-/// Values that span less than this are class numbers, never greys.
-const GREY_SPAN: i32 = 32;
 /// How far a blend of two classes looks for them, in pixels.
 const BLEND_REACH: usize = 2;
 
@@ -81,13 +78,13 @@ impl LabelRule {
 
         let highest = tallies.keys().map(|&label| label.distance(Label(0))).max().unwrap_or(0).max(1);
         let mut levels = match options.rule {
-            None => find_levels(&tallies)?,
+            None => find_levels(&tallies, &options.foreground)?,
             Some(LabelMode::Exact) => tallies.keys().copied().collect(),
             Some(LabelMode::Threshold) => vec![Label(0), Label(highest)],
             Some(LabelMode::Nonzero) => vec![Label(0), Label(if highest == 255 { 255 } else { 1 })],
         };
         levels.sort();
-        let edge_values = if options.rule.is_none() { tallies.len() - levels.len() } else { 0 };
+        let edge_values = if options.rule.is_none() { tallies.len().saturating_sub(levels.len()) } else { 0 };
         let (background, foreground) = choose_foreground(&levels, &tallies, options)?;
         let class_of = |level: &Label| foreground.iter().position(|other| other == level).map_or(0, |at| at as u8 + 1);
 
@@ -197,7 +194,7 @@ fn full_scale(others: &Tallies, two_level: &Tallies, options: &LabelOptions) -> 
     let tops: Vec<Label> = two_level.keys().copied().filter(|label| label.0 != 0).collect();
     let mut own = match options.rule {
         _ if tops.is_empty() => return None,
-        None => find_levels(others).ok()?,
+        None => find_levels(others, &options.foreground).ok()?,
         Some(LabelMode::Threshold) => others.keys().next_back().copied().into_iter().collect(),
         Some(_) => return None,
     };
@@ -207,69 +204,6 @@ fn full_scale(others: &Tallies, two_level: &Tallies, options: &LabelOptions) -> 
         [top] if top.0 == 255 || top.0 == 65535 || options.rule.is_some() => Some(top),
         _ => None,
     }
-}
-
-/// The values that were meant, without the greys of soft edges and the noise of compression.
-fn find_levels(tallies: &Tallies) -> Result<Vec<Label>> {
-    let extreme = |pick: fn(i32, i32) -> i32| tallies.keys().flat_map(|label| label.parts()).reduce(pick).unwrap_or(0);
-    let (lowest, highest) = (extreme(i32::min), extreme(i32::max));
-    let exact = |tally: &Tally| tally.exact;
-    if highest - lowest < GREY_SPAN && tallies.values().all(exact) {
-        return Ok(tallies.keys().copied().collect());
-    }
-    let noise = (highest - lowest) / 16;
-
-    let mut ranked: Vec<(Label, &Tally)> = tallies.iter().map(|(label, tally)| (*label, tally)).collect();
-    ranked.sort_by_key(|(label, tally)| std::cmp::Reverse((tally.interior, tally.pixels, *label)));
-    let (mut levels, mut rest) = (Vec::<Label>::new(), Vec::new());
-    let is_noise = |levels: &[Label], label: Label| levels.iter().any(|level| level.distance(label) <= noise);
-    for (label, tally) in ranked {
-        let meant = if is_noise(&levels, label) {
-            tally.exact && 2 * tally.interior >= tally.pixels
-        } else {
-            // However thin it is, the brightest value is no blend of two others.
-            let brightest = label.as_number().is_some_and(|number| highest - number <= noise && noise > 0);
-            brightest || 10 * tally.interior >= tally.pixels
-        };
-        if meant { levels.push(label) } else { rest.push((label, tally)) }
-    }
-    ensure!(levels.len() <= MAX_CLASSES + 1, too_many(tallies.len()));
-
-    let hugs = |tally: &Tally| 2 * tally.detached <= tally.pixels;
-    let blends: Vec<_> = rest.iter().copied().filter(|(label, _)| !is_noise(&levels, *label)).collect();
-    let soft = rest.iter().filter(|(_, tally)| hugs(tally)).count() >= MANY || !rest.iter().any(|(_, t)| t.exact);
-    let doubt = if soft {
-        // Among real edge greys no single one fills an area, or stands alone much more often than the others.
-        let total = |count: fn(&Tally) -> u64| blends.iter().map(|(_, tally)| count(tally)).sum::<u64>();
-        let (detached, others) = (total(|tally| tally.detached), blends.len().saturating_sub(1).max(1) as u64);
-        let stands_out = |tally: &Tally| {
-            let alone = tally.detached > 4 * (detached - tally.detached) / others + 2;
-            (tally.exact && tally.interior > 0) || (alone && noise > 0)
-        };
-        let mostly_detached = noise > 0 && detached > 8 && 2 * detached > total(|tally| tally.pixels);
-        let most_detached = blends.iter().max_by_key(|(_, tally)| tally.detached).filter(|_| mostly_detached);
-        blends.iter().find(|(_, tally)| stands_out(tally)).or(most_detached).copied()
-    } else {
-        let exact: Vec<_> = rest.into_iter().filter(|(_, tally)| tally.exact).collect();
-        levels.extend(exact.iter().map(|(label, _)| *label));
-        ensure!(levels.len() <= MAX_CLASSES + 1, too_many(tallies.len()));
-        exact.into_iter().find(|(_, tally)| tally.interior == 0 && hugs(tally))
-    };
-    if let Some((label, Tally { pixels, example, .. })) = doubt {
-        bail!(
-            "the mask value {label} ({pixels} pixels, as in {example}) may be a small class or a stray grey. Give \
-             --labels exact if every value is a class, --labels threshold if there is one class with soft edges, or \
-             --ignore {label} to leave those pixels out"
-        );
-    }
-    Ok(levels)
-}
-
-fn too_many(values: usize) -> String {
-    format!(
-        "the masks hold {values} different values, and the limit is {MAX_CLASSES} classes. Give --labels nonzero if \
-         they number instances of one class, or --labels threshold if they are shades of one"
-    )
 }
 
 /// The background's value, and the classes' values.

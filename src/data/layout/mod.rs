@@ -1,17 +1,28 @@
 //! Finds which files are images, which are masks, and which belong together. No pixel is read here.
+//!
+//! A [`manifest`] lists the pairs. Without one, [`pairing`] finds them by the [`names`] of files and folders. Then
+//! [`nnunet`] adds what such a folder says of itself, and [`groups`] finds the patients.
 
+mod groups;
+mod manifest;
+mod names;
+mod nnunet;
+mod pairing;
+
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use regex_lite::Regex;
 use serde::Serialize;
 
+use super::formats;
 use super::intensity::Modality;
 use super::labels::LabelOptions;
 use super::options::DataOptions;
-use super::source::{Source, find_scans, stem};
+use super::source::{Source, list_files, relative};
 use super::split::Subset;
-use super::table::Table;
 
 /// A file that is not part of any case.
 #[derive(Clone, Debug, Serialize)]
@@ -39,6 +50,16 @@ pub(super) struct Pair {
     pub masks: Vec<MaskFile>,
     /// The patient.
     pub group: Option<String>,
+    /// Its side of the dataset's own split.
+    pub subset: Option<Subset>,
+}
+
+impl Pair {
+    /// Every file that is read for it.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let masks = self.masks.iter().flat_map(|mask| [Some(mask.path.clone()), formats::data_file(&mask.path)]);
+        self.image.files().into_iter().chain(masks.flatten())
+    }
 }
 
 #[derive(Default)]
@@ -58,31 +79,80 @@ pub(super) struct Layout {
     pub class_per_mask: Vec<String>,
 }
 
-pub(super) fn discover(path: &Path, _options: &DataOptions) -> Result<Layout> {
-    let mut layout = Layout { description: "in images/ and masks/".into(), ..Layout::default() };
-    let masks = find_scans(&path.join("masks"), 0)?;
-    for image in find_scans(&path.join("images"), 0)? {
-        match masks.binary_search_by(|mask| mask.name.cmp(&image.name)) {
-            Ok(at) => layout.pairs.push(Pair {
-                image,
-                masks: vec![MaskFile { path: masks[at].path().into(), class: None }],
-                group: None,
-            }),
-            Err(_) => layout.left_out.push(LeftOut { file: image.name, reason: "it has no mask".into() }),
-        }
+impl Layout {
+    fn leave_out(&mut self, folder: &Path, path: &Path, reason: impl Into<String>) {
+        self.left_out.push(LeftOut { file: relative(path, folder), reason: reason.into() });
     }
-    ensure!(!layout.pairs.is_empty(), "{} holds no image with a mask", path.display());
-    if path.join("split.csv").is_file() {
-        let table = Table::read(&path.join("split.csv"), |cell| cell == "split")?;
-        let (image, split) =
-            table.column(&["image"]).zip(table.column(&["split"])).context("split.csv needs image and split")?;
-        let mut subsets = vec![None; layout.pairs.len()];
-        for row in &table.rows {
-            if let Ok(at) = layout.pairs.binary_search_by(|pair| pair.image.name.cmp(&stem(row.cell(image).as_ref()))) {
-                subsets[at] = Some(row.subset(split)?);
-            }
-        }
+}
+
+/// `path` is `folder` itself, or a manifest in it.
+pub(super) fn discover(path: &Path, folder: &Path, options: &DataOptions) -> Result<Layout> {
+    let mut layout = Layout::default();
+    let exclude =
+        options.exclude.as_deref().map(Regex::new).transpose().context("--exclude is not a regular expression")?;
+    let excluded = |path: &Path| exclude.as_ref().is_some_and(|pattern| pattern.is_match(&relative(path, folder)));
+    // A manifest that is named may lie in a folder of much else, which is then no business of ours.
+    let files = if path == folder { list_files(folder)? } else { vec![path.to_owned()] };
+    let (unwanted, files): (Vec<_>, Vec<_>) = files.into_iter().partition(|path| excluded(path));
+    unwanted.iter().for_each(|path| layout.leave_out(folder, path, "it matches --exclude"));
+
+    let sheets = manifest::Sheets::find(&files, folder, path != folder, options)?;
+    if sheets.list_masks() {
+        sheets.add_pairs(folder, &excluded, &mut layout)?;
+    } else {
+        pairing::add_pairs(&files, folder, options, &mut layout)?;
+        sheets.annotate(folder, &mut layout)?;
+    }
+    note_unused(&files, folder, &sheets, &mut layout);
+    if layout.pairs.is_empty() {
+        let examples: String = layout.left_out.iter().take(5).map(|file| format!("\n  {file}")).collect();
+        bail!(
+            "{} holds no image with a mask. Put them in images/ and masks/ under equal names, name the masks' folder or \
+             suffix with --masks, or list them in a manifest.csv with the columns image and mask{examples}",
+            path.display()
+        );
+    }
+
+    groups::assign(options, sheets.has_group_column(), &mut layout.pairs)?;
+    shorten_names(&mut layout.pairs, folder);
+    layout.pairs.sort_by(|a, b| a.image.name.cmp(&b.image.name));
+    let subsets: Vec<_> = layout.pairs.iter().map(|pair| Some(pair.subset.unwrap_or(Subset::Train))).collect();
+    // A folder that is called `train` or `test` as a whole is no split.
+    if subsets.iter().any(|subset| *subset != subsets[0]) {
         layout.splits.push(subsets);
     }
+    nnunet::describe(folder, &mut layout)?;
+    layout.left_out.sort_by(|a, b| a.file.cmp(&b.file));
+    layout.left_out.dedup_by(|a, b| a.file == b.file);
     Ok(layout)
+}
+
+/// Lists the files that nothing has accounted for, other than notes and settings.
+fn note_unused(files: &[PathBuf], folder: &Path, sheets: &manifest::Sheets, layout: &mut Layout) {
+    const NOTES: [&str; 11] = ["csv", "tsv", "json", "toml", "txt", "md", "pdf", "xlsx", "yaml", "yml", "html"];
+    let used: HashSet<PathBuf> = layout.pairs.iter().flat_map(Pair::files).collect();
+    let listed: HashSet<PathBuf> = layout.left_out.iter().map(|left| folder.join(&left.file)).collect();
+    for path in files.iter().filter(|path| !used.contains(*path) && !listed.contains(*path)) {
+        let ending = path.extension().map(|ending| ending.to_string_lossy().to_lowercase());
+        match formats::Format::of(path) {
+            Some(_) if sheets.list_masks() => {
+                layout.leave_out(folder, path, format!("it is not in {}", sheets.names()))
+            }
+            None if ending.is_some_and(|ending| !NOTES.contains(&ending.as_str())) => {
+                layout.leave_out(folder, path, "its format is unknown");
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Takes from each name the folders that say nothing: those that all share, and those called `images` or the like.
+fn shorten_names(pairs: &mut [Pair], folder: &Path) {
+    let shared = names::shared_folders(pairs.iter().map(|pair| pair.image.name.as_str()));
+    let short: Vec<String> = pairs.iter().map(|pair| names::case_name(&pair.image.name, shared)).collect();
+    let mut uses = HashMap::<&str, usize>::new();
+    short.iter().for_each(|name| *uses.entry(name).or_default() += 1);
+    for (pair, name) in pairs.iter_mut().zip(&short) {
+        pair.image.name = if uses[name.as_str()] == 1 { name.clone() } else { relative(pair.image.path(), folder) };
+    }
 }

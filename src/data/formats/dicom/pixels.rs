@@ -1,0 +1,189 @@
+//! A DICOM file's pixel data, in each transfer syntax, as the values that it means.
+
+use anyhow::{Context, Result, bail, ensure};
+use dicom_dictionary_std::tags;
+
+use super::tags::{Attributes, DEFLATED, EXPLICIT_BIG_ENDIAN};
+use crate::data::formats::picture::{without_alpha, ycbcr_to_rgb};
+use crate::data::formats::{DAMAGED, Role};
+use crate::data::grid::{Grid, checked_count};
+use crate::data::scan::{Samples, Scan};
+
+/// The size of one frame, and of its values.
+#[derive(Clone, Copy)]
+struct Frame {
+    width: usize,
+    height: usize,
+    channels: usize,
+    bytes: usize,
+}
+
+impl Frame {
+    fn count(self) -> usize {
+        self.width * self.height * self.channels
+    }
+
+    fn expect_size(self, width: usize, height: usize) -> Result<()> {
+        ensure!(
+            (width, height) == (self.width, self.height),
+            "its compressed picture is not of the size that it states"
+        );
+        Ok(())
+    }
+}
+
+/// The frames in the order in which they are stored, on a grid with no position.
+pub fn decode(file: &Attributes, role: Role) -> Result<Scan> {
+    let side = |tag| file.short(tag).context("it holds no picture");
+    let (width, height, allocated) = (side(tags::COLUMNS)?, side(tags::ROWS)?, side(tags::BITS_ALLOCATED)?);
+    let frames = file.decimals(tags::NUMBER_OF_FRAMES).first().map_or(1, |&[frames]| (frames as usize).max(1));
+    let channels = file.short(tags::SAMPLES_PER_PIXEL).unwrap_or(1);
+    checked_count([width, height, frames], channels)?;
+    let (stored, colours) =
+        (file.short(tags::BITS_STORED).unwrap_or(allocated), file.text(tags::PHOTOMETRIC_INTERPRETATION));
+    ensure!([8, 16, 32].contains(&allocated), "{allocated}-bit pixels are not supported; convert it to NIfTI");
+    ensure!((1..=allocated).contains(&stored) && [1, 3].contains(&channels), DAMAGED);
+    ensure!(colours != "PALETTE COLOR" || role == Role::Mask, "DICOM palettes are not supported; save it as RGB");
+    let frame = Frame { width, height, channels, bytes: allocated / 8 };
+
+    let signed = file.short(tags::PIXEL_REPRESENTATION) == Some(1);
+    // In MONOCHROME1 the lowest value is white. Inverting the bits mirrors the range of either sign.
+    let inversion = if colours == "MONOCHROME1" && role == Role::Image { u32::MAX } else { 0 };
+    let (slopes, intercepts) = (file.decimals::<1>(tags::RESCALE_SLOPE), file.decimals::<1>(tags::RESCALE_INTERCEPT));
+    let of_frame = |values: &[[f64; 1]], at: usize| values.get(at).or(values.first()).map(|value| value[0]);
+    let syntax = file.syntax();
+    let compressed = if file.fragments.is_empty() { Vec::new() } else { frames_of(&file.fragments, frames)? };
+    let (mut values, mut scaled) = (Vec::new(), false);
+    for at in 0..frames {
+        let bits = match (compressed.get(at), syntax.strip_prefix("1.2.840.10008.1.2").unwrap_or("other")) {
+            (None, "" | ".1") => native(file, frame, at)?,
+            (None, _) if syntax == EXPLICIT_BIG_ENDIAN || syntax == DEFLATED => native(file, frame, at)?,
+            (None, _) => bail!("{DAMAGED}: it holds no pixel data"),
+            (Some(data), ".5") => run_length(data, frame).context(DAMAGED)?,
+            (Some(data), ".4.50" | ".4.51" | ".4.57" | ".4.70") => jpeg(data, frame, colours == "RGB")?,
+            (Some(data), ".4.80" | ".4.81") => jpeg_ls(data, frame)?,
+            (Some(data), ".4.90" | ".4.91") => jpeg_2000(data, frame)?,
+            _ => bail!("its compression ({syntax}) is not supported; decompress it, or convert it to NIfTI"),
+        };
+        ensure!(bits.len() == frame.count(), DAMAGED);
+        let slope = of_frame(&slopes, at).filter(|&slope| slope != 0.0).unwrap_or(1.0);
+        let (intercept, unused) = (of_frame(&intercepts, at).unwrap_or(0.0), 32 - stored);
+        scaled |= (slope, intercept) != (1.0, 0.0);
+        values.extend(bits.into_iter().map(|bits| {
+            let high = (bits ^ inversion) << unused;
+            let value = if signed { f64::from(high as i32 >> unused) } else { f64::from(high >> unused) };
+            (value * slope + intercept) as f32
+        }));
+    }
+
+    let mut samples = Samples::F32(values);
+    if allocated == 8 && !signed && !scaled {
+        let mut bytes: Vec<u8> = samples.into_f32().into_iter().map(|value| value as u8).collect();
+        // The JPEG decoders give RGB by themselves.
+        if channels == 3 && colours.starts_with("YBR_FULL") && !syntax.starts_with("1.2.840.10008.1.2.4.5") {
+            ycbcr_to_rgb(&mut bytes);
+        }
+        samples = Samples::U8(bytes);
+    }
+    Ok(without_alpha(Scan::new(Grid::plain([width, height, frames]), channels, samples)?, role))
+}
+
+/// The compressed data of each frame. The first fragment is the table of the frames' offsets, which may be empty.
+fn frames_of(fragments: &[Vec<u8>], frames: usize) -> Result<Vec<Vec<u8>>> {
+    let (table, fragments) = fragments.split_first().context(DAMAGED)?;
+    let starts: Vec<usize> = table.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes) as usize).collect();
+    let (mut joined, mut offset) = (Vec::<Vec<u8>>::new(), 0);
+    for fragment in fragments {
+        let marked = fragment.starts_with(&[0xff, 0xd8, 0xff]) || fragment.starts_with(&[0xff, 0x4f, 0xff, 0x51]);
+        let starts_frame = if starts.is_empty() { marked } else { starts.binary_search(&offset).is_ok() };
+        match joined.last_mut() {
+            Some(frame) if frames == 1 || (fragments.len() > frames && !starts_frame) => frame.extend(fragment),
+            _ => joined.push(fragment.clone()),
+        }
+        offset += 8 + fragment.len();
+    }
+    ensure!(joined.len() == frames, "{DAMAGED}: it holds {} of its {frames} frames", joined.len());
+    Ok(joined)
+}
+
+fn native(file: &Attributes, frame: Frame, at: usize) -> Result<Vec<u32>> {
+    let (size, pixels) = (frame.count() * frame.bytes, frame.width * frame.height);
+    ensure!(file.pixels.len() >= (at + 1) * size, "it is cut short, or its colours are subsampled");
+    let swap = match file.syntax() == EXPLICIT_BIG_ENDIAN {
+        true => frame.bytes.max(if file.words && file.pixels.len().is_multiple_of(2) { 2 } else { 1 }) - 1,
+        false => 0,
+    };
+    let planar = frame.channels > 1 && file.short(tags::PLANAR_CONFIGURATION) == Some(1);
+    let value = |index: usize| {
+        let index = if planar { index % frame.channels * pixels + index / frame.channels } else { index };
+        let start = at * size + index * frame.bytes;
+        (0..frame.bytes).fold(0, |value, byte| value | u32::from(file.pixels[(start + byte) ^ swap]) << (8 * byte))
+    };
+    Ok((0..frame.count()).map(value).collect())
+}
+
+/// PS3.5 annex G: one PackBits segment for each byte of each channel, the most significant first.
+fn run_length(data: &[u8], frame: Frame) -> Option<Vec<u32>> {
+    let word = |at: usize| Some(u32::from_le_bytes(*data.get(4 * at..)?.first_chunk()?) as usize);
+    let (segments, pixels) = (frame.channels * frame.bytes, frame.width * frame.height);
+    // Two bytes expand to 128 at the most.
+    (word(0)? == segments && segments * pixels <= 64 * data.len()).then_some(())?;
+    let mut values = vec![0; frame.count()];
+    for segment in 0..segments {
+        let (mut rest, mut plane) = (data.get(word(1 + segment)?..)?, Vec::with_capacity(pixels));
+        while plane.len() < pixels {
+            match *rest.split_off_first()? {
+                128 => {}
+                count @ ..128 => plane.extend(rest.split_off(..usize::from(count) + 1)?),
+                count => plane.extend(std::iter::repeat_n(*rest.split_off_first()?, 257 - usize::from(count))),
+            }
+        }
+        let targets = values[segment / frame.bytes..].iter_mut().step_by(frame.channels);
+        targets.zip(plane).for_each(|(value, byte): (&mut u32, u8)| *value = *value << 8 | u32::from(byte));
+    }
+    Some(values)
+}
+
+fn jpeg(data: &[u8], frame: Frame, already_rgb: bool) -> Result<Vec<u32>> {
+    let failed = "its JPEG data is damaged, or of a kind that is not supported";
+    let mut decoder = jpeg_decoder::Decoder::new(data);
+    decoder.read_info().context(failed)?;
+    let info = decoder.info().context(failed)?;
+    frame.expect_size(info.width.into(), info.height.into())?;
+    if already_rgb {
+        decoder.set_color_transform(jpeg_decoder::ColorTransform::RGB);
+    }
+    let bytes = decoder.decode().context(failed)?;
+    Ok(match bytes.len() == frame.count() {
+        true => bytes.into_iter().map(u32::from).collect(),
+        false => bytes.as_chunks().0.iter().map(|&pair| u16::from_ne_bytes(pair).into()).collect(),
+    })
+}
+
+fn jpeg_ls(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
+    ensure!(frame.channels == 1, "JPEG-LS in colour is not supported; decompress it");
+    let (values, width, height) = jpegls::decode(data, frame.width as u32, frame.height as u32).context(DAMAGED)?;
+    frame.expect_size(width as usize, height as usize)?;
+    Ok(values.into_iter().map(u32::from).collect())
+}
+
+fn jpeg_2000(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
+    let settings = hayro_jpeg2000::DecodeSettings { strict: true, ..Default::default() };
+    let image = hayro_jpeg2000::Image::new(data, &settings).context(DAMAGED)?;
+    frame.expect_size(image.width() as usize, image.height() as usize)?;
+    ensure!(usize::from(image.color_space().num_channels()) == frame.channels, DAMAGED);
+    // The decoder shifts all values up to be positive. Whether they were signed is the top bit of Ssiz in the SIZ marker.
+    let start = data.windows(4).position(|bytes| bytes == [0xff, 0x4f, 0xff, 0x51]).context(DAMAGED)?;
+    let signed = data.get(start + 42).context(DAMAGED)? & 0x80 != 0;
+    let mut context = hayro_jpeg2000::DecoderContext::default();
+    let decoded = image.decode(&mut context).context(DAMAGED)?;
+    let mut values = vec![0; frame.count()];
+    for (channel, component) in decoded.components().iter().take(frame.channels).enumerate() {
+        let range = 2f32.powi(component.bit_depth().into());
+        let shift = if signed { range / 2.0 } else { 0.0 };
+        for (value, sample) in values[channel..].iter_mut().step_by(frame.channels).zip(component.samples()) {
+            *value = (sample.round().clamp(0.0, range - 1.0) - shift) as i32 as u32;
+        }
+    }
+    Ok(values)
+}

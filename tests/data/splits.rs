@@ -1,0 +1,94 @@
+//! Splits are seeded, and keep patients and identical images on one side.
+
+use d2hu::data::*;
+
+use crate::folder::*;
+
+#[test]
+fn a_split_has_its_proportions_and_depends_on_the_seed_and_names_alone() {
+    let names: Vec<String> = (0..40).map(|case| format!("case{case}")).collect();
+    let (forward, backward) = (Folder::new(), Folder::new());
+    forward.pairs(&names);
+    backward.pairs(names.iter().rev());
+    let split = |folder: &Folder, ratios, seed| folder.open(&[]).split(ratios, seed).unwrap();
+    let sizes = |split: Split| Subset::ALL.map(|subset| split.cases(subset).len());
+    assert_eq!(sizes(split(&forward, Ratios::new(7, 1, 2), 0)), [28, 4, 8]);
+    assert_eq!(sizes(split(&forward, Ratios::new(80, 10, 10), 0)), [32, 4, 4]);
+    assert_eq!(split(&forward, Ratios::default(), 1), split(&backward, Ratios::default(), 1));
+    assert_ne!(split(&forward, Ratios::default(), 1), split(&forward, Ratios::default(), 2));
+    for (cases, wanted) in [(1, [1, 0, 0]), (2, [1, 1, 0]), (3, [1, 1, 1])] {
+        let folder = Folder::new();
+        folder.pairs(&names[..cases]);
+        assert_eq!(sizes(split(&folder, Ratios::default(), 0)), wanted);
+    }
+}
+
+#[test]
+fn patients_and_identical_images_stay_together_in_every_split_and_fold() {
+    for (pattern, flags) in [
+        ("eye#_@", &["--group", r"eye(\d+)"][..]),
+        ("patient#_@", &[]),
+        ("case#_slice@", &[]),
+        ("x#@", &["--group", "Child"]),
+    ] {
+        let folder = Folder::new();
+        let name = |at: usize| pattern.replace('#', &(at / 2).to_string()).replace('@', &(at % 2).to_string());
+        folder.pairs((0..20).map(name));
+        if flags.contains(&"Child") {
+            folder.write(
+                "people.csv",
+                (0..20).fold("id,child\n".into(), |text: String, at| text + &format!("{},{}\n", name(at), at / 2)),
+            );
+        }
+        // The same picture in another format ties the first patient to the last.
+        let first = image::open(folder.path(&format!("images/{}.png", name(0)))).unwrap();
+        folder.save(&format!("images/{}.png", name(19)), first.to_rgba8());
+        let dataset = folder.open(flags);
+        for seed in 0..10 {
+            let (split, folds) =
+                (dataset.split(Ratios::default(), seed).unwrap(), dataset.folds(3, Ratios::default(), seed).unwrap());
+            for split in folds.iter().chain([&split]) {
+                assert!(
+                    (0..20)
+                        .all(|case| split.subset_of(case).is_some()
+                            && split.subset_of(case) == split.subset_of(case ^ 1)),
+                    "{pattern}"
+                );
+                assert_eq!(split.subset_of(0), split.subset_of(19));
+            }
+            let mut once: Vec<usize> =
+                folds.iter().flat_map(|fold| fold.val.clone()).chain(split.test.clone()).collect();
+            once.sort();
+            assert!(once == Vec::from_iter(0..20) && folds.iter().all(|fold| fold.test == split.test));
+        }
+        assert_mentions(&message(folder.try_open(&["--group", "nothing"])), &["does not match 20 cases"]);
+    }
+}
+
+#[test]
+fn a_given_split_that_leaks_is_refused_with_the_names() {
+    let folder = Folder::new();
+    folder.pairs(["a", "b", "c", "d", "e"]);
+    folder.write("images/d.png", std::fs::read(folder.path("images/c.png")).unwrap());
+    folder.write("split.csv", "case,split,patient\na,train,1\nb,test,1\nc,train,2\nd,val,3\ne,train,4\n");
+    let error = message(folder.open(&[]).split(Ratios::default(), 0));
+    assert_mentions(&error, &["one patient: a (train), b (test)", "identical images: c (train), d (val)", "--resplit"]);
+    let split = folder.open(&["--resplit"]).split(Ratios::default(), 0).unwrap();
+    assert!(split.subset_of(0) == split.subset_of(1) && split.subset_of(2) == split.subset_of(3));
+}
+
+#[test]
+fn a_written_split_reads_back_and_holds_no_formula() {
+    let folder = Folder::new();
+    folder.pairs(["=SUM(A1)", "'=quoted", "-1", " a, \"b\"; c ", "split", "图"]);
+    let dataset = folder.open(&[]);
+    let split = dataset.split(Ratios::default(), 3).unwrap();
+    let text = split.to_csv(&dataset).unwrap();
+    assert!(text.contains("\n'=SUM(A1),images/=SUM(A1).png,") && text.contains("\n'-1,"), "{text}");
+    // Placed in the dataset's folder, it is also that dataset's own split.
+    let path = folder.write("split.csv", &text);
+    assert_eq!(Split::read_csv(&path, &dataset).unwrap(), split);
+    assert_eq!(folder.open(&[]).split(Ratios::default(), 4).unwrap(), split);
+    folder.write("split.csv", text + "gone,,train\n");
+    assert_mentions(&message(Split::read_csv(&path, &dataset)), &["no longer has", "gone"]);
+}
