@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use super::augment::Augmentation;
 use super::dataset::Dataset;
 use super::labels::IGNORED;
-use super::options::{Fit, Size};
+use super::options::Size;
 use super::prepare::Anchor;
 use super::preprocessing::{Cut, Preprocessing, Slices};
 use super::stable_hash;
@@ -58,6 +58,7 @@ impl Sampler {
     /// `cases` are indices into [`Dataset::cases`], such as [`Split::train`](super::Split::train).
     pub fn new(dataset: &Dataset, cases: &[usize], preprocessing: &Preprocessing, batch: usize) -> Result<Self> {
         ensure!(!cases.is_empty(), "there is no case to train on");
+        ensure!(preprocessing.sizing == dataset.0.sizing.0, "the dataset was opened at another size than the model's");
         ensure!(batch > 0, "the batch size must be at least 1");
         let window = preprocessing.window();
         let cases = cases.iter().map(|&case| Ok((case, dataset.slices(case, preprocessing)?)));
@@ -67,9 +68,7 @@ impl Sampler {
             let patches = (slices.size().pixels() as f64 / window.pixels() as f64).round().max(1.0) as usize;
             for (index, slice) in dataset.prepared(*case).slices.iter().enumerate() {
                 visits.extend(std::iter::repeat_n((position, index), patches));
-                if preprocessing.sizing.fit == Fit::Patches {
-                    slice.classes.iter().for_each(|&class| holders.entry(class).or_default().push((position, index)));
-                }
+                slice.classes.iter().for_each(|&class| holders.entry(class).or_default().push((position, index)));
             }
         }
         Ok(Self {

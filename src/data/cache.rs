@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::stable_hash;
 
 /// Raise this whenever decoding, resizing or an index changes.
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 /// How many stores of one kind a dataset keeps, such as one for each size.
 const KEPT: usize = 3;
 /// Records start at multiples of this, so that they can be read in place as floats.

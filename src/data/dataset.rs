@@ -156,7 +156,7 @@ impl Dataset {
                 (Modality::Mri, _) => return Ok(Normalization::PerScan),
                 (_, Some([low, high])) => Moments::of(tissue.iter().map(|value| value.clamp(low, high))),
                 (_, None) => {
-                    training().map(|case| case.resized[channel % case.channels]).fold(Moments::default(), Moments::join)
+                    training().map(|case| case.moments[channel % case.channels]).fold(Moments::default(), Moments::join)
                 }
             };
             Ok(Normalization::Fixed { mean: moments.mean as f32, std: moments.std(), window })
@@ -180,7 +180,7 @@ impl Dataset {
         }
         let records = prepared.slices.iter().map(|slice| slice.image).collect();
         let planes = Planes::Cached { store: self.0.store.clone(), records, eight_bit: prepared.intensities.eight_bit };
-        Ok(preprocessing.slices_from(&prepared.grid, prepared.size, &prepared.original, planes))
+        Ok(preprocessing.slices_from(&prepared.grid, prepared.size, &prepared.moments, planes))
     }
 
     /// A case's true mask on the image's own grid, from the cache.

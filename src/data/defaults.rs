@@ -8,9 +8,10 @@ use rayon::prelude::*;
 use super::intensity::{Modality, quantiles};
 use super::labels::Classes;
 use super::layout::Pair;
+use super::mask::foreground_runs;
 use super::median;
 use super::options::{DataOptions, Fit, Size};
-use super::prepare::{PreparedCase, Truths, foreground_runs};
+use super::prepare::{PreparedCase, Truths};
 use super::preprocessing::Sizing;
 
 const CHOSEN: &str = "as chosen";

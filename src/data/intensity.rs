@@ -22,7 +22,7 @@ pub enum Modality {
 pub enum Normalization {
     /// `(clamp(x, window) - mean) / std`
     Fixed { mean: f32, std: f32, window: Option<[f32; 2]> },
-    /// By the mean and standard deviation of the whole scan, before any resizing.
+    /// By the mean and standard deviation of all the scan's slices, after resizing.
     PerScan,
 }
 
@@ -63,14 +63,18 @@ pub(super) struct Moments {
 }
 
 impl Moments {
-    /// One for each of the interleaved channels.
-    pub fn of_channels(samples: &Samples, channels: usize) -> Vec<Self> {
-        match samples {
-            Samples::U8(values) if channels == 1 || channels == 3 => Self::of_bytes(values, channels),
-            _ => (0..channels)
-                .map(|first| Self::of((first..samples.len()).step_by(channels).map(|at| samples.at(at))))
-                .collect(),
-        }
+    /// Joins each of the interleaved channels of `samples` to its total.
+    pub fn add_channels(totals: &mut [Self], samples: &Samples) {
+        let channels = totals.len();
+        let channel = |first: usize| Self::of((first..samples.len()).step_by(channels).map(|at| samples.at(at)));
+        let own = match samples {
+            Samples::U8(values) if channels <= 3 => pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || Self::of_bytes(values, channels),
+            ),
+            _ => (0..channels).map(channel).collect(),
+        };
+        totals.iter_mut().zip(own).for_each(|(total, own)| *total = total.join(own));
     }
 
     pub fn of(values: impl Iterator<Item = f32> + Clone) -> Self {
@@ -80,8 +84,9 @@ impl Moments {
     }
 
     /// Exact integer sums, in lanes that vectorize and that each see one channel only.
+    #[inline(always)]
     fn of_bytes(values: &[u8], channels: usize) -> Vec<Self> {
-        const LANES: usize = 48;
+        const LANES: usize = 96;
         let mut totals = vec![[0u64; 2]; channels];
         for block in values.chunks(LANES * 256) {
             let (mut sums, mut squares) = ([0u16; LANES], [0u32; LANES]);

@@ -1,11 +1,13 @@
 //! A map of classes on a grid.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::formats::write::{self, Values};
 use super::grid::{Axes, Grid};
+use super::labels::runs::stretches;
 use super::labels::{Classes, IGNORED};
 
 /// One class for each voxel.
@@ -45,4 +47,15 @@ impl Mask {
         let foreground = |index| self.slice(index).iter().filter(|&&class| class != 0 && class != IGNORED).count();
         (0..count).max_by_key(|&index| (foreground(index), index == count / 2)).unwrap_or(0)
     }
+}
+
+/// Each stretch of one class other than background: the class, its columns and its row.
+pub(super) fn class_runs(classes: &[u8], width: usize) -> impl Iterator<Item = (u8, Range<usize>, usize)> {
+    let rows = classes.chunks(width).enumerate().filter(|(_, row)| row.iter().fold(0, |any, class| any | class) != 0);
+    rows.flat_map(|(y, row)| stretches(row).filter(|run| run.0 != 0).map(move |(class, columns)| (class, columns, y)))
+}
+
+/// [`class_runs`] without the ignored pixels.
+pub(super) fn foreground_runs(classes: &[u8], width: usize) -> impl Iterator<Item = (u8, Range<usize>, usize)> {
+    class_runs(classes, width).filter(|run| run.0 != IGNORED)
 }

@@ -21,8 +21,8 @@ use super::labels::census::Census;
 use super::labels::runs::RawMask;
 use super::labels::{IGNORED, LabelRule};
 use super::layout::Pair;
-use super::mask::Mask;
-use super::options::Size;
+use super::mask::{Mask, foreground_runs};
+use super::options::{Fit, Size};
 use super::preprocessing::Sizing;
 use super::scan::{Samples, Scan};
 use super::{all_or_refuse, resize, stable_hash};
@@ -166,7 +166,7 @@ pub(super) struct PreparedSlice {
     pub image: Record,
     pub labels: Record,
     pub anchors: Record,
-    /// The foreground classes in `labels`.
+    /// The classes that have anchors. Only patches need any.
     pub classes: Vec<u8>,
 }
 
@@ -190,10 +190,9 @@ pub(super) struct PreparedCase {
     /// A hash of the image's values.
     pub content: u64,
     pub intensities: Intensities,
-    /// For each channel, over the scan as it was read.
-    pub original: Vec<Moments>,
+
     /// For each channel, over the stored slices.
-    pub resized: Vec<Moments>,
+    pub moments: Vec<Moments>,
     /// Floats: the values of some foreground voxels, with their channels interleaved.
     pub tissue: Record,
     pub extents: Vec<Extent>,
@@ -216,18 +215,17 @@ pub(super) fn store_images(
         let [width, height, _] = axes.pick(scan.grid.shape);
         let own_size = Size { width, height };
 
-        let (mut slices, mut resized, mut sums) = (Vec::new(), vec![Moments::default(); scan.channels], [[0; 3]; 256]);
+        let (mut slices, mut moments, mut sums) = (Vec::new(), vec![Moments::default(); scan.channels], [[0; 3]; 256]);
         for index in 0..count {
             let image = resize::scan_slice(&scan, index, size);
-            let moments = Moments::of_channels(&image, scan.channels);
-            resized.iter_mut().zip(moments).for_each(|(total, slice)| *total = total.join(slice));
+            Moments::add_channels(&mut moments, &image);
             let classes = axes.slice(&mask.classes, scan.grid.shape, 1, index);
             for (class, columns, y) in foreground_runs(&classes, width) {
                 let (sum, count) = (&mut sums[usize::from(class)], columns.len());
                 *sum = [sum[0] + count, sum[1] + count * (columns.start + columns.end), sum[2] + count * (2 * y + 1)];
             }
             let labels = resize::labels(&classes, own_size, size);
-            let anchors = anchors(&labels, size.width);
+            let anchors = if sizing.fit == Fit::Patches { anchors(&labels, size.width) } else { Vec::new() };
             let mut classes: Vec<u8> = anchors.iter().map(|anchor| anchor.class as u8).collect();
             classes.dedup();
             let anchors = writer.put(bytemuck::cast_slice(&anchors));
@@ -250,8 +248,8 @@ pub(super) fn store_images(
             modality: scan.modality,
             content: content_hash(&scan),
             intensities: Intensities::of(&scan),
-            original: Moments::of_channels(&scan.samples, scan.channels),
-            resized,
+
+            moments,
             tissue: writer.put(bytemuck::cast_slice(&tissue(&scan, &mask, &extents))),
             extents,
             size,
@@ -274,17 +272,6 @@ fn content_hash(scan: &Scan) -> u64 {
     })
 }
 
-/// Each stretch of one foreground class in a row: the class, its columns and the row.
-pub(super) fn foreground_runs(
-    classes: &[u8],
-    width: usize,
-) -> impl Iterator<Item = (u8, std::ops::Range<usize>, usize)> {
-    classes.chunks(width).enumerate().flat_map(|(y, row)| {
-        let runs = super::labels::runs::stretches(row).filter(|(class, _)| ![0, IGNORED].contains(class));
-        runs.map(move |(class, columns)| (class, columns, y))
-    })
-}
-
 /// Some pixels of each class, spread evenly over its area, sorted by class.
 fn anchors(labels: &[u8], width: usize) -> Vec<Anchor> {
     const PER_CLASS: usize = 64;
@@ -303,9 +290,13 @@ fn anchors(labels: &[u8], width: usize) -> Vec<Anchor> {
     anchors
 }
 
-/// The values of some foreground voxels, evenly spread. CT's window comes from them.
+/// The values of some foreground voxels, evenly spread. CT's window comes from them. Eight bits have been
+/// windowed already, and give none.
 fn tissue(scan: &Scan, mask: &Mask, extents: &[Extent]) -> Vec<f32> {
     const VOXELS: u64 = 1024;
+    if matches!(scan.samples, Samples::U8(_)) {
+        return Vec::new();
+    }
     let step = extents.iter().map(|extent| extent.pixels).sum::<u64>().div_ceil(VOXELS).max(1) as usize;
     let width = scan.grid.shape[0];
     let voxels = foreground_runs(&mask.classes, width).flat_map(|(_, x, y)| y * width + x.start..y * width + x.end);

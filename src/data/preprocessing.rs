@@ -84,13 +84,15 @@ impl Preprocessing {
             self.channels
         );
         let (size, count) = self.sizing.slices_of(&scan.grid)?;
-        let per_scan = self.normalization.contains(&Normalization::PerScan);
-        let moments = if per_scan { Moments::of_channels(&scan.samples, scan.channels) } else { Vec::new() };
-        let planes = Planes::Memory((0..count).map(|index| resize::scan_slice(scan, index, size)).collect());
-        Ok(self.slices_from(&scan.grid, size, &moments, planes))
+        let planes: Vec<Samples> = (0..count).map(|index| resize::scan_slice(scan, index, size)).collect();
+        let mut moments = vec![Moments::default(); scan.channels];
+        if self.normalization.contains(&Normalization::PerScan) {
+            planes.iter().for_each(|plane| Moments::add_channels(&mut moments, plane));
+        }
+        Ok(self.slices_from(&scan.grid, size, &moments, Planes::Memory(planes)))
     }
 
-    /// `moments` are those of the whole scan, one for each of its own channels.
+    /// `moments` are those of all the slices, one for each of the scan's own channels.
     pub(super) fn slices_from(&self, grid: &Grid, size: Size, moments: &[Moments], planes: Planes) -> Slices {
         let scaling = |(channel, rule): (usize, &Normalization)| rule.scaling(|| moments[channel % moments.len()]);
         let scalings = self.normalization.iter().enumerate().map(scaling).collect();

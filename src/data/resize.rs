@@ -1,12 +1,14 @@
 //! Resizing of images and labels, with the antialiased bilinear filter of Pillow.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::pixels::{F32, U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 
+use super::mask::class_runs;
 use super::options::Size;
 use super::scan::{Samples, Scan};
 
@@ -16,15 +18,29 @@ thread_local! {
 }
 
 fn resize<P: PixelTrait, T: Pod>(values: &[T], from: Size, to: Size) -> Vec<T> {
-    if from == to {
-        return values.to_vec();
-    }
-    let mut resized = vec![T::zeroed(); values.len() / from.pixels() * to.pixels()];
+    if from == to { values.to_vec() } else { resize_part::<P, T>(values, from, to, [&(0..to.width), &(0..to.height)]) }
+}
+
+/// These columns and rows of the resized image.
+fn resize_part<P: PixelTrait, T: Pod>(
+    values: &[T],
+    from: Size,
+    to: Size,
+    [columns, rows]: [&Range<usize>; 2],
+) -> Vec<T> {
+    let mut resized = vec![T::zeroed(); values.len() / from.pixels() * columns.len() * rows.len()];
     let fits = "the buffers are sized and aligned for their pixels";
     let source = ImageRef::new(from.width as u32, from.height as u32, bytemuck::cast_slice(values), P::pixel_type());
     let bytes = bytemuck::cast_slice_mut(&mut resized);
-    let mut target = Image::from_slice_u8(to.width as u32, to.height as u32, bytes, P::pixel_type()).expect(fits);
-    let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
+    let mut target = Image::from_slice_u8(columns.len() as u32, rows.len() as u32, bytes, P::pixel_type()).expect(fits);
+    let old = |new: &Range<usize>, from: usize, to: usize| {
+        // On a grid of binary fractions the start and the length add up exactly, and so stay inside the image.
+        let [start, end] = [new.start, new.end].map(|at| ((at * from) as f64 / to as f64 * 65536.0).round() / 65536.0);
+        (start, end - start)
+    };
+    let ((left, width), (top, height)) = (old(columns, from.width, to.width), old(rows, from.height, to.height));
+    let options =
+        ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear)).crop(left, top, width, height);
     // The typed call compiles the filters of these three pixel types only.
     let (source, mut target) = (source.expect(fits), target.typed_image_mut::<P>().expect(fits));
     let source = source.typed_image::<P>().expect(fits);
@@ -64,40 +80,38 @@ pub(super) fn scan_slice(scan: &Scan, index: usize, to: Size) -> Samples {
     }
 }
 
-/// The classes other than background that occur in `classes`, in rising order.
-pub(super) fn classes_present(classes: &[u8]) -> Vec<u8> {
-    let mut present = [false; 256];
-    for block in classes.chunks(64) {
-        let (low, high) = block.iter().fold((u8::MAX, 0), |(low, high), &class| (low.min(class), high.max(class)));
-        present[usize::from(high)] = true;
-        if high - low > 1 {
-            block.iter().for_each(|&class| present[usize::from(class)] = true);
-        }
-        present[usize::from(low)] = true;
-    }
-    (1..=u8::MAX).filter(|&class| present[usize::from(class)]).collect()
-}
-
 /// Gives each new pixel the class that covers most of it. For one class that is a resize and a cut at half.
 pub(super) fn labels(classes: &[u8], from: Size, to: Size) -> Vec<u8> {
     if from == to {
         return classes.to_vec();
     }
-    let cover = |class: u8| {
-        let plane: Vec<u8> = classes.iter().map(|&other| if other == class { u8::MAX } else { 0 }).collect();
-        resize::<U8, _>(&plane, from, to)
-    };
-    match *classes_present(classes) {
-        [] => vec![0; to.pixels()],
-        [class] => cover(class).into_iter().map(|share| if share >= 128 { class } else { 0 }).collect(),
-        ref present => {
-            let (mut winners, mut best) = (vec![0; to.pixels()], cover(0));
-            for &class in present {
-                for ((winner, best), share) in winners.iter_mut().zip(&mut best).zip(cover(class)) {
-                    (*winner, *best) = if share > *best { (class, share) } else { (*winner, *best) };
-                }
+    let mut runs: Vec<_> = class_runs(classes, from.width).collect();
+    runs.sort_by_key(|run| run.0);
+    let [mut winners, mut best, mut covered] = [(); 3].map(|()| vec![0u8; to.pixels()]);
+    for runs in runs.chunk_by(|a, b| a.0 == b.0) {
+        let (class, mut cover) = (runs[0].0, vec![0u8; from.pixels()]);
+        let (mut columns, rows) = (runs[0].1.clone(), runs[0].2..runs[runs.len() - 1].2 + 1);
+        for (_, span, y) in runs {
+            cover[y * from.width..][span.clone()].fill(u8::MAX);
+            columns = columns.start.min(span.start)..columns.end.max(span.end);
+        }
+        // Most classes are small, so only the part that the filter can reach from them is resized.
+        let reach = |old: Range<usize>, from: usize, to: usize| {
+            (old.start.saturating_sub(1) * to / from).saturating_sub(1)..to.min((old.end + 1) * to / from + 2)
+        };
+        let (columns, rows) = (reach(columns, from.width, to.width), reach(rows, from.height, to.height));
+        let shares = resize_part::<U8, u8>(&cover, from, to, [&columns, &rows]);
+        for (y, shares) in rows.zip(shares.chunks(columns.len())) {
+            let line = y * to.width + columns.start..y * to.width + columns.end;
+            let pixels = winners[line.clone()].iter_mut().zip(&mut best[line.clone()]).zip(&mut covered[line]);
+            for (((winner, best), covered), &share) in pixels.zip(shares) {
+                *winner = if share > *best { class } else { *winner };
+                (*best, *covered) = (share.max(*best), covered.saturating_add(share));
             }
-            winners
         }
     }
+    for ((winner, best), covered) in winners.iter_mut().zip(best).zip(covered) {
+        *winner = if best > u8::MAX - covered { *winner } else { 0 };
+    }
+    winners
 }

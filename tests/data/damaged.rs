@@ -61,7 +61,14 @@ proptest! {
 fn a_truncated_file_is_refused_unless_every_pixel_is_there() {
     for path in fixtures() {
         let (bytes, whole) = (fs::read(&path).unwrap(), Scan::read(&path).unwrap());
+        let mask = |path: &std::path::Path| {
+            let one_class = options(&["--labels", "threshold"]).labels;
+            LabelRule::decide(&[path], &one_class).and_then(|rule| rule.read(path)).ok()
+        };
+        let (folder, whole_mask) = (Folder::new(), mask(&path));
         for length in (0..24).map(|step| bytes.len() * step / 24).chain((1..12).map(|cut| bytes.len() - cut)) {
+            let cut_mask = mask(&folder.write(path.file_name().unwrap().to_str().unwrap(), &bytes[..length]));
+            assert!(cut_mask.is_none() || cut_mask == whole_mask, "{} was misread as a mask", path.display());
             if let Ok(scan) = read_as(&path, &bytes[..length]) {
                 assert!(scan.samples == whole.samples, "{} was misread from {length} bytes", path.display());
             }

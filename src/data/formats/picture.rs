@@ -19,7 +19,7 @@ pub fn read(bytes: Vec<u8>, role: Role) -> Result<Scan> {
             super::tiff::read(bytes, role)
         }
         Ok(ImageFormat::Png) => read_png(&bytes, role),
-        Ok(ImageFormat::Jpeg) => read_jpeg(&bytes),
+        Ok(ImageFormat::Jpeg) => read_jpeg(&bytes, role),
         Ok(format @ (ImageFormat::Bmp | ImageFormat::Gif)) => read_other(&bytes, format, role),
         Ok(format) => bail!("it is really a {format:?} file, which cannot be read; save it as PNG"),
         Err(_) => bail!("it is empty, or not a picture"),
@@ -65,7 +65,9 @@ pub fn unpack(data: Vec<u8>, bits: usize, width: usize) -> Vec<u8> {
     data.chunks_exact((width * bits).div_ceil(8)).flat_map(|row| (0..width).map(move |x| value(row, x))).collect()
 }
 
-fn read_jpeg(bytes: &[u8]) -> Result<Scan> {
+type Jpeg<'a> = JpegDecoder<Cursor<&'a [u8]>>;
+
+fn open_jpeg(bytes: &[u8]) -> Result<(Jpeg<'_>, Grid)> {
     let options =
         DecoderOptions::new_fast().set_strict_mode(false).set_max_width(usize::MAX).set_max_height(usize::MAX);
     let mut decoder = JpegDecoder::new_with_options(Cursor::new(bytes), options);
@@ -76,10 +78,34 @@ fn read_jpeg(bytes: &[u8]) -> Result<Scan> {
     checked_count([width, height, 1], 3)?;
     let colours = if decoder.input_colorspace() == Some(ColorSpace::Luma) { ColorSpace::Luma } else { ColorSpace::RGB };
     decoder.set_options(options.jpeg_set_out_colorspace(colours));
-    let samples = Samples::U8(decoder.decode().context(DAMAGED)?);
-    let scan = Scan::new(Grid::plain([width, height, 1]), colours.num_components(), samples)?;
-    let scan = Scan { lossy: true, ..without_alpha(scan, Role::Image) };
-    Ok(upright(scan, decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif))))
+    Ok((decoder, Grid::plain([width, height, 1])))
+}
+
+fn read_jpeg(bytes: &[u8], role: Role) -> Result<Scan> {
+    let (mut decoder, grid) = open_jpeg(bytes)?;
+    let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
+    let grey = match role == Role::Mask && decoder.input_colorspace() == Some(ColorSpace::YCbCr) {
+        true => luma_if_grey(open_jpeg(bytes)?.0, &grid)?,
+        false => None,
+    };
+    let values = grey.map_or_else(|| decoder.decode(), Ok).context(DAMAGED)?;
+    let scan = Scan::new(grid.clone(), values.len() / grid.voxels(), Samples::U8(values))?;
+    Ok(upright(Scan { lossy: true, ..without_alpha(scan, role) }, orientation))
+}
+
+/// The brightness of a colour JPEG that has no more colour than compression gives to grey. Most masks are such, and
+/// this spares converting them to RGB and back.
+fn luma_if_grey(mut decoder: Jpeg, grid: &Grid) -> Result<Option<Vec<u8>>> {
+    const TINT: u8 = 8;
+    let ([width, height, _], mut session) = (grid.shape, decoder.raw_output());
+    let Some(layout) = session.layout().filter(|planes| (planes[0].width, planes[0].height) == (width, height)) else {
+        return Ok(None);
+    };
+    let [mut luma, mut blue, mut red] = [0, 1, 2].map(|plane| vec![0; layout[plane].width * layout[plane].height]);
+    let strides = [0, 1, 2].map(|plane| layout[plane].width);
+    session.decode_into_planes_strided(&mut [&mut luma, &mut blue, &mut red], &strides).context(DAMAGED)?;
+    let tint = |plane: &[u8]| plane.iter().fold(0, |tint, value| value.abs_diff(128).max(tint));
+    Ok((tint(&blue).max(tint(&red)) <= TINT).then_some(luma))
 }
 
 fn read_other(bytes: &[u8], format: ImageFormat, role: Role) -> Result<Scan> {

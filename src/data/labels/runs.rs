@@ -43,9 +43,6 @@ pub struct RawMask {
     pub lossy: bool,
 }
 
-/// JPEG tints a grey picture by up to this much.
-const CHROMA_NOISE: u8 = 16;
-
 impl RawMask {
     pub fn read(path: &Path) -> Result<Self> {
         Self::of(formats::read(path, Role::Mask)?).with_context(|| path.display().to_string())
@@ -55,12 +52,7 @@ impl RawMask {
         let width = scan.grid.shape[0];
         let runs = match (&scan.samples, scan.channels) {
             (Samples::U8(values), 1) => encode(values, width, |value| Label(value.into())),
-            (Samples::U8(values), 3) => {
-                let pixels = values.as_chunks::<3>().0;
-                let tinted = |&[r, g, b]: &[u8; 3]| r.abs_diff(g).max(b.abs_diff(g)) > CHROMA_NOISE;
-                let grey = scan.lossy && !pixels.iter().any(tinted);
-                encode(pixels, width, |pixel| Label::colour(if grey { [pixel[1]; 3] } else { pixel }))
-            }
+            (Samples::U8(values), 3) => encode(values.as_chunks().0, width, Label::colour),
             (Samples::F32(values), 1) => {
                 let scale = float_scale(values)?;
                 encode(values, width, |value| Label((value * scale).round() as i32))
@@ -98,7 +90,7 @@ fn float_scale(values: &[f32]) -> Result<f32> {
 
 /// Each stretch of equal values, with the columns that it covers.
 pub fn stretches<T: Copy + PartialEq>(row: &[T]) -> impl Iterator<Item = (T, std::ops::Range<usize>)> {
-    const STRIDE: usize = 16;
+    const STRIDE: usize = 32;
     let mut end = 0;
     std::iter::from_fn(move || {
         let (start, value) = (end, *row.get(end)?);
