@@ -43,7 +43,7 @@ pub struct Plan {
 }
 
 /// A plan that a backend has made ready to run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Loaded(usize);
 
 /// One block of memory, and a way to run plans on it. Writes, runs and reads take effect in the order of the calls.

@@ -31,10 +31,13 @@
 // A host thread runs one block at a time, so a file's thread-local storage is exactly its static shared memory.
 #define __shared__ thread_local
 
-#define threadIdx emulator::index(emulator::Index::thread)
-#define blockIdx emulator::index(emulator::Index::block)
-#define blockDim emulator::index(emulator::Index::block_size)
-#define gridDim emulator::index(emulator::Index::grid_size)
+struct uint3 {
+  unsigned x, y, z;
+};
+#define threadIdx (uint3{emulator::thread_index(), 0, 0})
+#define blockDim (uint3{emulator::block_size(), 1, 1})
+#define blockIdx (uint3{emulator::block_index(0), emulator::block_index(1), emulator::block_index(2)})
+#define gridDim (uint3{emulator::grid_size(0), emulator::grid_size(1), emulator::grid_size(2)})
 
 #define VECTOR_TYPES(name, T)                                \
   struct alignas(8) name##2 { T x, y; };                     \

@@ -7,7 +7,8 @@ mod limits;
 mod runtime;
 mod tests;
 
-use std::sync::LazyLock;
+use std::collections::BTreeSet;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -41,6 +42,7 @@ pub struct Emulator {
     random: ChaCha8Rng,
     blocks: Vec<Block>,
     lists: Vec<Option<Prepared>>,
+    prepared_kernels: Arc<Mutex<BTreeSet<String>>>,
 }
 
 struct Block {
@@ -73,7 +75,19 @@ impl Emulator {
             multiprocessors: [1, 3, 132][(seed % 3) as usize],
             shared_bytes: if path == Path::Hopper { 227 << 10 } else { 99 << 10 },
         };
-        Self { kernels, chip, random: ChaCha8Rng::seed_from_u64(seed), blocks: vec![], lists: vec![] }
+        Self {
+            kernels,
+            chip,
+            random: ChaCha8Rng::seed_from_u64(seed),
+            blocks: vec![],
+            lists: vec![],
+            prepared_kernels: Arc::default(),
+        }
+    }
+
+    /// Adds to `names` the kernel of every launch that is prepared from now on.
+    pub fn noting_kernels_in(self, names: &Arc<Mutex<BTreeSet<String>>>) -> Self {
+        Self { prepared_kernels: names.clone(), ..self }
     }
 
     fn bytes_at(&mut self, address: u64, bytes: u64) -> Result<&mut [u8]> {
@@ -150,6 +164,7 @@ impl Gpu for Emulator {
                 .with_context(|| launch.to_string())?;
         }
         limits::check_edges(&launches, &waits_for)?;
+        self.prepared_kernels.lock().unwrap().extend(launches.iter().map(|launch| launch.kernel.clone()));
         self.lists.push(Some(Prepared { launches, waits_for }));
         Ok(LaunchList(self.lists.len() - 1))
     }

@@ -3,10 +3,6 @@
 
 #include <stdint.h>
 
-struct uint3 {
-  unsigned x, y, z;
-};
-
 // A copy of a tensor map would live in local memory, which TMA cannot read.
 struct alignas(64) TensorMap {
   TensorMap(const TensorMap&) = delete;
@@ -25,10 +21,11 @@ struct Kernel {
   const void* (*allocate_static_shared)();
 };
 
-enum class Index { thread, block, block_size, grid_size };
-
 // These never change within one emulated thread.
-[[gnu::const]] uint3 index(Index which);
+[[gnu::const]] unsigned thread_index();
+[[gnu::const]] unsigned block_size();
+[[gnu::const]] unsigned block_index(int axis);
+[[gnu::const]] unsigned grid_size(int axis);
 [[gnu::const]] char* dynamic_shared();
 
 // `line` tells apart two uses of an instruction that all threads must reach together.

@@ -45,7 +45,7 @@ struct Request {
   const void* args;
   Ranges readable, writable;
   uint64_t seed;
-  uint3 grid;
+  uint32_t grid[3];
   uint32_t threads, dynamic_shared_bytes, most_shared_bytes;
   bool has_wgmma;
 };
@@ -63,7 +63,7 @@ struct AsyncCopy {
 };
 
 struct Thread {
-  int id;
+  unsigned id;
   char* stack;  // null until the thread starts
   Fiber fiber;
   const char* waits_in;
@@ -132,7 +132,7 @@ struct Machine {
   uint64_t random;
   uint64_t clock = 0, block_started_at;
 
-  uint3 block;
+  uint32_t block[3];
   Thread* thread;
   Fiber host;
   bool lanes_descend;
@@ -150,6 +150,7 @@ struct Machine {
 
   int lane() const { return thread->id % 32; }
   Warp& warp() { return warps[thread->id / 32]; }
+  Operands& operands() { return warp().operands[lane()]; }
   int warp_count() const { return (request.threads + 31) / 32; }
 };
 
@@ -162,8 +163,8 @@ struct Machine {
 // Runs other threads until this one is woken.
 void sleep_in(const char* instruction, const void* caller);
 void wake(const Thread& thread);
-// Waits for the warp's other lanes. The last to come completes the instruction for all of them.
-void join_warp(const WarpInstruction& instruction, int line, const Operands& operands, const void* caller);
+// Waits for the warp's other lanes. The last to bring its operands completes the instruction for all of them.
+void join_warp(const WarpInstruction& instruction, int line, const void* caller);
 void require_hopper(const void* caller);
 
 // memory.cpp

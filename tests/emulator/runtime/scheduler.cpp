@@ -148,6 +148,13 @@ int find_library(dl_phdr_info* library, size_t, void*) {
   return 1;
 }
 
+void complete_shuffle(Warp& warp) {
+  for (Operands& lane : warp.operands) {
+    const uint32_t source = lane.in[1] & 31;
+    lane.in[2] = warp.alive >> source & 1 ? warp.operands[source].in[0] : ~0u;
+  }
+}
+
 Range range_of(const char* start, size_t bytes) { return {uintptr_t(start), uintptr_t(start) + bytes}; }
 
 }  // namespace
@@ -155,7 +162,7 @@ Range range_of(const char* start, size_t bytes) { return {uintptr_t(start), uint
 void fail(const void* caller, const char* format, ...) {
   Machine& m = *machine;
   char* text = m.fault->message;
-  const int used = sprintf(text, "block (%u, %u, %u), thread %d: ", m.block.x, m.block.y, m.block.z, m.thread->id);
+  const int used = sprintf(text, "block (%u, %u, %u), thread %d: ", m.block[0], m.block[1], m.block[2], m.thread->id);
   va_list values;
   va_start(values, format);
   vsnprintf(text + used, sizeof m.fault->message - used, format, values);
@@ -173,13 +180,12 @@ void sleep_in(const char* instruction, const void* caller) {
 
 void wake(const Thread& thread) { machine->warps[thread.id / 32].ready |= 1u << thread.id % 32; }
 
-void join_warp(const WarpInstruction& instruction, int line, const Operands& operands, const void* caller) {
+void join_warp(const WarpInstruction& instruction, int line, const void* caller) {
   Warp& warp = machine->warp();
   if (warp.arrived && (warp.instruction != &instruction || warp.line != line))
     fail(caller, "the warp diverged: this lane is in %s, others in %s at line %d", instruction.name,
          warp.instruction->name, warp.line);
   warp.instruction = &instruction, warp.line = line;
-  warp.operands[machine->lane()] = operands;
   warp.arrived |= 1u << machine->lane();
   machine->thread->caller = caller;
   complete_if_all_arrived(warp);
@@ -190,12 +196,10 @@ void require_hopper(const void* caller) {
   if (!machine->request.has_wgmma) fail(caller, "this instruction needs Hopper");
 }
 
-uint3 index(Index which) {
-  const Machine& m = *machine;
-  if (which == Index::thread) return {unsigned(m.thread->id), 0, 0};
-  if (which == Index::block_size) return {m.request.threads, 1, 1};
-  return which == Index::block ? m.block : m.request.grid;
-}
+unsigned thread_index() { return machine->thread->id; }
+unsigned block_size() { return machine->request.threads; }
+unsigned block_index(int axis) { return machine->block[axis]; }
+unsigned grid_size(int axis) { return machine->request.grid[axis]; }
 
 void sync_block(int line) {
   Machine& m = *machine;
@@ -211,20 +215,15 @@ void sync_block(int line) {
 
 void sync_warp() {
   static constexpr WarpInstruction instruction{"__syncwarp", false, [](Warp&) {}};
-  join_warp(instruction, 0, {}, CALLER);
+  join_warp(instruction, 0, CALLER);
 }
 
 uint32_t shuffle(uint32_t value, int source_lane) {
-  static constexpr WarpInstruction instruction{
-      "shuffle", false, [](Warp& warp) {
-        for (uint32_t lanes = warp.alive; lanes; lanes &= lanes - 1) {
-          const Operands& lane = warp.operands[__builtin_ctz(lanes)];
-          *static_cast<uint32_t*>(lane.out) = warp.alive >> lane.in[1] & 1 ? warp.operands[lane.in[1]].in[0] : ~0u;
-        }
-      }};
-  uint32_t result;
-  join_warp(instruction, 0, {&result, {value, source_lane & 31u}}, CALLER);
-  return result;
+  static constexpr WarpInstruction instruction{"shuffle", false, complete_shuffle};
+  Operands& own = machine->operands();
+  own.in[0] = value, own.in[1] = source_lane;
+  join_warp(instruction, 0, CALLER);
+  return own.in[2];
 }
 
 // Leaves the fault's message empty if all went well.
@@ -240,12 +239,12 @@ extern "C" void emulator_launch(const Request* request, Fault* fault) {
   dl_iterate_phdr(find_library, nullptr);
   m.static_shared_used.assign(m.static_shared.size() / 4 + 1, false);
 
-  const uint3 grid = request->grid;
-  std::vector<uint32_t> order(size_t{grid.x} * grid.y * grid.z);
+  const uint32_t* grid = request->grid;
+  std::vector<uint32_t> order(size_t{grid[0]} * grid[1] * grid[2]);
   std::iota(order.begin(), order.end(), 0);
   for (size_t i = 0; i < order.size(); i++) {
     std::swap(order[i], order[i + random_below(order.size() - i)]);
-    m.block = {order[i] % grid.x, order[i] / grid.x % grid.y, order[i] / grid.x / grid.y};
+    for (uint32_t axis = 0, rest = order[i]; axis < 3; rest /= grid[axis++]) m.block[axis] = rest % grid[axis];
     run_block();
     if (fault->message[0]) return;
     if (const char* problem = unfinished_business()) return void(strcpy(fault->message, problem));

@@ -1,0 +1,78 @@
+//! Whole training steps of small networks.
+
+use d2hu::backend::Backend;
+use d2hu::backend::cpu::Cpu;
+use d2hu::engine::Model;
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::checked::Checked;
+use crate::target::Target;
+
+const SIDE: usize = 64;
+
+struct Job {
+    architecture: Architecture,
+    batch: usize,
+    /// Runs of the step as one graph, whose launches the emulator shuffles.
+    graph_runs: u64,
+}
+
+const D2HU: Job = Job {
+    architecture: Architecture::D2hu(D2huNet { width: 32, max_width: 32, dml: true, shallow: true, msaf: true }),
+    batch: 2,
+    graph_runs: 2,
+};
+const DOUBLE_UNET_PLUS: Job = Job {
+    architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus {
+        backbone: EfficientNet { variant: 0, tensorflow: false },
+    }),
+    batch: 1,
+    graph_runs: 1,
+};
+
+impl Job {
+    /// Takes one step, and returns its loss.
+    fn step(&self, backend: Box<dyn Backend>) -> (Model, f64) {
+        let network = Network { channels: 3, classes: 2, architecture: self.architecture };
+        let shape = BatchShape { batch: self.batch, height: SIDE, width: SIDE };
+        let mut model =
+            network.blueprint(shape, Purpose::Train { weight_decay: 1e-4 }, backend).unwrap().build(0).unwrap();
+        let (mut random, pixels) = (ChaCha8Rng::seed_from_u64(0), self.batch * SIDE * SIDE);
+        let images: Vec<f32> = (0..3 * pixels).map(|_| random.random_range(-2.0..2.0)).collect();
+        let labels: Vec<u8> = (0..pixels).map(|_| random.random_range(0..3)).collect();
+        let warps = [[0.8, -0.4, 0.0, 0.4, 0.8, 0.0], [-0.9, 0.1, 0.0, 0.1, 0.9, 0.0]];
+        let outcome =
+            model.step(&images, &labels, &warps[..self.batch], 1e-3).unwrap_or_else(|error| panic!("{error:#}"));
+        assert!(outcome.applied);
+        (model, outcome.loss)
+    }
+
+    /// A first step amplifies rounding, so each call is compared on its own inputs, and of the whole only the loss.
+    fn check(&self, target: Target) {
+        let (mut model, loss) = self.step(Box::new(Checked::new(target.backend(0))));
+        let (_, wanted) = self.step(Box::new(Cpu::<f32>::default()));
+        assert!((loss / wanted - 1.0).abs() < 0.005, "the loss is {loss}, and {wanted} on the CPU");
+        model.infer::<f32>().unwrap_or_else(|error| panic!("{error:#}"));
+
+        let in_order = (loss, bits(&mut model));
+        for seed in 1..=self.graph_runs {
+            let (mut model, loss) = self.step(target.backend(seed));
+            assert!((loss, bits(&mut model)) == in_order, "the graph gave other bits at seed {seed}");
+        }
+    }
+}
+
+fn bits(model: &mut Model) -> Vec<u32> {
+    let arrays = [model.weights::<f32>().unwrap(), model.optimizer_state().unwrap()];
+    arrays.into_iter().flatten().flat_map(|(_, array)| array.values).map(f32::to_bits).collect()
+}
+
+mod d2hu_net_step {
+    on_every_target!(|target| super::D2HU.check(target));
+}
+
+mod double_unet_plus_step {
+    on_every_target!(|target| super::DOUBLE_UNET_PLUS.check(target));
+}

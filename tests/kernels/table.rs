@@ -1,0 +1,438 @@
+//! The table of cases. Each line becomes four tests: both kernel paths, in the emulator and on a GPU.
+
+use d2hu::backend::call::*;
+use d2hu::backend::{Activation, Call, Element, Geometry, Matrix, Moments, Resampling, Shape, Unpooling, View};
+
+use crate::case::{Case, POSITIVE, SIGNED, ZERO, planes};
+
+pub struct Line {
+    pub name: &'static str,
+    pub describe: fn(&mut Case) -> Call,
+    /// A line of large cases gets this many times fewer.
+    pub fewer: u32,
+}
+
+macro_rules! table {
+    ($($name:ident $(/ $fewer:literal)?: $describe:expr;)+) => {
+        pub const TABLE: &[Line] = &[$($name::LINE),+];
+        $(mod $name {
+            use super::*;
+            pub const LINE: Line = Line {
+                name: stringify!($name),
+                describe: |case| {
+                    let describe: fn(&mut Case) -> _ = $describe;
+                    describe(case).into()
+                },
+                fewer: 1 $(* $fewer)?,
+            };
+            on_every_target!(|target| crate::fuzz::fuzz(target, &LINE));
+        })+
+    };
+}
+
+table! {
+    conv_1x1: |c| conv(c, Geometry::same(1), 1, false);
+    conv_1x1_adjoint: |c| conv(c, Geometry::same(1), 1, true);
+    conv_1x1_gradient: |c| conv_gradient(c, Geometry::same(1), 1);
+    conv_3x3: |c| conv(c, Geometry::same(3), 1, false);
+    conv_3x3_adjoint: |c| conv(c, Geometry::same(3), 1, true);
+    conv_3x3_gradient: |c| conv_gradient(c, Geometry::same(3), 1);
+    conv_dynamic: |c| conv(c, Geometry::same(3), MAX_EXPERTS, false);
+    conv_dynamic_adjoint: |c| conv(c, Geometry::same(3), MAX_EXPERTS, true);
+    conv_dynamic_gradient: |c| conv_gradient(c, Geometry::same(3), MAX_EXPERTS);
+    conv_transposed: |c| conv(c, Geometry::halving(4, 1), 1, true);
+    conv_transposed_adjoint: |c| conv(c, Geometry::halving(4, 1), 1, false);
+    conv_transposed_gradient: |c| conv_gradient(c, Geometry::halving(4, 1), 1);
+    conv_wide: |c| any_conv(c, wide, false);
+    conv_wide_adjoint: |c| any_conv(c, wide, true);
+    conv_wide_gradient: |c| any_conv_gradient(c, wide);
+    conv_strided: |c| any_conv(c, strided, false);
+    conv_strided_adjoint: |c| any_conv(c, strided, true);
+    conv_strided_gradient: |c| any_conv_gradient(c, strided);
+    conv_dilated: |c| any_conv(c, dilated, false);
+    conv_dilated_adjoint: |c| any_conv(c, dilated, true);
+    conv_dilated_gradient: |c| any_conv_gradient(c, dilated);
+    conv_1x1_tiles_of_64 / 16: |c| conv_wide_tiles(c, Geometry::same(1), [64, 52]);
+    conv_3x3_tiles_of_64 / 16: |c| conv_wide_tiles(c, Geometry::same(3), [64, 52]);
+    conv_transposed_tiles_of_64 / 16: |c| conv_wide_tiles(c, Geometry::halving(4, 1), [64, 52]);
+    conv_1x1_tiles_of_128 / 16: |c| conv_wide_tiles(c, Geometry::same(1), [128, 250]);
+    conv_3x3_tiles_of_128 / 16: |c| conv_wide_tiles(c, Geometry::same(3), [128, 250]);
+    conv_transposed_tiles_of_128 / 16: |c| conv_wide_tiles(c, Geometry::halving(4, 1), [128, 250]);
+    conv_runs_of_tiles / 64: conv_runs_of_tiles;
+    depthwise_forward: |c| depthwise(c, false);
+    depthwise_adjoint: |c| depthwise(c, true);
+    depthwise_gradient: depthwise_gradient;
+    warp: warp;
+    unblock: unblock;
+    channel_sums: channel_sums;
+    norm: norm;
+    norm_gradient: norm_gradient;
+    resample: resample;
+    resample_gradient: resample_gradient;
+    pool: pool;
+    combine: |c| combine(c, false);
+    unpool: |c| combine(c, true);
+    dot: dot;
+    gate_gradient: gate_gradient;
+    matmul: matmul;
+    remix: remix;
+    softmax: softmax;
+    softmax_gradient: softmax_gradient;
+    plane_conv: plane_conv;
+    plane_conv_gradient: plane_conv_gradient;
+    activate_sums: activate_sums;
+    activate: activate;
+    activate_gradient: activate_gradient;
+    loss_sums: loss_sums;
+    loss_value: loss_value;
+    loss_gradient: loss_gradient;
+    verdict: verdict;
+    adam: adam;
+    commit: commit;
+}
+
+/// Keeps one case to some hundredths of a second in the emulator.
+const MOST_MULTIPLICATIONS: usize = 12_000_000;
+
+fn wide(c: &mut Case) -> Geometry {
+    Geometry::same(c.one_of(&[5, 7]))
+}
+
+fn dilated(c: &mut Case) -> Geometry {
+    Geometry::dilated(3, c.pick(2..=16))
+}
+
+fn strided(c: &mut Case) -> Geometry {
+    let size = c.one_of(&[1, 2, 3, 5, 7]);
+    halving(c, size)
+}
+
+/// With PyTorch's padding or with TensorFlow's, which has one less before.
+fn halving(c: &mut Case, size: usize) -> Geometry {
+    let after = (size - 1) / 2;
+    Geometry { padding: [after.saturating_sub(c.pick(0..=1)), after], ..Geometry::halving(size, 0) }
+}
+
+/// The shapes of a convolution's input and output.
+fn convolved(c: &mut Case, geometry: Geometry, [inputs, outputs]: [usize; 2], most_values: usize) -> [Shape; 2] {
+    let out = c.shape_within(outputs, most_values);
+    // At stride 2, an odd side and the even one after it give the same output.
+    let mut side = |side: usize| geometry.transposed_side(side) + c.pick(0..=geometry.stride - 1);
+    [Shape::new(out.n, inputs, side(out.h), side(out.w)), out]
+}
+
+/// The input, the output and the weight.
+fn conv_shapes(c: &mut Case, geometry: Geometry, experts: usize) -> [Shape; 3] {
+    let (first, taps) = (c.channels(), geometry.size.pow(2));
+    // A tile has 256 pixels, however small the map.
+    let second = c.channels_within(MOST_MULTIPLICATIONS / (256 * taps * first));
+    let (inputs, outputs) = if c.flip() { (first, second) } else { (second, first) };
+    let most_values = MOST_MULTIPLICATIONS / (taps * inputs.max(16));
+    let [x, y] = convolved(c, geometry, [inputs, outputs], most_values.min(300_000));
+    [x, y, Shape::new(experts, outputs, taps, inputs)]
+}
+
+fn shares(c: &mut Case, x: Shape, experts: usize) -> Option<View> {
+    (experts > 1).then(|| c.dense_of(Shape::new(x.n, 1, 1, experts), POSITIVE))
+}
+
+fn conv(c: &mut Case, geometry: Geometry, experts: usize, transposed: bool) -> Conv {
+    let mut shapes = conv_shapes(c, geometry, experts);
+    if experts > 1 {
+        // The twin takes each sample's rounded kernel as an expert.
+        shapes[..2].iter_mut().for_each(|shape| shape.n = shape.n.min(MAX_EXPERTS));
+    }
+    conv_between(c, shapes, geometry, transposed)
+}
+
+/// Tiles of 64 and 128 channels are taken only where there are many tiles, which many small samples give cheaply.
+fn conv_wide_tiles(c: &mut Case, geometry: Geometry, outputs: [usize; 2]) -> Conv {
+    let (from, to, transposed) = (c.one_of(&[8, 24]), c.one_of(&outputs), geometry.stride == 2);
+    let x =
+        Shape::new(100 / (geometry.stride.pow(2) * usize::div_ceil(to, 128)) + 1, from, c.pick(1..=16), c.pick(1..=16));
+    let out = Shape::new(x.n, to, geometry.stride * x.h, geometry.stride * x.w);
+    let [input, output] = if transposed { [out, x] } else { [x, out] };
+    conv_between(c, [input, output, Shape::new(1, output.c, geometry.size.pow(2), input.c)], geometry, transposed)
+}
+
+/// From 8,192 tiles on, a block sums its moments over a run of them. Thin samples give that cheaply.
+fn conv_runs_of_tiles(c: &mut Case) -> Conv {
+    let shape = Shape::new(3, 8, 16 * 2731 - c.pick(0..=15), 1);
+    let call = conv_between(c, [shape, shape, Shape::new(1, 8, 1, 8)], Geometry::same(1), false);
+    Conv { moments: Some(c.moments_out(8)), ..call }
+}
+
+fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geometry, transposed: bool) -> Conv {
+    let (x, out) = if transposed { (output, input) } else { (input, output) };
+    Conv {
+        x: c.map(x),
+        weight: c.dense(weight),
+        shares: shares(c, x, weight.n),
+        bias: c.maybe(|c| c.vector(out.c)),
+        mean_gradient: c.maybe(|c| c.mean_gradient(out)),
+        addend: c.maybe(|c| c.map(out)),
+        out: c.map_out(out),
+        moments: c.maybe(|c| c.moments_out(out.c)),
+        geometry,
+        transposed,
+    }
+}
+
+fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
+    let [x, dy, weight] = conv_shapes(c, geometry, experts);
+    let shares = shares(c, x, experts);
+    let (d_weight, d_shares) = (c.out(weight), shares.map(|shares| c.out(shares.shape)));
+    ConvGradient { x: c.map(x), dy: c.map(dy), weight: c.dense(weight), shares, d_weight, d_shares, geometry }
+}
+
+fn any_conv(c: &mut Case, geometry: fn(&mut Case) -> Geometry, transposed: bool) -> Conv {
+    let geometry = geometry(c);
+    conv(c, geometry, 1, transposed)
+}
+
+fn any_conv_gradient(c: &mut Case, geometry: fn(&mut Case) -> Geometry) -> ConvGradient {
+    let geometry = geometry(c);
+    conv_gradient(c, geometry, 1)
+}
+
+/// With the input, the output and the weight.
+fn depthwise_shapes(c: &mut Case) -> (Geometry, [Shape; 3]) {
+    let (size, channels) = (c.one_of(&[3, 5]), c.channels());
+    let geometry = if c.flip() { halving(c, size) } else { Geometry::same(size) };
+    let [x, y] = convolved(c, geometry, [channels; 2], 100_000);
+    (geometry, [x, y, Shape::new(1, 1, size * size, channels)])
+}
+
+fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
+    let (geometry, [input, output, weight]) = depthwise_shapes(c);
+    let (x, out) = if transposed { (output, input) } else { (input, output) };
+    let (addend, moments) = (c.maybe(|c| c.map(out)), c.maybe(|c| c.moments_out(out.c)));
+    Depthwise { x: c.map(x), weight: c.dense(weight), addend, out: c.map_out(out), moments, geometry, transposed }
+}
+
+fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {
+    let (geometry, [x, dy, weight]) = depthwise_shapes(c);
+    DepthwiseGradient { x: c.map(x), dy: c.map(dy), d_weight: c.out(weight), geometry }
+}
+
+fn warp(c: &mut Case) -> Warp {
+    let channels = c.one_of(&[1, 3, 8, 11]);
+    let shape = c.shape_within(channels, 100_000);
+    let warps = c.maybe(|c| c.dense_of(Shape::new(shape.n, 1, 2, 3), |random| 0.6 * SIGNED(random)));
+    let labels = warps.map(|_| c.labels(shape, 200));
+    let out_labels = labels.map(|labels| c.buffer(Element::Label, labels.shape));
+    Warp { images: c.dense(shape), labels, warps, out: c.map_out(shape), out_labels }
+}
+
+fn unblock(c: &mut Case) -> Unblock {
+    let shape = c.shape();
+    Unblock { x: c.map(shape), out: c.out(shape) }
+}
+
+fn channel_sums(c: &mut Case) -> ChannelSums {
+    let shape = c.shape();
+    let (x, sums) = (c.map(shape), c.moments_out(shape.c));
+    if c.pick(0..=2) == 0 {
+        return ChannelSums { x, dy: x, norm: None, sums, activation: Activation::Identity };
+    }
+    let norm = c.maybe(|c| c.norm(shape.c, shape.n * shape.area()));
+    ChannelSums { x, dy: c.map(shape), norm, sums, activation: c.activation() }
+}
+
+fn norm(c: &mut Case) -> Norm {
+    let shape = c.shape();
+    let (x, norm) = (c.map_out(shape), c.maybe(|c| c.norm(shape.c, shape.n * shape.area())));
+    let (addend, observed) =
+        (c.maybe(|c| c.map(shape)), norm.and_then(|norm| norm.count).map(|_| c.moments_out(shape.c)));
+    Norm { x: c.logits(x), norm, addend, out: c.map_out(shape), observed, activation: c.activation() }
+}
+
+fn norm_gradient(c: &mut Case) -> NormGradient {
+    let shape = c.shape();
+    let (x, norm) = (c.map_out(shape), c.maybe(|c| c.norm(shape.c, shape.n * shape.area())));
+    let sums = norm.map(|_| c.gradient_sums(shape.c, shape.n * shape.area()));
+    NormGradient { x: c.logits(x), dy: c.map(shape), norm, sums, out: c.map_out(shape), activation: c.activation() }
+}
+
+/// With the input and the output.
+fn resample_shapes(c: &mut Case) -> (Resampling, [Shape; 2]) {
+    let (mode, channels) =
+        (c.one_of(&[Resampling::MaxPool, Resampling::AveragePool, Resampling::Bilinear]), c.channels());
+    let small = c.shape_within(channels, 50_000);
+    let large = Shape { h: 2 * small.h, w: 2 * small.w, ..small };
+    (mode, if mode == Resampling::Bilinear { [small, large] } else { [large, small] })
+}
+
+fn resample(c: &mut Case) -> Resample {
+    let (mode, [x, out]) = resample_shapes(c);
+    Resample { x: c.map(x), out: c.map_out(out), mode }
+}
+
+fn resample_gradient(c: &mut Case) -> ResampleGradient {
+    let (mode, [input, dy]) = resample_shapes(c);
+    let (x, addend) = ((mode == Resampling::MaxPool).then(|| c.map(input)), c.maybe(|c| c.map(input)));
+    ResampleGradient { x, dy: c.map(dy), addend, out: c.map_out(input), mode }
+}
+
+fn pool(c: &mut Case) -> Pool {
+    let shape = c.shape();
+    let positions = planes(shape, 1).map(|plane| c.buffer(Element::Index, plane));
+    Pool { x: c.map(shape), pooled: planes(shape, 2).map(|plane| c.out(plane)), positions }
+}
+
+fn combine(c: &mut Case, unpool: bool) -> Combine {
+    let shape = c.shape();
+    let terms = (0..c.one_of(&[0, 1, 1, MAX_TERMS, MAX_TERMS])).map(|_| c.term(shape)).collect();
+    let unpooling = unpool.then(|| Unpooling { gradients: c.some_planes(shape, 2), positions: c.positions(shape) });
+    Combine { terms, unpooling, out: c.map_out(shape) }
+}
+
+fn dot(c: &mut Case) -> Dot {
+    let shape = c.shape();
+    let (out, factor) = (c.out(Shape::new(shape.n, 1, 1, shape.c)), c.one_of(&[1.0, 1.0 / shape.area() as f64]));
+    Dot { term: c.term(shape), other: c.maybe(|c| c.map(shape)), out, factor }
+}
+
+fn gate_gradient(c: &mut Case) -> GateGradient {
+    let shape = c.shape();
+    GateGradient { dy: c.term(shape), x: c.map(shape), out: planes(shape, 1).map(|plane| c.out(plane)) }
+}
+
+fn matrix(c: &mut Case, rows: usize, columns: usize, activation: Activation) -> Matrix {
+    let transposed = c.flip();
+    let shape = if transposed { Shape::new(columns, 1, 1, rows) } else { Shape::new(rows, 1, 1, columns) };
+    Matrix { view: c.dense(shape), transposed, activation }
+}
+
+fn matmul(c: &mut Case) -> Matmul {
+    let mut most = [40, 150, 600];
+    most.rotate_left(c.pick(0..=2));
+    let [rows, depth, columns] = most.map(|most| c.size(most));
+    let ([first, second, third], out) = ([(); 3].map(|()| c.activation()), Shape::new(rows, 1, 1, columns));
+    Matmul {
+        a: matrix(c, rows, depth, first),
+        b: matrix(c, depth, columns, second),
+        bias: c.maybe(|c| c.vector(columns)),
+        slope_at: c.maybe(|c| Matrix { view: c.dense(out), transposed: false, activation: third }),
+        out: c.out(out),
+        row_sums: c.maybe(|c| c.out(Shape::vector(rows))),
+    }
+}
+
+fn remix(c: &mut Case) -> Remix {
+    let (inputs, outputs) = (c.pick(1..=MAX_REMIX), c.pick(1..=MAX_REMIX));
+    let out = c.shape_within(outputs, 100_000);
+    Remix {
+        x: (c.pick(0..=5) > 0).then(|| c.dense(Shape { c: inputs, ..out })),
+        addend: c.maybe(|c| c.dense(out)),
+        out: c.out(out),
+        weights: [[(); MAX_REMIX]; MAX_REMIX].map(|row| row.map(|()| c.one_of(&[0.0, 1.0, -0.5, 0.3]))),
+        constant: c.one_of(&[0.0, 0.7]),
+    }
+}
+
+fn softmax_shape(c: &mut Case) -> Shape {
+    let channels = c.one_of(&[1, 2, 4, MAX_EXPERTS, 11]);
+    c.shape_within(channels, 30_000)
+}
+
+fn softmax(c: &mut Case) -> Softmax {
+    let shape = softmax_shape(c);
+    let x = c.out(shape);
+    Softmax { x: c.logits(x), out: c.out(shape) }
+}
+
+fn softmax_gradient(c: &mut Case) -> SoftmaxGradient {
+    let shape = softmax_shape(c);
+    SoftmaxGradient { y: c.dense_of(shape, POSITIVE), dy: c.dense(shape), out: c.out(shape) }
+}
+
+const PLANE_WEIGHT: Shape = Shape::new(1, 2, PLANE_KERNEL, PLANE_KERNEL);
+
+fn plane_conv(c: &mut Case) -> PlaneConv {
+    let (one, transposed) = (c.shape_within(1, 200_000), c.flip());
+    let (x, out) = if transposed { (one, Shape { c: 2, ..one }) } else { (Shape { c: 2, ..one }, one) };
+    PlaneConv { x: c.dense(x), weight: c.dense(PLANE_WEIGHT), out: c.out(out), transposed }
+}
+
+fn plane_conv_gradient(c: &mut Case) -> PlaneConvGradient {
+    let dy = c.shape_within(1, 200_000);
+    PlaneConvGradient { x: c.dense(Shape { c: 2, ..dy }), dy: c.dense(dy), d_weight: c.out(PLANE_WEIGHT) }
+}
+
+fn activate(c: &mut Case) -> Activate {
+    let shape = c.shape_within(1, 1_000_000);
+    let (x, norm, share) = (c.out(shape), c.maybe(|c| c.norm(1, shape.count())), c.maybe(|c| c.scalar(&[0.3])));
+    let observed = norm.and_then(|norm| norm.count).map(|_| c.moments_out(1));
+    Activate { x: c.logits(x), norm, share, out: c.out(shape), observed, activation: c.activation() }
+}
+
+fn activate_sums(c: &mut Case) -> ActivateSums {
+    let Activate { x, norm, share, activation, .. } = activate(c);
+    let (dy, d_share) = (c.maybe(|c| c.dense(x.shape)).unwrap_or(x), c.maybe(|c| c.out(Shape::SCALAR)));
+    ActivateSums { x, dy, norm, share, sums: c.moments_out(1), d_share, activation }
+}
+
+fn activate_gradient(c: &mut Case) -> ActivateGradient {
+    let Activate { x, norm, share, out, activation, .. } = activate(c);
+    let sums = norm.map(|_| c.gradient_sums(1, x.shape.count()));
+    ActivateGradient { x, dy: c.dense(x.shape), norm, share, sums, out, activation }
+}
+
+fn loss_sums(c: &mut Case) -> LossSums {
+    let (classes, stride) = (c.one_of(&[1, 1, 2, 8, 11, 254]), c.one_of(&[1, 1, 2, 4, 16]));
+    let shape = c.shape_within(classes, 400_000 / stride);
+    let (logits, labels) =
+        (c.map_out(shape), c.labels(Shape { h: shape.h * stride, w: shape.w * stride, ..shape }, classes));
+    LossSums { logits: c.logits(logits), labels, sums: c.out(Shape::new(1, 1, classes, LOSS_SUMS)) }
+}
+
+/// Sums as they are for a batch of some pixels, or for one in which all are ignored.
+fn given_loss_sums(c: &mut Case, classes: usize) -> View {
+    let pixels = c.one_of(&[0.0, 1.0, 50.0, 1e6]);
+    c.dense_of(Shape::new(1, 1, classes, LOSS_SUMS), |random| pixels * POSITIVE(random))
+}
+
+fn loss_value(c: &mut Case) -> LossValue {
+    let classes = c.size(254);
+    let (addend, bce_weight) = (c.maybe(|c| c.vector(1)), c.one_of(&[0.5, 1.0]));
+    LossValue { sums: given_loss_sums(c, classes), addend, out: c.out(Shape::SCALAR), bce_weight }
+}
+
+fn loss_gradient(c: &mut Case) -> LossGradient {
+    let LossSums { logits, labels, .. } = loss_sums(c);
+    let (sums, dy) = (given_loss_sums(c, logits.shape.c), c.scalar(&[1.0, -0.7]));
+    LossGradient { logits, labels, sums, dy, out: c.map_out(logits.shape), bce_weight: c.one_of(&[0.5, 1.0]) }
+}
+
+/// The flat buffers of parameters are padded to four values.
+fn flat_shape(c: &mut Case) -> Shape {
+    Shape::vector(4 * c.size(40_000))
+}
+
+fn verdict(c: &mut Case) -> Verdict {
+    let [loss, gradients, observed] = [Shape::SCALAR, flat_shape(c), flat_shape(c)].map(|shape| c.dense(shape));
+    if let Some(spoiled) = c.one_of(&[None, None, Some(loss), Some(gradients), Some(gradients), Some(observed)]) {
+        let value = c.one_of(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e30]);
+        c.plant(spoiled, value);
+    }
+    Verdict { loss, gradients, observed, finite: c.scalar(&[0.0, 1.0]), steps: c.scalar(&[0.0, 41.0]) }
+}
+
+/// Whether the step was finite, and its number.
+fn step_state(c: &mut Case) -> (View, View) {
+    (c.scalar(&[1.0, 1.0, 1.0, 0.0]), c.scalar(&[1.0, 2.0, 9.0, 11.0, 100_000.0]))
+}
+
+fn adam(c: &mut Case) -> Adam {
+    let (shape, (finite, steps)) = (flat_shape(c), step_state(c));
+    let (first, second) = if c.flip() { (SIGNED, POSITIVE) } else { (ZERO, ZERO) };
+    let moments = Moments { first: c.dense_of(shape, first), second: c.dense_of(shape, second) };
+    let (rate, weight_decay) = (c.scalar(&[0.1, 3e-4]), c.one_of(&[0.0, 1e-4, 0.1]));
+    Adam { gradients: c.dense(shape), rate, finite, steps, weights: c.dense(shape), moments, weight_decay }
+}
+
+fn commit(c: &mut Case) -> Commit {
+    let (shape, (finite, steps)) = (flat_shape(c), step_state(c));
+    Commit { observed: c.dense(shape), finite, steps, running: c.dense(shape) }
+}

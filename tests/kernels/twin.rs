@@ -1,0 +1,118 @@
+//! Runs a call on the CPU in f64, on the very inputs that a kernel read, and judges the kernel's outputs by it.
+//!
+//! An output may be off by its own rounding, and by what fp32 arithmetic costs on the way. That cost is measured,
+//! not set for each kernel: it is how far the twin's result moves when its inputs move in their last fp32 bits.
+//! A sum that cancels, or a ReLU at its kink, gets room in this way, and nothing else does.
+
+use anyhow::{Result, bail, ensure};
+use d2hu::backend::cpu::{Cpu, Float};
+use d2hu::backend::{Backend, Call, Element, Shape, View};
+use d2hu::engine::plan::{Lifetime, Program};
+use half::bf16;
+
+use crate::case::is_padding;
+
+/// The relative change of an input: 32 of fp32's last places, for the many roundings within a kernel.
+const NUDGE: f64 = 1.0 / (1 << 18) as f64;
+/// Nudged runs are added only until the outputs are explained, which mostly takes one or two.
+const MOST_NUDGED_RUNS: u64 = 16;
+/// A kernel's sigmoid stops falling at 2e-35, and may then be scaled.
+const NEGLIGIBLE: f64 = 1e-28;
+
+/// The values of each view, in the order of [`Call::reads`] or [`Call::writes`].
+pub type Values = Vec<Vec<f64>>;
+
+/// `inputs` are the call's reads, then what its writes held before if it updates them in place.
+pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
+    let views = call.writes();
+    for (index, (&view, values)) in views.iter().zip(outputs).enumerate() {
+        let stray = (0..values.len()).find(|&i| values[i] != 0.0 && is_padding(view, i));
+        ensure!(stray.is_none(), "output {index} is not zero in its padding, at {stray:?}");
+    }
+    // Whether a square is finite depends on the precision.
+    let wanted = if matches!(call, Call::Verdict(_)) { run::<f32>(call, inputs)? } else { run::<f64>(call, inputs)? };
+    let mut spread: Values = wanted.iter().map(|values| vec![0.0; values.len()]).collect();
+    for attempt in 0.. {
+        let judged = (0..views.len()).find_map(|i| Some((i, mismatch(views[i], &outputs[i], &wanted[i], &spread[i])?)));
+        let other = match judged {
+            None => break,
+            Some((index, mismatch)) if attempt > MOST_NUDGED_RUNS => bail!("output {index}: {mismatch}"),
+            Some(_) if attempt == MOST_NUDGED_RUNS => run::<f32>(call, inputs)?,
+            Some(_) => run::<f64>(call, &nudged(call, inputs, attempt))?,
+        };
+        for ((spread, other), wanted) in
+            spread.iter_mut().flatten().zip(other.iter().flatten()).zip(wanted.iter().flatten())
+        {
+            *spread = spread.max((other - wanted).abs());
+        }
+    }
+    Ok(())
+}
+
+fn mismatch(view: View, found: &[f64], wanted: &[f64], spread: &[f64]) -> Option<String> {
+    // By chance, a single value may hardly move in any nudged run.
+    let typical = spread.iter().sum::<f64>() / spread.len() as f64;
+    let room = |i: usize| match view.element {
+        Element::Map => wanted[i].abs() / 256.0 + spread[i] + typical + NEGLIGIBLE,
+        Element::Real => wanted[i].abs() * f64::from(f32::EPSILON) + spread[i] + typical + NEGLIGIBLE,
+        Element::Label => spread[i],
+        Element::Index => 0.0,
+    };
+    let agrees = |i: usize| found[i] == wanted[i] || (found[i] - wanted[i]).abs() <= room(i);
+    let mut wrong = (0..found.len()).filter(|&i| !agrees(i));
+    let first = wrong.next()?;
+    let (count, len) = (1 + wrong.count(), found.len());
+    let (found, wanted, room) = (found[first], wanted[first], room(first));
+    Some(format!("{count} of {len} values are wrong. At {first} it is {found:e}, not {wanted:e} ± {room:.1e}"))
+}
+
+/// Equal values stay equal, so ties stay ties. Each odd run is the opposite of the one before it.
+fn nudged(call: &Call, inputs: &Values, attempt: u64) -> Values {
+    let sign = if attempt.is_multiple_of(2) { 1.0 } else { -1.0 };
+    let nudge = |salt: u64, value: f64| {
+        let mixed =
+            (0..3).fold(value.to_bits() ^ salt, |bits, _| (bits ^ bits >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        value * (1.0 + sign * NUDGE * (mixed as i64 as f64 / i64::MAX as f64))
+    };
+    let views = call.reads().into_iter().chain(call.writes()).zip(inputs).zip(0..);
+    let each = views.map(|((view, values), index)| match view.element {
+        Element::Map | Element::Real => values.iter().map(|&value| nudge(attempt / 2 * 64 + index, value)).collect(),
+        Element::Index | Element::Label => values.clone(),
+    });
+    each.collect()
+}
+
+fn run<T: Float>(call: &Call, inputs: &Values) -> Result<Values> {
+    let (mut call, mut inputs) = (call.clone(), inputs.clone());
+    round_kernels(&mut call, &mut inputs);
+    let (mut program, (reads, writes)) = (Program::default(), call.views_mut());
+    for view in reads.into_iter().chain(writes) {
+        *view = program.buffer(view.element, view.shape, Lifetime::Persistent);
+    }
+    program.push(call.clone(), "twin");
+    let cpu: &mut dyn Backend = &mut Cpu::<T>::default();
+    let plan = program.place(cpu);
+    cpu.allocate(plan.bytes)?;
+    for (view, values) in call.reads().into_iter().chain(call.writes()).zip(&inputs) {
+        cpu.store(&plan.layout, view, values)?;
+    }
+    let loaded = cpu.load(&plan)?;
+    cpu.run(loaded)?;
+    call.writes().into_iter().map(|view| cpu.fetch(&plan.layout, view)).collect()
+}
+
+/// The tensor cores read each sample's mixed kernel in bf16. This gives the twin those kernels, as one expert for
+/// each sample.
+fn round_kernels(call: &mut Call, inputs: &mut Values) {
+    let Call::Conv(conv) = call else { return };
+    let (experts, len, samples) = (conv.weight.shape.n, conv.weight.sample_len(), conv.x.shape.n);
+    let [_, weight, rest @ ..] = &mut inputs[..] else { unreachable!("a convolution reads x and its weight first") };
+    if let Some(view) = &mut conv.shares {
+        let shares = &mut rest[0];
+        let mix = |i: usize| (0..experts).map(|k| shares[i / len * experts + k] * weight[k * len + i % len]).sum();
+        *weight = (0..samples * len).map(mix).collect();
+        *shares = (0..samples * samples).map(|i| f64::from(i / samples == i % samples)).collect();
+        (conv.weight.shape.n, view.shape) = (samples, Shape::new(samples, 1, 1, samples));
+    }
+    weight.iter_mut().for_each(|value| *value = bf16::from_f32(*value as f32).into());
+}
