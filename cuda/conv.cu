@@ -19,6 +19,7 @@ struct ConvArgs {
   Moments moments;
   Windows windows;
   int sample_stages, slabs, chunks, tiles_across, tiles, run, units;
+  Activation activation;
 };
 
 // Slabs and phases vary fastest, so that blocks which run together share their input in L2.
@@ -106,17 +107,21 @@ struct Place {
     return sums[pixel % ACROSS] + 4 * block + pixel / ACROSS * 2;
   }
 
-  // Calls `each(whether it is there, a pair of channels in map, their two sums)`.
+  // Calls `each(whether it is there, a pair of channels in map, their two sums)` for each block of a pixel.
   template <class Each>
-  DEVICE void for_pairs(const Map& map, float (&sums)[ACROSS][N / 2], Each each) const {
-    EACH (pixel, PIXELS) {
-      const int blocks = inside(pixel) ? out.blocks() - first_block : 0;
-      uint32_t* at =
-          reinterpret_cast<uint32_t*>(map.plane(n, first_block) + y(pixel) * out.w + x(pixel)) + lane_index() % 4;
-#pragma unroll
-      for (int block = 0; block < N / LANES; block++, at += 4 * out.area())
-        each(block < blocks, at, pair(sums, pixel, block));
-    }
+  DEVICE void for_pairs(const Map& map, float (&sums)[ACROSS][N / 2], int pixel, Each each) const {
+    const int blocks = inside(pixel) ? out.blocks() - first_block : 0;
+    uint32_t* at =
+        reinterpret_cast<uint32_t*>(map.plane(n, first_block) + y(pixel) * out.w + x(pixel)) + lane_index() % 4;
+    EACH (block, N / LANES) each(block < blocks, at, pair(sums, pixel, block)), at += 4 * out.area();
+  }
+
+  template <class Function>
+  DEVICE void store(float (&sums)[ACROSS][N / 2], Function function) const {
+    EACH (pixel, PIXELS)
+      for_pairs(out, sums, pixel, [&](bool there, uint32_t* at, const float* own) {
+        if (there) *at = pack_bf16(function(own[0]), function(own[1]));
+      });
   }
 };
 
@@ -132,10 +137,11 @@ DEVICE void start_sums(const ConvArgs& args, const Place<N, ACROSS>& place, floa
     }
   };
   if (args.addend.data)
-    place.for_pairs(args.addend, sums, [](bool there, const uint32_t* at, float* own) {
-      const uint32_t pair = there ? *at : 0;
-      own[0] = low_half(pair), own[1] = high_half(pair);
-    });
+    EACH (pixel, place.PIXELS)
+      place.for_pairs(args.addend, sums, pixel, [](bool there, const uint32_t* at, float* own) {
+        const uint32_t pair = there ? *at : 0;
+        own[0] = low_half(pair), own[1] = high_half(pair);
+      });
   if (args.bias) shift(args.bias, 1);
   if (args.mean_gradient) shift(args.mean_gradient + place.n * args.out.c, __fdividef(1, args.out.area()));
 }
@@ -195,10 +201,12 @@ DEVICE void conv(const ConvArgs& args) {
         chip.release();
       }
       chip.drain(sums);
-      place.for_pairs(args.out, sums, [](bool there, uint32_t* at, const float* own) {
-        if (there) *at = pack_bf16(own[0], own[1]);
-      });
       if (args.moments.first) moments.add(place, sums);
+      // A wider tile has no registers to spare for SiLU, and is never chosen for it.
+      if (N <= 32 && args.activation == SILU)
+        place.store(sums, [](float z) { return activated(SILU, z); });
+      else
+        place.store(sums, [&](float z) { return args.activation == RELU && z < 0 ? 0 : z; });
     }
     if (args.moments.first) moments.store(args, index, chip.warp());
   }

@@ -1,15 +1,18 @@
 // Between fp32 master weights, [expert][output][tap][input], and the convolution kernels. Convolution is linear, so
 // a dynamic kernel's experts are mixed first and each sample is convolved once. Each expert is read once each way.
-#include "common.cuh"
+#include "norm.cuh"
 #include "windows.cuh"
 
 constexpr int MOST_EXPERTS = 8;
 
 // `out` is [sample][phase][slab][window][chunk][position in the window][2][width][8] bf16: the stages of conv.cu in
 // their order. The grid is (stage, position). A transposed convolution sums over the weight's outputs.
+// A norm's scale goes into the kernels, and its shift to `bias`.
 struct PackArgs {
   const float *weight, *shares;
+  Normalization norm;
   uint32_t* out;
+  float* bias;
   Windows windows;
   int experts, outputs, inputs, transposed, samples, window, width, slabs, chunks;
 };
@@ -29,6 +32,9 @@ KERNEL(pack_weights, PackArgs) {
   // A warp writes one core matrix, and reads whole 32-byte sectors in either direction.
   for (int pair = threadIdx.x; pair < pairs; pair += THREADS) {
     const int half = pair >= pairs / 2, produced = slab * args.width + pair / 4 - half * args.width;
+    const bool is_normed = args.norm.weight && produced < (args.transposed ? args.inputs : args.outputs);
+    const Affine affine = affine_of(is_normed ? args.norm : Normalization{}, {}, produced);
+    if (is_normed && phase + group + chunk + blockIdx.y + half + pair % 4 == 0) args.bias[produced] = affine.shift();
     float weights[2][MOST_EXPERTS];
     EACH (i, 2) {
       const int summed = (2 * chunk + half) * LANES + pair % 4 * 2 + i;
@@ -44,7 +50,8 @@ KERNEL(pack_weights, PackArgs) {
         const float share = args.shares && k < args.experts ? args.shares[n * args.experts + k] : 1;
         low += share * weights[0][k], high += share * weights[1][k];
       }
-      args.out[((size_t(n) * gridDim.x + blockIdx.x) * gridDim.y + blockIdx.y) * pairs + pair] = pack_bf16(low, high);
+      args.out[((size_t(n) * gridDim.x + blockIdx.x) * gridDim.y + blockIdx.y) * pairs + pair] =
+          pack_bf16(low * affine.scale(), high * affine.scale());
     }
   }
 }

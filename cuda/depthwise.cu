@@ -1,5 +1,5 @@
 // Depthwise convolution. It has too little arithmetic for tensor cores, and neighbouring threads' taps meet in L1.
-#include "common.cuh"
+#include "norm.cuh"
 
 constexpr int MOST_SIZE = 5;
 
@@ -12,10 +12,12 @@ struct Footprint {
 struct DepthwiseArgs {
   Map x;
   const float* weight;
+  Normalization norm;
   Map addend, out;
   Moments moments;
   Footprint footprint;
   int transposed;
+  Activation activation;
 
   // The input position that `tap` brings to output position `at`, or -1.
   DEVICE int source(int at, int tap, int len) const {
@@ -32,12 +34,14 @@ KERNEL(depthwise, DepthwiseArgs) {
             own_tap = threadIdx.x / LANES;
   if (own_tap < size * size)
     weights[own_tap][threadIdx.x % LANES] = channel < args.x.c ? args.weight[own_tap * args.x.c + channel] : 0;
-  __syncthreads();
+  // This has the barrier for the weights too.
+  const Affine* affines = block_affines(args.norm, {}, args.x.c);
 
   float sums[2 * LANES] = {};
   for (int n = blockIdx.z; n < args.out.n; n += gridDim.z)
     for (int pixel = thread_in_grid(); pixel < args.out.area(); pixel += gridDim.x * THREADS) {
-      Lanes out = unpack(load_if(args.addend.data, args.addend.plane(n, blockIdx.y), pixel));
+      const Lanes addend = unpack(load_if(args.addend.data, args.addend.plane(n, blockIdx.y), pixel));
+      Lanes out = {};
       for (int down = 0; down < size; down++) {
         const int y = args.source(pixel / args.out.w, down, args.x.h);
         if (y < 0) continue;
@@ -52,8 +56,12 @@ KERNEL(depthwise, DepthwiseArgs) {
             EACH (i, LANES) out[i] += value[i] * weight[i];
           }
       }
-      args.out.plane(n, blockIdx.y)[pixel] = pack(out);
+      EACH (i, LANES) out[i] = affines[i].z(out[i]) + addend[i];
       EACH (i, LANES) sums[i] += out[i], sums[LANES + i] += out[i] * out[i];
+      specialize(args.activation, [&](Activation activation) {
+        EACH (i, LANES) out[i] = activated(activation, out[i]);
+      });
+      args.out.plane(n, blockIdx.y)[pixel] = pack(out);
     }
   if (args.moments.first) store_moments(args.moments, sums, blockIdx.y, args.x.c);
 }

@@ -2,7 +2,9 @@
 //! never overlaps what it reads. An `addend`, where present, is added to the result last.
 
 use super::operand::Operand;
-use super::{Activation, Geometry, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling, View};
+use super::{
+    Activation, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Term, Unpooling, View,
+};
 
 macro_rules! calls {
     ($($(#[$doc:meta])* $name:ident {
@@ -72,6 +74,10 @@ pub const LOSS_SUMS: usize = 5;
 pub const ADAM: (f64, f64, f64) = (0.9, 0.999, 1e-8);
 /// The least weight of a new batch in the running statistics.
 pub const STATISTICS_MOMENTUM: f64 = 0.1;
+/// The memory bandwidth that an H100 80GB was measured to reach.
+pub const H100_BYTES_PER_SECOND: f64 = 3.0e12;
+/// The bf16 tensor-core rate that it was measured to reach.
+pub const H100_FLOPS: f64 = 798e12;
 
 calls! {
     /// Turns dense images into a feature map. With `warps` (`[N, 6]`: output offset from the centre to source
@@ -89,14 +95,15 @@ calls! {
 
     /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `shares`, `[N, experts]`.
     /// When `transposed`, it is that convolution's adjoint, from `out` channels to `in`. `mean_gradient` is as in
-    /// a [`Term`], and `moments` are the result's sums.
+    /// a [`Term`], and `moments` are the result's sums. In inference, a `norm` with running statistics may take the
+    /// place of the bias, and ReLU or SiLU may follow the addend.
     Conv {
         reads {
             x: View, weight: View, shares: Option<View>, bias: Option<View>,
-            mean_gradient: Option<View>, addend: Option<View>,
+            norm: Option<Normalization>, mean_gradient: Option<View>, addend: Option<View>,
         }
         writes { out: View, moments: Option<Moments> }
-        with { geometry: Geometry, transposed: bool }
+        with { geometry: Geometry, transposed: bool, activation: Activation }
     }
 
     /// The gradients of a [`Conv`]'s weight and shares.
@@ -106,11 +113,11 @@ calls! {
         with { geometry: Geometry }
     }
 
-    /// Convolves each channel with its own kernel. `weight` is `[taps, C]`.
+    /// Convolves each channel with its own kernel. `weight` is `[taps, C]`, and the rest is as in [`Conv`].
     Depthwise {
-        reads { x: View, weight: View, addend: Option<View> }
+        reads { x: View, weight: View, norm: Option<Normalization>, addend: Option<View> }
         writes { out: View, moments: Option<Moments> }
-        with { geometry: Geometry, transposed: bool }
+        with { geometry: Geometry, transposed: bool, activation: Activation }
     }
 
     /// The gradient of a [`Depthwise`] weight.
@@ -299,6 +306,19 @@ impl Call {
     /// Everything that the call writes.
     pub fn writes(&self) -> Vec<View> {
         self.clone().views_mut().1.into_iter().map(|view| *view).collect()
+    }
+
+    /// The bytes that the call must move: each operand once, and what it updates in place twice.
+    pub fn bytes(&self, precision: Precision) -> usize {
+        let mut views = self.reads();
+        views.dedup();
+        views.extend(self.writes().repeat(if matches!(self, Self::Adam(_) | Self::Commit(_)) { 2 } else { 1 }));
+        views.into_iter().map(|view| view.stored_len() * precision.bytes(view.element)).sum()
+    }
+
+    /// The least time that the call can take on an H100, by its bytes or by its arithmetic.
+    pub fn floor_seconds(&self) -> f64 {
+        f64::max(self.bytes(Precision::GPU) as f64 / H100_BYTES_PER_SECOND, self.flops() as f64 / H100_FLOPS)
     }
 
     /// Floating-point operations in convolutions and matrix products, counting a multiply-add as two.

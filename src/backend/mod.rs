@@ -20,11 +20,25 @@ pub use geometry::Geometry;
 pub use operand::{Activation, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
 pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};
 
+/// How much of its call a step does. A convolution first packs its kernel into its scratch, so where the kernel does
+/// not change, that can be done once, by another plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// All of it.
+    Whole,
+    /// Only a convolution's packing.
+    Packing,
+    /// All but that.
+    AfterPacking,
+}
+
 /// One call of a [`Plan`].
 #[derive(Clone, Debug)]
 pub struct Step {
     /// What to compute.
     pub call: Call,
+    /// How much of it.
+    pub part: Part,
     /// The layer that it belongs to, such as `deep.0.block.first/backward`.
     pub label: String,
     /// Bytes that the backend may use as it likes during the call.
@@ -54,8 +68,8 @@ pub trait Backend: Send {
     /// The scratch memory that a call needs.
     fn scratch_bytes(&self, call: &Call) -> usize;
 
-    /// How many kernels a call launches.
-    fn kernel_count(&self, call: &Call) -> usize;
+    /// How many kernels a step launches.
+    fn kernel_count(&self, step: &Step) -> usize;
 
     /// Replaces the memory with `bytes` zeros, and forgets all loaded plans.
     fn allocate(&mut self, bytes: usize) -> Result<()>;

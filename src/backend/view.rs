@@ -79,6 +79,9 @@ pub struct Precision {
 }
 
 impl Precision {
+    /// bf16 feature maps, and fp32 for all else.
+    pub const GPU: Self = Self { map: 2, real: 4 };
+
     /// The size of one element.
     pub fn bytes(self, element: Element) -> usize {
         match element {

@@ -9,6 +9,7 @@ use std::ops::{Deref, DerefMut};
 use super::TensorId;
 use super::lowering::Lowering;
 use super::ops::sum_call;
+use super::plan::BACKWARD;
 use crate::backend::call::{Combine, MAX_REMIX, Remix};
 use crate::backend::{Call, Term, View};
 
@@ -30,7 +31,7 @@ pub(super) fn backward(lowering: &mut Lowering, loss: TensorId, flat: View) {
         constant: 1.0,
     });
     for node in graph.nodes.iter().rev() {
-        pass.label = format!("{}/backward", node.label);
+        pass.label = format!("{}{BACKWARD}", node.label);
         node.op.backward(&mut pass);
     }
     for parameter in graph.parameters.iter().filter(|parameter| parameter.trained) {

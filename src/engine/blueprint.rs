@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::autograd::backward;
 use super::lowering::{Lowering, State};
-use super::plan::Program;
+use super::plan::{Program, RECOMPUTED};
 use super::{Model, Recording, TensorId};
 use crate::backend::call::{Adam, Commit, Verdict};
-use crate::backend::{Backend, Element, Plan, View};
+use crate::backend::{Backend, Element, Plan, Step, View};
 
 /// What a training step does.
 #[derive(Clone, Debug)]
@@ -31,10 +31,13 @@ pub struct Footprint {
     pub gflop: f64,
     /// Kernels launched by the same.
     pub kernels: usize,
+    /// The share of a step's roofline time that is spent on computing feature maps again, to save memory.
+    pub recomputed: f64,
 }
 
 /// A plan, and the tensors that can be read after it has run.
 pub(super) struct Pass {
+    program: Program,
     pub plan: Plan,
     pub results: Vec<(TensorId, View)>,
 }
@@ -45,6 +48,8 @@ pub struct Blueprint {
     pub(super) backend: Box<dyn Backend>,
     pub(super) state: State,
     pub(super) inference: Pass,
+    /// For a model that does not train: what inference needs done only when the weights have changed.
+    pub(super) setup: Option<Plan>,
     pub(super) training: Option<Pass>,
 }
 
@@ -66,9 +71,10 @@ impl Blueprint {
                 assert!(view.element != Element::Map, "a feature map must be made dense to be an output");
                 lowering.program.keep(view);
             }
-            Pass { plan: lowering.program.fused().place(&*backend), results }
+            let program = lowering.program.fused();
+            Pass { plan: program.place(&*backend), program, results }
         };
-        let inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
+        let mut inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
         let training = objective.as_ref().zip(state.training).map(|(objective, training)| {
             let mut lowering = Lowering::forward(&graph, program, &state, Some(training));
             let (gradients, observed, finite, steps) =
@@ -81,7 +87,22 @@ impl Blueprint {
             lowering.emit(Commit { observed, finite, steps, running: state.running });
             finish(lowering, &objective.watched)
         });
-        Self { graph, backend, state, inference, training }
+        let setup = training.is_none().then(|| {
+            let [setup, rest] = inference.program.place_with_setup(&*backend, &[state.weights, state.running]);
+            inference.plan = rest;
+            setup
+        });
+        Self { graph, backend, state, inference, setup, training }
+    }
+
+    /// Fits a training step into `bytes` if it can, by computing some feature maps again in the backward pass. The
+    /// results stay the same, bit for bit. [`Blueprint::footprint`] says how far it got.
+    #[must_use]
+    pub fn within(mut self, bytes: u64) -> Self {
+        if let Some(training) = self.training.as_mut().filter(|pass| pass.plan.bytes as u64 > bytes) {
+            training.plan = training.program.place_within(&*self.backend, bytes as usize);
+        }
+        self
     }
 
     /// The graph that was compiled.
@@ -96,12 +117,15 @@ impl Blueprint {
 
     /// What the model will cost.
     pub fn footprint(&self) -> Footprint {
-        let calls = || self.plan().steps.iter().map(|step| &step.call);
+        let steps = &self.plan().steps;
+        let (repeats, firsts): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.label.ends_with(RECOMPUTED));
+        let seconds = |steps: &[&Step]| steps.iter().fold(0.0, |sum, step| sum + step.call.floor_seconds());
         Footprint {
             parameters: self.graph.parameters.iter().filter(|p| p.trained).map(|p| p.shape.count()).sum(),
             bytes: self.plan().bytes.max(self.inference.plan.bytes) as u64,
-            gflop: calls().map(|call| call.flops()).sum::<usize>() as f64 / 1e9,
-            kernels: calls().map(|call| self.backend.kernel_count(call)).sum(),
+            gflop: firsts.iter().map(|step| step.call.flops()).sum::<usize>() as f64 / 1e9,
+            kernels: steps.iter().map(|step| self.backend.kernel_count(step)).sum(),
+            recomputed: seconds(&repeats) / (seconds(&repeats) + seconds(&firsts)),
         }
     }
 

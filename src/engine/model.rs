@@ -26,6 +26,7 @@ pub struct Outcome {
 pub struct Model {
     blueprint: Blueprint,
     inference: Loaded,
+    setup: Option<Loaded>,
     training: Option<Loaded>,
     /// The plans share their memory, so only the last one's results can be read.
     trained_last: bool,
@@ -34,14 +35,16 @@ pub struct Model {
 impl Model {
     pub(super) fn new(mut blueprint: Blueprint, seed: u64) -> Result<Self> {
         let bytes = blueprint.footprint().bytes as usize;
-        let Blueprint { backend, inference, training, .. } = &mut blueprint;
+        let Blueprint { backend, inference, setup, training, .. } = &mut blueprint;
         backend.allocate(bytes)?;
         let (inference, training) =
             (backend.load(&inference.plan)?, training.as_ref().map(|pass| backend.load(&pass.plan)));
-        let mut model = Self { inference, training: training.transpose()?, trained_last: false, blueprint };
+        let setup = setup.as_ref().map(|plan| backend.load(plan)).transpose()?;
+        let mut model = Self { inference, setup, training: training.transpose()?, trained_last: false, blueprint };
         for (home, trained) in model.homes() {
             model.fill(home, trained, |parameter, values| parameter.initialize(seed, values))?;
         }
+        model.set_up()?;
         Ok(model)
     }
 
@@ -127,7 +130,8 @@ impl Model {
     /// Sets all weights and running statistics. Further arrays are passed over.
     pub fn set_weights<T: Number>(&mut self, arrays: &Arrays<T>) -> Result<()> {
         self.homes().into_iter().try_for_each(|(_, trained)| self.check(arrays, trained, ""))?;
-        self.homes().into_iter().try_for_each(|(home, trained)| self.restore(home, trained, arrays, ""))
+        self.homes().into_iter().try_for_each(|(home, trained)| self.restore(home, trained, arrays, ""))?;
+        self.set_up()
     }
 
     /// The last step's gradients, without weight decay.
@@ -153,6 +157,10 @@ impl Model {
         moments.into_iter().try_for_each(|(_, prefix)| self.check(arrays, true, prefix))?;
         moments.into_iter().try_for_each(|(home, prefix)| self.restore(home, true, arrays, prefix))?;
         self.store(state.steps, &steps.values)
+    }
+
+    fn set_up(&mut self) -> Result<()> {
+        self.setup.map_or(Ok(()), |plan| self.blueprint.backend.run(plan))
     }
 
     fn trainer(&self) -> Result<(TrainingState, Loaded)> {

@@ -2,7 +2,7 @@
 
 use d2hu::backend::cpu::{Cpu, Float};
 use d2hu::backend::{Call, IGNORED};
-use d2hu::engine::Model;
+use d2hu::engine::{Blueprint, Model};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
 use crate::{NO_WARP, assert_close, generate, generate_labels};
@@ -12,9 +12,16 @@ const PIXELS: usize = 2 * 64 * 64;
 const D2HU: Architecture =
     Architecture::D2hu(D2huNet { width: 32, max_width: 64, dml: true, shallow: true, msaf: true });
 
+const DOUBLE: Architecture =
+    Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant: 0, tensorflow: true } });
+const TRAIN: Purpose = Purpose::Train { weight_decay: 1e-4 };
+
+fn blueprint<T: Float>(architecture: Architecture, purpose: Purpose) -> Blueprint {
+    Network { channels: 1, classes: 1, architecture }.blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default())).unwrap()
+}
+
 fn model<T: Float>(architecture: Architecture, seed: u64) -> Model {
-    let (network, purpose) = (Network { channels: 1, classes: 1, architecture }, Purpose::Train { weight_decay: 1e-4 });
-    network.blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default())).unwrap().build(seed).unwrap()
+    blueprint::<T>(architecture, TRAIN).build(seed).unwrap()
 }
 
 fn step(model: &mut Model, batch: &str) -> f64 {
@@ -72,8 +79,7 @@ fn ignored_pixels_give_no_gradient() {
 /// A first step amplifies rounding, so whole networks are compared by their outputs and not by their gradients.
 #[test]
 fn f32_agrees_with_f64() {
-    let backbone = EfficientNet { variant: 0, tensorflow: true };
-    for architecture in [D2HU, Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone })] {
+    for architecture in [D2HU, DOUBLE] {
         let [narrow, wide] = [model::<f32>(architecture, 0), model::<f64>(architecture, 0)].map(|mut model| {
             model.feed(&generate("a", PIXELS), &[0; PIXELS], &[NO_WARP; 2]).unwrap();
             (model.infer().unwrap(), step(&mut model, "a"))
@@ -107,4 +113,33 @@ fn the_planner_leaves_no_copy_and_no_pass_for_batch_statistics() {
             .iter()
             .all(|step| matches!(&step.call, Call::Combine(call) if call.terms.iter().all(|term| term.gate.is_some())))
     );
+}
+
+#[test]
+fn recomputing_saves_memory_and_changes_no_bit() {
+    for architecture in [D2HU, DOUBLE] {
+        let full = blueprint::<f32>(architecture, TRAIN).footprint().bytes;
+        let [roomy, tight, least] = [full, full * 9 / 10, 0].map(|budget| {
+            let blueprint = blueprint::<f32>(architecture, TRAIN).within(budget);
+            let (footprint, mut model) = (blueprint.footprint(), blueprint.build(0).unwrap());
+            (footprint, (["a", "b"].map(|batch| step(&mut model, batch)), model.weights::<f32>().unwrap()))
+        });
+        assert!(roomy.0.recomputed == 0.0 && tight.0.recomputed > 0.0, "{architecture:?}");
+        assert!(tight.0.bytes <= full * 9 / 10 && least.0.bytes <= tight.0.bytes, "{:?} {:?}", tight.0, least.0);
+        assert!(roomy.1 == tight.1 && roomy.1 == least.1, "{architecture:?}");
+    }
+}
+
+#[test]
+fn a_model_for_inference_alone_follows_its_weights() {
+    for architecture in [D2HU, DOUBLE] {
+        let (mut trained, images) = (model::<f32>(architecture, 0), [0.5; PIXELS]);
+        let mut inferring = blueprint::<f32>(architecture, Purpose::Infer).build(0).unwrap();
+        assert!(inferring.logits(&images).unwrap() == trained.logits(&images).unwrap());
+        step(&mut trained, "a");
+        inferring.set_weights(&trained.weights::<f32>().unwrap()).unwrap();
+        for _ in 0..2 {
+            assert!(inferring.logits(&images).unwrap() == trained.logits(&images).unwrap());
+        }
+    }
 }

@@ -5,9 +5,10 @@ use rayon::prelude::*;
 use super::band::{Bands, with_buffers};
 use super::lanes::{Float, Lanes, Totals};
 use super::memory::{Memory, Rows, TASK_PIXELS, tasks};
+use super::norm::folded;
 use super::tile::{Operands, PIXEL_GROUP, Tile};
 use crate::backend::call::{Conv, ConvGradient, MAX_EXPERTS};
-use crate::backend::{Call, LANES, Shape, View};
+use crate::backend::{Activation, Call, LANES, Part, Shape, View};
 
 /// Pixel blocks in a band of all input channels: a quarter of a megabyte of `f32`, which stays in L2.
 const BAND_LEN: usize = 8192;
@@ -17,9 +18,12 @@ const SLABS_PER_TASK: usize = 4;
 const BLOCKS_PER_TASK: usize = 8;
 /// Pixels of `dy` that stay in L1 while every tap passes over them.
 const GRADIENT_RUN: usize = 160;
+/// Input channels of a master weight that are read or written in a row. Packing transposes them, and this is long
+/// enough to stream from memory while the packed side stays in cache.
+const WEIGHT_RUN: usize = 256;
 
 /// Kernels, or their gradients, as `[sample][slab][input block][tap][8][width]`. A slab is one tile's output channels.
-struct Packing<T> {
+struct Packing<T: Float> {
     tile: Tile<T>,
     samples: usize,
     slabs: usize,
@@ -75,7 +79,7 @@ pub fn scratch_len<T: Float>(call: &Call) -> usize {
 
 /// Each sample's shares of the experts. A static kernel is one expert with a share of 1.
 fn shares_of<T: Float>(memory: &Memory<T>, shares: Option<View>, experts: usize, n: usize) -> [T; MAX_EXPERTS] {
-    shares.map_or([T::one(); MAX_EXPERTS], |shares| Lanes::load(&memory.dense(shares)[n * experts..][..experts]).0)
+    shares.map_or([T::one(); MAX_EXPERTS], |shares| *Lanes::load(&memory.dense(shares)[n * experts..][..experts]))
 }
 
 fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>, packed: &mut [T]) {
@@ -88,18 +92,20 @@ fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>, packed:
         let (rows, columns) = if call.transposed { (0..outputs, slab(inputs)) } else { (slab(outputs), 0..inputs) };
         packed.fill(T::zero());
         vectorized!({
-            for start in columns.clone().step_by(LANES) {
-                for (row, tap) in rows.clone().flat_map(|row| (0..taps).map(move |tap| (row, tap))) {
-                    let mut mixed = Lanes::default();
-                    for (expert, &share) in shares[..experts].iter().enumerate() {
-                        let at = ((expert * outputs + row) * taps + tap) * inputs;
-                        mixed += Lanes::load(&weight[at + start..at + inputs]) * share;
-                    }
-                    if call.transposed {
-                        mixed.store(&mut packed[packing.row(row, tap) + start - columns.start..]);
-                    } else {
-                        let column = &mut packed[packing.row(start, tap) + row - rows.start..];
-                        (0..LANES).for_each(|lane| column[lane * width] = mixed.0[lane]);
+            for (run, tap) in columns.clone().step_by(WEIGHT_RUN).flat_map(|run| (0..taps).map(move |tap| (run, tap))) {
+                for row in rows.clone() {
+                    for start in (run..columns.end.min(run + WEIGHT_RUN)).step_by(LANES) {
+                        let mut mixed = Lanes::default();
+                        for (expert, &share) in shares[..experts].iter().enumerate() {
+                            let at = ((expert * outputs + row) * taps + tap) * inputs;
+                            mixed += Lanes::load(&weight[at + start..at + inputs]) * share;
+                        }
+                        if call.transposed {
+                            mixed.store(&mut packed[packing.row(row, tap) + start - columns.start..]);
+                        } else {
+                            let column = &mut packed[packing.row(start, tap) + row - rows.start..];
+                            (0..LANES).for_each(|lane| column[lane * width] = mixed[lane]);
+                        }
                     }
                 }
             }
@@ -108,10 +114,12 @@ fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>, packed:
 }
 
 /// What a convolution does with its sums.
-pub struct Epilogue<T> {
+pub struct Epilogue<T: Float> {
     pub out: View,
     pub addend: Option<View>,
+    pub scale: Lanes<T>,
     pub shift: Lanes<T>,
+    pub activation: Activation,
 }
 
 impl<T: Float> Epilogue<T> {
@@ -127,32 +135,37 @@ impl<T: Float> Epilogue<T> {
         let (phases, left) = (bands.phases, phase % bands.phases);
         let columns = (self.out.shape.w - left).div_ceil(phases);
         let rows = at.rows.clone().map(|row| row * phases + phase / phases).filter(|&y| y < self.out.shape.h);
+        let Self { scale, shift, activation, .. } = *self;
         vectorized!({
+            let (mut sum, mut squares) = (Lanes::default(), Lanes::default());
             for (row, y) in rows.enumerate() {
                 let line = Rows { rows: y..y + 1, ..at };
                 let (out, addend) =
                     (memory.rows_mut(self.out, &line), self.addend.map(|view| memory.rows(view, &line)));
                 let sums = &sums[row * bands.pitch * spacing..];
-                totals.add_all(
-                    columns,
-                    #[inline(always)]
-                    |column| {
-                        let (mut value, x) = (sums[column * spacing] + self.shift, column * phases + left);
-                        if let Some(addend) = addend {
-                            value += addend[x];
-                        }
-                        out[x] = value;
-                        [value, value * value]
-                    },
-                );
+                for column in 0..columns {
+                    let (mut value, x) = (sums[column * spacing] * scale + shift, column * phases + left);
+                    if let Some(addend) = addend {
+                        value += addend[x];
+                    }
+                    out[x] = value.activated(activation);
+                    sum += value;
+                    squares += value * value;
+                }
             }
+            totals.add([sum, squares]);
         });
     }
 }
 
-pub fn conv<T: Float>(call: &Conv, memory: &Memory<T>) {
+pub fn conv<T: Float>(call: &Conv, part: Part, memory: &Memory<T>) {
     let (packing, packed) = (Packing::<T>::for_conv(call), memory.scratch());
-    pack(call, memory, &packing, packed);
+    if part != Part::AfterPacking {
+        pack(call, memory, &packing, packed);
+    }
+    if part == Part::Packing {
+        return;
+    }
     let (packed, out, tile, blocks) = (&*packed, call.out.shape, packing.tile, packing.blocks);
     let bands = Bands::new(call.geometry, call.transposed, out, (BAND_LEN / blocks).clamp(128, 1024));
     let (groups, spacing) = (packing.slabs.div_ceil(SLABS_PER_TASK), tile.width / LANES);
@@ -173,9 +186,11 @@ pub fn conv<T: Float>(call: &Conv, memory: &Memory<T>) {
                     for (lane_block, (block, totals)) in totals[first_total..].iter_mut().enumerate() {
                         let vector = |view: Option<View>, n| view.map(|view| memory.block_of(view, out.c, n, *block));
                         let from_mean = vector(call.mean_gradient, n).unwrap_or_default() * T::of(out.area()).recip();
-                        let shift = vector(call.bias, 0).unwrap_or_default() + from_mean;
+                        let (scale, shift) = folded(memory, call.norm, call.out, *block);
+                        let shift = shift + vector(call.bias, 0).unwrap_or_default() + from_mean;
                         let at = Rows { n, block: *block, rows: bands.rows_of(band) };
-                        let epilogue = Epilogue { out: call.out, addend: call.addend, shift };
+                        let epilogue =
+                            Epilogue { out: call.out, addend: call.addend, scale, shift, activation: call.activation };
                         epilogue.store(memory, (&bands, phase), at, (&sums[lane_block..], spacing), totals);
                     }
                 }
@@ -259,11 +274,15 @@ fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>
     let Shape { n: experts, c: outputs, h: taps, w: inputs } = call.weight.shape;
     let (weight, width, samples) = (memory.dense(call.weight), packing.tile.width, packing.samples);
     let shares: Vec<_> = (0..samples).map(|n| shares_of(memory, call.shares, experts, n)).collect();
-    let parts = tasks(packing.slabs * packing.blocks, samples * taps * width, |task| {
-        let (slab, start) = (task / packing.blocks, task % packing.blocks * LANES);
+    let runs = inputs.div_ceil(WEIGHT_RUN);
+    let parts = tasks(packing.slabs * taps * runs, samples * width * packing.blocks, |task| {
+        let (slab, tap, run) = (task / runs / taps, task / runs % taps, task % runs * WEIGHT_RUN);
+        let starts = (run..inputs.min(run + WEIGHT_RUN)).step_by(LANES);
         let mut products = vec![[Lanes::<T>::default(); MAX_EXPERTS]; samples];
         vectorized!({
-            for (tap, row) in (0..taps).flat_map(|tap| (slab * width..outputs).take(width).map(move |row| (tap, row))) {
+            for (row, start) in
+                (slab * width..outputs).take(width).flat_map(|row| starts.clone().map(move |start| (row, start)))
+            {
                 let span = |expert: usize| {
                     let at = ((expert * outputs + row) * taps + tap) * inputs;
                     at + start..at + inputs.min(start + LANES)
@@ -279,7 +298,9 @@ fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>
                         }
                     }
                 }
-                (0..experts).for_each(|expert| sums[expert].store(memory.part_mut(call.d_weight, span(expert))));
+                for (expert, sum) in sums[..experts].iter().enumerate() {
+                    sum.store(memory.part_mut(call.d_weight, span(expert)));
+                }
             }
         });
         products

@@ -4,6 +4,7 @@ use super::band::{Bands, with_buffers};
 use super::conv::Epilogue;
 use super::lanes::{Float, Lanes, Totals};
 use super::memory::{Memory, Rows, tasks};
+use super::norm::folded;
 use super::tile::PIXEL_GROUP;
 use crate::backend::LANES;
 use crate::backend::call::{Depthwise, DepthwiseGradient};
@@ -14,9 +15,10 @@ const BAND_PIXELS: usize = 512;
 pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
     let out = call.out.shape;
     let bands = Bands::new(call.geometry, call.transposed, out, BAND_PIXELS);
-    let epilogue = Epilogue { out: call.out, addend: call.addend, shift: Lanes::default() };
     let parts = tasks(out.blocks() * out.n, out.area() * call.geometry.size, |task| {
         let (block, n, mut totals) = (task / out.n, task % out.n, Totals::default());
+        let (scale, shift) = folded(memory, call.norm, call.out, block);
+        let epilogue = Epilogue { out: call.out, addend: call.addend, scale, shift, activation: call.activation };
         let weights: Vec<_> =
             (0..call.weight.shape.h).map(|tap| memory.block_of(call.weight, out.c, tap, block)).collect();
         with_buffers([bands.buffer_len(1), bands.rows * bands.pitch + PIXEL_GROUP], |x, sums| {

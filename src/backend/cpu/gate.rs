@@ -6,49 +6,54 @@ use super::pool::unpool;
 use crate::backend::call::{Combine, Dot, GateGradient};
 use crate::backend::{LANES, Shape, Term, View};
 
-/// Calls `each(y, x, value)` with a term's values over some rows.
+/// Calls `each(y, values)` with a term's values along each of some rows.
 #[inline(always)]
-fn evaluate<T: Float>(memory: &Memory<T>, term: &Term, at: &Rows, mut each: impl FnMut(usize, usize, Lanes<T>)) {
+fn evaluate<T: Float>(memory: &Memory<T>, term: &Term, at: &Rows, mut each: impl FnMut(usize, &[Lanes<T>])) {
     let (Shape { c, h, w, .. }, n) = (term.map.shape, at.n);
-    let vector = |view: Option<View>| view.map(|view| memory.block_of(view, c, n, at.block));
-    let scale = vector(term.scale).unwrap_or(Lanes::splat(T::one()));
-    let shift = vector(term.mean_gradient).unwrap_or_default() * T::of(h * w).recip();
-    let lines = at.rows.clone().zip(memory.rows(term.map, at).chunks(w));
-    let Some(gate) = term.gate else {
-        for (y, line) in lines {
-            for (x, &value) in line.iter().enumerate() {
-                each(y, x, value * scale + shift);
-            }
-        }
-        return;
-    };
+    let vector = |view: Option<View>| view.map_or(Lanes::default(), |view| memory.block_of(view, c, n, at.block));
     let along = |view: Option<View>, len: usize, i: usize| {
         let values = view.map(|view| &memory.dense(view)[n * c * len + i..]);
         values.map_or(Lanes::default(), |values| Lanes::of_block(at.block, c, |channel| values[channel * len]))
     };
-    let columns: Vec<_> = (0..w).map(|x| along(gate.columns, w, x)).collect();
-    let no_pixels = vec![T::zero(); if gate.pixels.is_some() { 0 } else { w }];
-    for (y, line) in lines {
-        let row = vector(gate.channels).unwrap_or_default() + along(gate.rows, h, y);
-        let pixels = gate.pixels.map_or(&no_pixels[..], |view| &memory.dense(view)[(n * h + y) * w..]);
-        for (x, ((&value, &column), &pixel)) in line.iter().zip(&columns).zip(pixels).enumerate() {
-            each(y, x, (value * scale + shift) * (row + column + pixel));
+    let (one, is_plain, gate) = (Lanes::splat(T::one()), *term == term.map.into(), term.gate.unwrap_or_default());
+    let scale = if term.scale.is_some() { vector(term.scale) } else { one };
+    let shift = vector(term.mean_gradient) * T::of(h * w).recip();
+    let channels = if term.gate.is_some() { vector(gate.channels) } else { one };
+    let len = if is_plain { 0 } else { w };
+    let (columns, no_pixels): (Vec<_>, _) =
+        ((0..len).map(|x| along(gate.columns, w, x)).collect(), vec![T::zero(); len]);
+    let mut values = columns.clone();
+    for (y, mut line) in at.rows.clone().zip(memory.rows(term.map, at).chunks(w)) {
+        if !is_plain {
+            let row = channels + along(gate.rows, h, y);
+            let pixels = gate.pixels.map_or(&no_pixels[..], |view| &memory.dense(view)[(n * h + y) * w..]);
+            for (((out, &value), &column), &pixel) in values.iter_mut().zip(line).zip(&columns).zip(pixels) {
+                *out = (value * scale + shift) * (row + column + pixel);
+            }
+            line = &values;
         }
+        each(y, line);
     }
 }
 
 pub fn combine<T: Float>(call: &Combine, memory: &Memory<T>) {
     let shape = call.out.shape;
     memory.fill(call.out, |at, out| {
-        out.fill(Lanes::default());
+        if call.terms.is_empty() {
+            out.fill(Lanes::default());
+        }
         vectorized!({
-            for term in &call.terms {
+            for (index, term) in call.terms.iter().enumerate() {
                 evaluate(
                     memory,
                     term,
                     at,
                     #[inline(always)]
-                    |y, x, value| out[(y - at.rows.start) * shape.w + x] += value,
+                    |y, values| {
+                        for (out, &value) in out[(y - at.rows.start) * shape.w..].iter_mut().zip(values) {
+                            *out = if index == 0 { value } else { *out + value };
+                        }
+                    },
                 );
             }
             if let Some(unpooling) = &call.unpooling {
@@ -61,24 +66,27 @@ pub fn combine<T: Float>(call: &Combine, memory: &Memory<T>) {
 pub fn dot<T: Float>(call: &Dot, memory: &Memory<T>) {
     let shape = call.term.map.shape;
     let parts = over_rows(shape, |at| {
-        let (other, mut sum) = (call.other.map(|other| memory.plane(other, at.n, at.block)), Lanes::<T>::default());
+        let (other, mut totals) = (call.other.map(|other| memory.plane(other, at.n, at.block)), Totals::default());
         vectorized!(evaluate(
             memory,
             &call.term,
             at,
             #[inline(always)]
-            |y, x, value| match other {
-                Some(other) => sum += value * other[y * shape.w + x],
-                None => sum += value,
+            |y, values| {
+                let mut sum = Lanes::default();
+                for (x, &value) in values.iter().enumerate() {
+                    sum += if let Some(other) = other { value * other[y * shape.w + x] } else { value };
+                }
+                totals.add([sum]);
             }
         ));
-        Totals([Lanes::from_fn(|lane| sum.0[lane].as_())])
+        totals
     });
     let out = memory.dense_mut(call.out);
     for (plane, parts) in parts.chunks(parts.len() / (shape.n * shape.blocks())).enumerate() {
         let [total] = parts.iter().copied().sum::<Totals<1>>().0;
         let sample = &mut out[plane % shape.n * shape.c..][..shape.c];
-        Lanes::from_fn(|lane| T::from_f64(total.0[lane] * call.factor)).store(&mut sample[plane / shape.n * LANES..]);
+        Lanes::from_fn(|lane| T::from_f64(total[lane] * call.factor)).store(&mut sample[plane / shape.n * LANES..]);
     }
 }
 
@@ -95,11 +103,17 @@ pub fn gradient<T: Float>(call: &GateGradient, memory: &Memory<T>) {
                 &call.dy,
                 &Rows { n, block, rows: 0..h },
                 #[inline(always)]
-                |y, x, dy| {
-                    let product = dy * input[y * w + x];
-                    rows[y] += product;
-                    columns[x] += product;
-                    pixels[y * w + x] += product.sum();
+                |y, dy| {
+                    let mut row = Lanes::default();
+                    for (((&dy, &x), column), pixel) in
+                        dy.iter().zip(&input[y * w..]).zip(&mut columns).zip(&mut pixels[y * w..])
+                    {
+                        let product = dy * x;
+                        row += product;
+                        *column += product;
+                        *pixel += product.sum();
+                    }
+                    rows[y] = row;
                 }
             ));
             let whole = [rows.iter().fold(Lanes::default(), |sum, &row| sum + row)];
@@ -107,7 +121,7 @@ pub fn gradient<T: Float>(call: &GateGradient, memory: &Memory<T>) {
             {
                 for (lane, channel) in (n * c + block * LANES..(n + 1) * c).take(LANES).enumerate() {
                     let out = memory.part_mut(view, channel * lines.len()..(channel + 1) * lines.len());
-                    out.iter_mut().zip(lines).for_each(|(out, line)| *out = line.0[lane]);
+                    out.iter_mut().zip(lines).for_each(|(out, line)| *out = line[lane]);
                 }
             }
         }

@@ -1,12 +1,15 @@
 //! The float that the backend computes in, and one pixel's block of channels.
 
-use std::ops::{Add, AddAssign, Mul, Sub};
+use std::ops::{Add, AddAssign, Deref, DerefMut, Mul, Sub};
 
 use super::tile::{self, Tile};
 use crate::backend::{Activation, LANES, Number};
 
 /// `f32` or `f64`.
 pub trait Float: num_traits::Float + num_traits::NumAssign + std::iter::Sum + Number + Default {
+    /// Eight of them.
+    type Block: bytemuck::Pod + Send + Sync;
+
     /// `exp`, in a form that vectorizes.
     fn quick_exp(self) -> Self;
 
@@ -21,6 +24,8 @@ pub trait Float: num_traits::Float + num_traits::NumAssign + std::iter::Sum + Nu
 }
 
 impl Float for f64 {
+    type Block = [f64; LANES];
+
     #[inline(always)]
     fn quick_exp(self) -> Self {
         self.exp()
@@ -32,6 +37,13 @@ impl Float for f64 {
 }
 
 impl Float for f32 {
+    /// Held in a vector type, eight lanes stay one value through loops, and the compiler turns the loops over them into
+    /// single instructions. As an array they fall apart into scalars. The type alone needs no AVX.
+    #[cfg(target_arch = "x86_64")]
+    type Block = std::arch::x86_64::__m256;
+    #[cfg(not(target_arch = "x86_64"))]
+    type Block = [f32; LANES];
+
     /// Splits off a power of two, and takes Taylor's series of the rest, whose error is under 2e-7.
     #[inline(always)]
     fn quick_exp(self) -> Self {
@@ -53,11 +65,34 @@ impl Float for f32 {
 }
 
 /// The eight channels of one pixel: one AVX2 register of `f32`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Lanes<T>(pub [T; LANES]);
+pub struct Lanes<T: Float>(T::Block);
 
-// SAFETY: a transparent array of plain numbers, for which all zeros is a value.
+impl<T: Float> Default for Lanes<T> {
+    #[inline(always)]
+    fn default() -> Self {
+        bytemuck::Zeroable::zeroed()
+    }
+}
+
+impl<T: Float> Deref for Lanes<T> {
+    type Target = [T; LANES];
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        bytemuck::cast_ref(self)
+    }
+}
+
+impl<T: Float> DerefMut for Lanes<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        bytemuck::cast_mut(self)
+    }
+}
+
+// SAFETY: a transparent block of plain numbers, for which all zeros is a value.
 unsafe impl<T: Float> bytemuck::Zeroable for Lanes<T> {}
 // SAFETY: as above, with no padding and no invalid bit pattern.
 unsafe impl<T: Float> bytemuck::Pod for Lanes<T> {}
@@ -65,7 +100,7 @@ unsafe impl<T: Float> bytemuck::Pod for Lanes<T> {}
 impl<T: Float> Lanes<T> {
     #[inline(always)]
     pub fn splat(value: T) -> Self {
-        Self([value; LANES])
+        bytemuck::cast([value; LANES])
     }
 
     #[inline(always)]
@@ -76,7 +111,7 @@ impl<T: Float> Lanes<T> {
             lanes[lane] = f(lane);
             lane += 1;
         }
-        Self(lanes)
+        bytemuck::cast(lanes)
     }
 
     /// `f` of each channel in `block`, with zeros for those from `channels` on.
@@ -86,9 +121,20 @@ impl<T: Float> Lanes<T> {
     }
 
     #[inline(always)]
+    pub fn reduce(self, join: impl Fn(T, T) -> T) -> T {
+        let [a, b, c, d, e, f, g, h] = *self;
+        join(join(join(a, e), join(c, g)), join(join(b, f), join(d, h)))
+    }
+
+    #[inline(always)]
     pub fn sum(self) -> T {
-        let [a, b, c, d, e, f, g, h] = self.0;
-        ((a + e) + (c + g)) + ((b + f) + (d + h))
+        self.reduce(T::add)
+    }
+
+    /// `then` in the lanes where `test` holds of `self` and `other`, and `otherwise` in the rest, without a branch.
+    #[inline(always)]
+    pub fn pick(self, test: impl Fn(&T, &T) -> bool, other: Self, then: Self, otherwise: Self) -> Self {
+        Self::from_fn(|i| std::hint::select_unpredictable(test(&self[i], &other[i]), then[i], otherwise[i]))
     }
 
     #[inline(always)]
@@ -96,7 +142,7 @@ impl<T: Float> Lanes<T> {
         match activation {
             Activation::Identity => self,
             // Written so that NaN stays NaN, and the step is seen not to be finite.
-            Activation::Relu => Self::from_fn(|i| if self.0[i] < T::zero() { T::zero() } else { self.0[i] }),
+            Activation::Relu => self.pick(T::lt, Self::default(), Self::default(), self),
             Activation::Sigmoid => self.sigmoid(),
             Activation::Silu => self * self.sigmoid(),
         }
@@ -108,7 +154,7 @@ impl<T: Float> Lanes<T> {
         let one = Self::splat(T::one());
         match activation {
             Activation::Identity => one,
-            Activation::Relu => Self::from_fn(|i| if self.0[i] > T::zero() { T::one() } else { T::zero() }),
+            Activation::Relu => self.pick(T::gt, Self::default(), one, Self::default()),
             Activation::Sigmoid | Activation::Silu => {
                 let s = self.sigmoid();
                 if activation == Activation::Sigmoid { s * (one - s) } else { s * (one + self * (one - s)) }
@@ -120,7 +166,7 @@ impl<T: Float> Lanes<T> {
     pub fn sigmoid(self) -> Self {
         Self::from_fn(
             #[inline(always)]
-            |i| T::one() / (T::one() + (-self.0[i]).quick_exp()),
+            |i| T::one() / (T::one() + (-self[i]).quick_exp()),
         )
     }
 
@@ -128,7 +174,7 @@ impl<T: Float> Lanes<T> {
     #[inline(always)]
     pub fn load(values: &[T]) -> Self {
         match values.first_chunk() {
-            Some(&whole) => Self(whole),
+            Some(&whole) => bytemuck::cast::<[T; LANES], _>(whole),
             None => Self::of_block(0, values.len(), |i| values[i]),
         }
     }
@@ -137,8 +183,8 @@ impl<T: Float> Lanes<T> {
     #[inline(always)]
     pub fn store(self, values: &mut [T]) {
         match values.first_chunk_mut() {
-            Some(whole) => *whole = self.0,
-            None => values.copy_from_slice(&self.0[..values.len()]),
+            Some(whole) => *whole = *self,
+            None => values.copy_from_slice(&self[..values.len()]),
         }
     }
 }
@@ -149,7 +195,7 @@ macro_rules! lanewise {
             type Output = Self;
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                Self::from_fn(|i| self.0[i].$method(other.0[i]))
+                Self::from_fn(|i| self[i].$method(other[i]))
             }
         }
 
@@ -190,9 +236,18 @@ impl<const COUNT: usize> Totals<COUNT> {
             let mut run = [Lanes::<T>::default(); COUNT];
             for i in start..len.min(start + RUN) {
                 let terms = terms(i);
-                (0..COUNT).for_each(|k| run[k] += terms[k]);
+                for (sum, term) in run.iter_mut().zip(&terms) {
+                    *sum += *term;
+                }
             }
-            (0..COUNT).for_each(|k| self.0[k] += Lanes::from_fn(|lane| run[k].0[lane].as_()));
+            self.add(run);
+        }
+    }
+
+    #[inline(always)]
+    pub fn add<T: Float>(&mut self, run: [Lanes<T>; COUNT]) {
+        for (total, run) in self.0.iter_mut().zip(&run) {
+            *total += Lanes::from_fn(|lane| run[lane].as_());
         }
     }
 }

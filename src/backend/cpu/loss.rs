@@ -34,7 +34,7 @@ pub fn sums<T: Float>(call: &LossSums, memory: &Memory<T>) {
                 // This form of -log(1 - sigmoid(z)) neither overflows nor cancels.
                 let softplus = |z: T| z.max(T::zero()) + (-z.abs()).quick_exp().ln_1p();
                 let (entropy, p) =
-                    (Lanes::of_block(at.block, classes, |c| softplus(z.0[c % LANES])) - z * t, z.sigmoid());
+                    (Lanes::of_block(at.block, classes, |c| softplus(z[c % LANES])) - z * t, z.sigmoid());
                 [entropy, p * t, p, t, Lanes::splat(T::one())]
             }
         ));
@@ -42,7 +42,7 @@ pub fn sums<T: Float>(call: &LossSums, memory: &Memory<T>) {
     });
     for (index, out) in memory.dense_mut(call.sums).iter_mut().enumerate() {
         let class = index / LOSS_SUMS;
-        *out = T::from_f64(totals[class / LANES].0[index % LOSS_SUMS].0[class % LANES]);
+        *out = T::from_f64(totals[class / LANES].0[index % LOSS_SUMS][class % LANES]);
     }
 }
 

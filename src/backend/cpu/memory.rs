@@ -142,7 +142,7 @@ impl<'a, T: Float> Memory<'a, T> {
     pub fn store_moments(&self, moments: Moments, totals: &[Totals<2>]) {
         for (k, view) in [moments.first, moments.second].into_iter().enumerate() {
             for (channel, value) in self.dense_mut(view).iter_mut().enumerate() {
-                *value = T::from_f64(totals[channel / LANES].0[k].0[channel % LANES]);
+                *value = T::from_f64(totals[channel / LANES].0[k][channel % LANES]);
             }
         }
     }

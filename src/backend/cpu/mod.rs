@@ -6,11 +6,17 @@
 /// Compiles a loop body once for each vector width, and picks one at run time.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::backend::cpu::dispatch(
             #[inline(always)]
             || $body,
         )
     };
+}
+
+/// The bound makes the closure itself what is inlined. Without it, a shim is, and the body gets no wide vectors.
+#[inline(always)]
+fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(body)
 }
 
 mod band;
@@ -75,7 +81,7 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
     match &step.call {
         Call::Warp(call) => warp::warp(call, memory),
         Call::Unblock(call) => warp::unblock(call, memory),
-        Call::Conv(call) => conv::conv(call, memory),
+        Call::Conv(call) => conv::conv(call, step.part, memory),
         Call::ConvGradient(call) => conv::gradient(call, memory),
         Call::Depthwise(call) => depthwise::depthwise(call, memory),
         Call::DepthwiseGradient(call) => depthwise::gradient(call, memory),
@@ -115,7 +121,7 @@ impl<T: Float> Backend for Cpu<T> {
         size_of::<T>() * conv::scratch_len::<T>(call)
     }
 
-    fn kernel_count(&self, _: &Call) -> usize {
+    fn kernel_count(&self, _: &Step) -> usize {
         1
     }
 

@@ -7,7 +7,7 @@ use crate::backend::{Activation, LANES, Moments, Normalization, View};
 
 /// A norm and its activation for eight lanes. Without a norm, `x̂ = z = x`.
 #[derive(Clone, Copy)]
-struct Affine<T> {
+struct Affine<T: Float> {
     mean: Lanes<T>,
     inverse_deviation: Lanes<T>,
     weight: Lanes<T>,
@@ -39,13 +39,13 @@ impl<T: Float> Affine<T> {
         let Some(norm) = norm else { return affine };
         for (lane, channel) in (0..LANES).filter_map(|lane| Some((lane, channel_of(lane)?))) {
             let (mean, variance) = statistics(memory, &norm, channel);
-            affine.mean.0[lane] = T::from_f64(mean);
-            affine.inverse_deviation.0[lane] = T::from_f64((variance + norm.epsilon).sqrt().recip());
-            affine.weight.0[lane] = memory.dense(norm.weight)[channel];
-            affine.bias.0[lane] = memory.dense(norm.bias)[channel];
+            affine.mean[lane] = T::from_f64(mean);
+            affine.inverse_deviation[lane] = T::from_f64((variance + norm.epsilon).sqrt().recip());
+            affine.weight[lane] = memory.dense(norm.weight)[channel];
+            affine.bias[lane] = memory.dense(norm.bias)[channel];
             if let (Some(sums), Some(count)) = (sums, norm.count) {
-                affine.drift[0].0[lane] = memory.dense(sums.first)[channel] / T::of(count);
-                affine.drift[1].0[lane] = memory.dense(sums.second)[channel] / T::of(count);
+                affine.drift[0][lane] = memory.dense(sums.first)[channel] / T::of(count);
+                affine.drift[1][lane] = memory.dense(sums.second)[channel] / T::of(count);
             }
         }
         affine
@@ -90,6 +90,18 @@ fn block_affines<T: Float>(
     activation: Activation,
 ) -> Vec<Affine<T>> {
     (0..x.shape.blocks()).map(|block| Affine::new(memory, statistics, activation, channels_of(x, block))).collect()
+}
+
+/// A norm as a scale and a shift for one block of `x`.
+pub fn folded<T: Float>(
+    memory: &Memory<T>,
+    norm: Option<Normalization>,
+    x: View,
+    block: usize,
+) -> (Lanes<T>, Lanes<T>) {
+    let affine = Affine::new(memory, (norm, None), Activation::Identity, channels_of(x, block));
+    let scale = affine.weight * affine.inverse_deviation;
+    (scale, affine.bias - affine.mean * scale)
 }
 
 fn observe<T: Float>(memory: &Memory<T>, norm: Option<Normalization>, observed: Option<Moments>) {

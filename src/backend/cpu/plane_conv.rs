@@ -31,8 +31,8 @@ fn pad<T: Float>(plane: &[T], shape: Shape, margin: usize, padded: &mut [T]) {
 }
 
 #[inline(always)]
-fn run_at<T: Float>(values: &[T], start: usize) -> &[Lanes<T>] {
-    bytemuck::cast_slice(&values[start..start + RUN])
+fn run_at<T: Float>(values: &[T], start: usize) -> [Lanes<T>; RUN / LANES] {
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[start..start + RUN]))
 }
 
 fn offset(shape: Shape, tap: usize) -> usize {
@@ -60,7 +60,7 @@ pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &Memory<T>) {
                     for (start, sums) in (0..shape.h * pitch(shape)).step_by(RUN).zip(runs) {
                         let mut run = *sums;
                         for (&offset, &weight) in offsets.iter().zip(&kernel) {
-                            run.iter_mut().zip(run_at(padded, start + offset)).for_each(|(sum, &x)| *sum += x * weight);
+                            run.iter_mut().zip(run_at(padded, start + offset)).for_each(|(sum, x)| *sum += x * weight);
                         }
                         *sums = run;
                     }

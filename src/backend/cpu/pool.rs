@@ -1,5 +1,7 @@
 //! The maximum and mean along each axis, and the way back for their gradients.
 
+use std::hint::select_unpredictable;
+
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, Rows, TASK_PIXELS, tasks};
 use crate::backend::call::Pool;
@@ -7,7 +9,7 @@ use crate::backend::{LANES, Shape, Unpooling, View};
 
 /// A running maximum with its first position, and a running sum. Positions are floats, to share the lanes.
 #[derive(Clone, Copy)]
-struct Pooled<T> {
+struct Pooled<T: Float> {
     max: Lanes<T>,
     position: Lanes<T>,
     sum: Lanes<T>,
@@ -21,8 +23,8 @@ impl<T: Float> Pooled<T> {
 
     #[inline(always)]
     fn take(&mut self, value: Lanes<T>, position: T, addend: Lanes<T>) {
-        self.position = Lanes::from_fn(|i| if value.0[i] > self.max.0[i] { position } else { self.position.0[i] });
-        self.max = Lanes::from_fn(|i| if value.0[i] > self.max.0[i] { value.0[i] } else { self.max.0[i] });
+        self.position = value.pick(T::gt, self.max, Lanes::splat(position), self.position);
+        self.max = value.pick(T::gt, self.max, value, self.max);
         self.sum += addend;
     }
 }
@@ -40,14 +42,14 @@ fn store_lines<T: Float>(
         let span = |plane: usize| (plane * x.c + channel) * len..(plane * x.c + channel + 1) * len;
         let (max, mean) = (memory.part_mut(pooled, span(2 * n)), memory.part_mut(pooled, span(2 * n + 1)));
         for (i, (line, at)) in lines.iter().zip(memory.part_mut(positions, span(n))).enumerate() {
-            (max[i], mean[i], *at) = (line.max.0[lane], line.sum.0[lane] * inverse_count, position(line, lane));
+            (max[i], mean[i], *at) = (line.max[lane], line.sum[lane] * inverse_count, position(line, lane));
         }
     }
 }
 
 pub fn pool<T: Float>(call: &Pool, memory: &Memory<T>) {
     let shape @ Shape { h, w, .. } = call.x.shape;
-    let index = |line: &Pooled<T>, lane: usize| line.position.0[lane].as_() as u32;
+    let index = |line: &Pooled<T>, lane: usize| line.position[lane].as_() as u32;
     tasks(shape.n * shape.blocks(), shape.area(), |task| {
         let (n, block) = (task / shape.blocks(), task % shape.blocks());
         let (mut rows, mut columns, mut whole) = (vec![Pooled::new(); h], vec![Pooled::new(); w], Pooled::new());
@@ -93,16 +95,11 @@ fn across_channels<T: Float>(call: &Pool, memory: &Memory<T>) {
                     pooled.take(value + padding, T::of(block * LANES), value);
                 }
             }
+            let (lanes, last) = (Lanes::from_fn(T::of), Lanes::splat(T::of(shape.c - 1)));
             for (i, pooled) in pooled[..pixels.len()].iter().enumerate() {
-                let pick = |lanes: Lanes<T>, f: fn(T, T) -> T| {
-                    let [a, b, c, d, e, g, h, j] = lanes.0;
-                    f(f(f(a, e), f(c, h)), f(f(b, g), f(d, j)))
-                };
-                let best = pick(pooled.max, |a, b| if b > a { b } else { a });
-                let channel = |lane: usize| pooled.position.0[lane] + T::of(lane);
-                let holders =
-                    Lanes::from_fn(|lane| if pooled.max.0[lane] == best { channel(lane) } else { T::of(shape.c - 1) });
-                positions[i] = pick(holders, |a, b| if b < a { b } else { a }).as_() as u32;
+                let best = pooled.max.reduce(|a, b| select_unpredictable(b > a, b, a));
+                let holders = pooled.max.pick(T::eq, Lanes::splat(best), pooled.position + lanes, last);
+                positions[i] = holders.reduce(|a, b| select_unpredictable(b < a, b, a)).as_() as u32;
                 (max[i], mean[i]) = (best, pooled.sum.sum() / T::of(shape.c));
             }
         });
@@ -136,7 +133,7 @@ pub fn unpool<T: Float>(memory: &Memory<T>, from: &Unpooling, shape: Shape, at: 
                 positions.iter().zip(&memory.dense(gradient)[(2 * n * c + channel) * len..]).enumerate()
             {
                 if let Some(out) = out.get_mut(pixel(i, position as usize).wrapping_sub(top * w)) {
-                    out.0[lane] += value;
+                    out[lane] += value;
                 }
             }
         }
@@ -149,7 +146,8 @@ pub fn unpool<T: Float>(memory: &Memory<T>, from: &Unpooling, shape: Shape, at: 
         let positions = &memory.values::<u32>(from.positions.pixels)[(n * h + top) * w..];
         let (share, first) = (Lanes::of_block(at.block, c, |_| T::of(c).recip()), (at.block * LANES) as u32);
         for (((out, &max), &mean), &position) in out.iter_mut().zip(max).zip(mean).zip(positions) {
-            *out += share * mean + Lanes::from_fn(|lane| if position == first + lane as u32 { max } else { T::zero() });
+            *out += share * mean
+                + Lanes::from_fn(|lane| select_unpredictable(position == first + lane as u32, max, T::zero()));
         }
     }
 }

@@ -14,7 +14,7 @@ fn window<T: Float>(plane: &[Lanes<T>], width: usize, y: usize, x: usize) -> [La
 
 #[inline(always)]
 fn larger<T: Float>(a: Lanes<T>, b: Lanes<T>) -> Lanes<T> {
-    Lanes::from_fn(|i| if b.0[i] > a.0[i] { b.0[i] } else { a.0[i] })
+    b.pick(T::gt, a, b, a)
 }
 
 pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
@@ -62,9 +62,12 @@ pub fn gradient<T: Float>(call: &ResampleGradient, memory: &Memory<T>) {
                             let (window, own) = (window(input, width, y / 2, x / 2), y % 2 * 2 + x % 2);
                             let (mine, mut kept) = (window[own], dy[y / 2 * size.w + x / 2]);
                             for (index, other) in window.into_iter().enumerate() {
-                                let loses =
-                                    |i: usize| (other.0[i] > mine.0[i]) | (index < own) & (other.0[i] == mine.0[i]);
-                                kept = Lanes::from_fn(|i| if loses(i) { T::zero() } else { kept.0[i] });
+                                let lost = Lanes::default();
+                                kept = if index < own {
+                                    other.pick(T::ge, mine, lost, kept)
+                                } else {
+                                    other.pick(T::gt, mine, lost, kept)
+                                };
                             }
                             kept
                         }

@@ -7,9 +7,12 @@ use crate::backend::LANES;
 /// Pixels of a forward tile divide this, and its buffers have this many to spare.
 pub const PIXEL_GROUP: usize = 12;
 
+/// The weights that stay in L1 while all of a band's pixels pass them.
+const RESIDENT_WEIGHT_BYTES: usize = 20 << 10;
+
 /// The loops for one vector width.
 #[derive(Clone, Copy)]
-pub struct Tile<T> {
+pub struct Tile<T: Float> {
     /// Output channels that one call computes.
     pub width: usize,
     forward: unsafe fn(&Operands<T>, *const T, *mut T),
@@ -17,7 +20,7 @@ pub struct Tile<T> {
 }
 
 /// The input of a tile: channel blocks of a band whose rows are laid end to end.
-pub struct Operands<'a, T> {
+pub struct Operands<'a, T: Float> {
     pub x: &'a [Lanes<T>],
     pub blocks: usize,
     pub block_len: usize,
@@ -99,20 +102,24 @@ unsafe fn forward<T: Float, V: Vector<T>, const ROWS: usize, const WIDE: usize>(
     out: *mut T,
 ) {
     let width = WIDE * V::LEN;
+    let blocks_at_once = (RESIDENT_WEIGHT_BYTES / (input.taps.len().max(1) * LANES * width * size_of::<T>())).max(1);
     // SAFETY: `Tile::check` covers every address.
     unsafe {
-        for pixel in (0..input.pixels).step_by(ROWS) {
-            let mut sums = [[V::splat(T::zero()); WIDE]; ROWS];
-            for block in 0..input.blocks {
-                for &(index, offset) in input.taps {
-                    let x = input.x.as_ptr().add(block * input.block_len + offset + pixel).cast::<T>();
-                    let weights = kernel.add((block * input.kernel_taps + index) * LANES * width);
-                    for lane in 0..LANES {
-                        outer_product(&mut sums, x.add(lane), LANES, weights.add(lane * width));
+        for first in (0..input.blocks).step_by(blocks_at_once) {
+            for pixel in (0..input.pixels).step_by(ROWS) {
+                let place = out.add(pixel * width).cast::<[[V; WIDE]; ROWS]>();
+                let mut sums = if first == 0 { [[V::splat(T::zero()); WIDE]; ROWS] } else { place.read_unaligned() };
+                for block in first..input.blocks.min(first + blocks_at_once) {
+                    for &(index, offset) in input.taps {
+                        let x = input.x.as_ptr().add(block * input.block_len + offset + pixel).cast::<T>();
+                        let weights = kernel.add((block * input.kernel_taps + index) * LANES * width);
+                        for lane in 0..LANES {
+                            outer_product(&mut sums, x.add(lane), LANES, weights.add(lane * width));
+                        }
                     }
                 }
+                place.write_unaligned(sums);
             }
-            out.add(pixel * width).cast::<[[V; WIDE]; ROWS]>().write_unaligned(sums);
         }
     }
 }

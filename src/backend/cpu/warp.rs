@@ -58,6 +58,6 @@ pub fn unblock<T: Float>(call: &Unblock, memory: &Memory<T>) {
     tasks(shape.n * shape.c, area, |plane| {
         let (channel, out) = (plane % shape.c, memory.part_mut(call.out, plane * area..(plane + 1) * area));
         let pixels = memory.plane(call.x, plane / shape.c, channel / LANES);
-        out.iter_mut().zip(pixels).for_each(|(out, pixel)| *out = pixel.0[channel % LANES]);
+        out.iter_mut().zip(pixels).for_each(|(out, pixel)| *out = pixel[channel % LANES]);
     });
 }

@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::PRECISION;
 use super::gpu::{Chip, Gpu, Launch, TensorMapSpec};
-use crate::backend::{Element, LANES, Layout, Shape, Step, View};
+use crate::backend::{Element, LANES, Layout, Part, Precision, Shape, Step, View};
 
 /// `THREADS` in `cuda/common.cuh`.
 pub const THREADS: usize = 256;
@@ -18,6 +17,7 @@ const SCRATCH: usize = usize::MAX;
 /// Collects a call's launches.
 pub struct Launcher<'a> {
     gpu: &'a dyn Gpu,
+    pub part: Part,
     /// The memory's address and the step's place in it. Without them, all addresses are 0.
     place: Option<(u64, &'a Layout, &'a Step)>,
     scratch_len: usize,
@@ -25,8 +25,8 @@ pub struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    pub fn new(gpu: &'a dyn Gpu, place: Option<(u64, &'a Layout, &'a Step)>) -> Self {
-        Self { gpu, place, scratch_len: 0, launches: Vec::new() }
+    pub fn new(gpu: &'a dyn Gpu, part: Part, place: Option<(u64, &'a Layout, &'a Step)>) -> Self {
+        Self { gpu, part, place, scratch_len: 0, launches: Vec::new() }
     }
 
     pub fn chip(&self) -> &Chip {
@@ -41,7 +41,7 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.scratch_len * PRECISION.real
+        self.scratch_len * Precision::GPU.real
     }
 
     /// Starts the arguments of a launch with blocks of [`THREADS`].
@@ -67,8 +67,8 @@ impl<'a> Launcher<'a> {
         if view.buffer != SCRATCH {
             return layout.ranges(view).map(on_device).collect();
         }
-        let start = step.scratch.start + view.offset * PRECISION.real;
-        vec![on_device(start..start + view.stored_len() * PRECISION.real)]
+        let start = step.scratch.start + view.offset * Precision::GPU.real;
+        vec![on_device(start..start + view.stored_len() * Precision::GPU.real)]
     }
 }
 

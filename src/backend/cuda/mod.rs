@@ -10,11 +10,9 @@ mod order;
 
 use anyhow::Result;
 
-use super::{Backend, Call, Loaded, Plan, Precision};
+use super::{Backend, Call, Loaded, Part, Plan, Precision, Step};
 use gpu::{Gpu, LaunchList};
 use launcher::Launcher;
-
-const PRECISION: Precision = Precision { map: 2, real: 4 };
 
 /// Runs plans on a [`Gpu`], with bf16 feature maps and fp32 for all else.
 pub struct Cuda {
@@ -35,8 +33,8 @@ impl Cuda {
     }
 
     /// Lowers a call with no addresses, to learn what it needs.
-    fn rehearse(&self, call: &Call) -> Launcher<'_> {
-        let mut launcher = Launcher::new(&*self.gpu, None);
+    fn rehearse(&self, call: &Call, part: Part) -> Launcher<'_> {
+        let mut launcher = Launcher::new(&*self.gpu, part, None);
         kernels::lower(call, &mut launcher);
         launcher
     }
@@ -44,15 +42,15 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn precision(&self) -> Precision {
-        PRECISION
+        Precision::GPU
     }
 
     fn scratch_bytes(&self, call: &Call) -> usize {
-        self.rehearse(call).scratch_bytes()
+        self.rehearse(call, Part::Whole).scratch_bytes()
     }
 
-    fn kernel_count(&self, call: &Call) -> usize {
-        self.rehearse(call).finish().map_or(0, |launches| launches.len())
+    fn kernel_count(&self, step: &Step) -> usize {
+        self.rehearse(&step.call, step.part).finish().map_or(0, |launches| launches.len())
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {
@@ -65,7 +63,7 @@ impl Backend for Cuda {
     fn load(&mut self, plan: &Plan) -> Result<Loaded> {
         let (mut launches, mut counts) = (Vec::new(), Vec::new());
         for step in &plan.steps {
-            let mut launcher = Launcher::new(&*self.gpu, Some((self.address(0), &plan.layout, step)));
+            let mut launcher = Launcher::new(&*self.gpu, step.part, Some((self.address(0), &plan.layout, step)));
             kernels::lower(&step.call, &mut launcher);
             let of_step = launcher.finish()?;
             counts.push(of_step.len());

@@ -53,7 +53,7 @@ impl<'g> Tensor<'g> {
 impl Conv {
     fn call(&self, pass: &Lowering, x: View, out: View, transposed: bool) -> call::Conv {
         let (weight, shares, geometry) = (pass.value(self.kernel), pass.optional(self.shares), self.geometry);
-        call::Conv { x, weight, shares, bias: None, mean_gradient: None, addend: None, out, moments: None, geometry, transposed }
+        call::Conv { x, weight, shares, bias: None, norm: None, activation: Activation::Identity, mean_gradient: None, addend: None, out, moments: None, geometry, transposed }
     }
 }
 

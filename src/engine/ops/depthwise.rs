@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, Geometry, Shape, call};
+use crate::backend::{Activation, Element, Geometry, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A convolution of each channel with its own kernel.
@@ -24,16 +24,23 @@ impl Tensor<'_> {
     }
 }
 
+impl Depthwise {
+    fn call(&self, [x, weight, out]: [View; 3], transposed: bool) -> call::Depthwise {
+        let (geometry, activation) = (self.geometry, Activation::Identity);
+        call::Depthwise { x, weight, norm: None, addend: None, out, moments: None, geometry, transposed, activation }
+    }
+}
+
 impl Operation for Depthwise {
     fn forward(&self, pass: &mut Lowering) {
-        let (x, weight, out) = (pass.value(self.x), pass.value(self.kernel), pass.create(self.out));
-        pass.emit(call::Depthwise { x, weight, addend: None, out, moments: None, geometry: self.geometry, transposed: false });
+        let views = [pass.value(self.x), pass.value(self.kernel), pass.create(self.out)];
+        pass.emit(self.call(views, false));
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
-        let (x, weight, dy, geometry) = (pass.value(self.x), pass.value(self.kernel), pass.gradient(self.out)?, self.geometry);
-        pass.contribute(self.kernel, |d_weight| call::DepthwiseGradient { x, dy, d_weight, geometry });
-        pass.contribute(self.x, |out| call::Depthwise { x: dy, weight, addend: None, out, moments: None, geometry, transposed: true });
+        let (x, weight, dy) = (pass.value(self.x), pass.value(self.kernel), pass.gradient(self.out)?);
+        pass.contribute(self.kernel, |d_weight| call::DepthwiseGradient { x, dy, d_weight, geometry: self.geometry });
+        pass.contribute(self.x, |out| self.call([dy, weight, out], true));
         Some(())
     }
 }

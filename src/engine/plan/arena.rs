@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::{Lifetime, Program};
-use crate::backend::{Backend, Layout, Plan, Step};
+use crate::backend::{Backend, Layout, Part, Plan, Step};
 
 /// Suits every vector load, cache line and bulk copy.
 const ALIGNMENT: usize = 256;
@@ -18,7 +18,8 @@ struct Claim {
     steps: Range<usize>,
 }
 
-pub fn place(program: &Program, backend: &dyn Backend) -> Plan {
+/// The steps in `lasting` keep their scratch to themselves.
+pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize]) -> Plan {
     let (precision, end) = (backend.precision(), program.calls.len());
     let claim = |bytes: usize, steps| Claim { bytes: bytes.next_multiple_of(ALIGNMENT), steps };
     let mut claims: Vec<_> = program.buffers.iter().map(|b| claim(b.len * precision.bytes(b.element), 0..0)).collect();
@@ -30,7 +31,12 @@ pub fn place(program: &Program, backend: &dyn Backend) -> Plan {
         }
     }
     let scratch_bytes: Vec<_> = program.calls.iter().map(|(call, _)| backend.scratch_bytes(call)).collect();
-    claims.extend(scratch_bytes.iter().enumerate().map(|(step, &bytes)| claim(bytes, step..step + 1)));
+    claims.extend(
+        scratch_bytes
+            .iter()
+            .enumerate()
+            .map(|(step, &bytes)| claim(bytes, if lasting.contains(&step) { 0..end } else { step..step + 1 })),
+    );
 
     let is_persistent = |&index: &usize| program.buffers.get(index).is_some_and(|b| b.lifetime == Lifetime::Persistent);
     let (persistent, mut others): (Vec<_>, Vec<_>) = (0..claims.len()).partition(is_persistent);
@@ -48,8 +54,12 @@ pub fn place(program: &Program, backend: &dyn Backend) -> Plan {
 
     let scratch =
         addresses.split_off(program.buffers.len()).into_iter().zip(scratch_bytes).map(|(at, len)| at..at + len);
-    let steps =
-        program.calls.iter().cloned().zip(scratch).map(|((call, label), scratch)| Step { call, label, scratch });
+    let steps = program.calls.iter().cloned().zip(scratch).map(|((call, label), scratch)| Step {
+        call,
+        part: Part::Whole,
+        label,
+        scratch,
+    });
     Plan { steps: steps.collect(), layout: Layout { precision, addresses }, bytes }
 }
 

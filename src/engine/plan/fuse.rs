@@ -2,14 +2,14 @@
 //! to any later place before its first reader.
 
 use super::{Buffer, Lifetime, Program};
-use crate::backend::call::{ChannelSums, Combine, MAX_TERMS, Remix};
-use crate::backend::{Activation, Call, Element, Term, View};
+use crate::backend::call::{ChannelSums, Combine, MAX_TERMS, Norm, Remix};
+use crate::backend::{Activation, Call, Element, Normalization, Term, View};
 
 pub fn fuse(program: Program) -> Program {
     let mut calls = Calls::new(program);
     let count = calls.slots.len();
     (0..count).rev().for_each(|index| calls.drop_if_dead(index));
-    for rule in [fold_sum, fold_moments, inline_term, write_in_place] {
+    for rule in [fold_sum, fold_norm, fold_moments, inline_term, write_in_place] {
         for index in 0..count {
             rule(&mut calls, index);
         }
@@ -58,6 +58,13 @@ impl Calls {
     fn replace(&mut self, index: usize, call: Call) {
         let label = self.remove(index);
         self.put(index, (call, label));
+    }
+
+    /// Puts `fused` in the place of `reader`, for that call and its `producer`.
+    fn sink(&mut self, producer: usize, reader: usize, fused: Call) {
+        let label = self.remove(producer);
+        self.remove(reader);
+        self.put(reader, (fused, label));
     }
 
     fn drop_if_dead(&mut self, index: usize) {
@@ -146,9 +153,7 @@ fn fold_sum(calls: &mut Calls, index: usize) -> Option<()> {
         Some((producer, absorb(calls.get(producer)?, own, terms.get(1 - position).copied(), out)?))
     });
     let (producer, fused) = candidates.max_by_key(|(producer, _)| *producer)?;
-    let label = calls.remove(producer);
-    calls.remove(index);
-    calls.put(index, (fused, label));
+    calls.sink(producer, index, fused);
     Some(())
 }
 
@@ -165,6 +170,29 @@ fn fold_moments(calls: &mut Calls, index: usize) -> Option<()> {
     }
     calls.remove(index);
     calls.replace(producer, fused);
+    Some(())
+}
+
+/// In inference, a norm is a fixed scale and shift, so it moves into the convolution before it with its activation.
+fn fold_norm(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::Norm(call) = calls.get(index)? else { return None };
+    let Norm { x, norm: norm @ Some(Normalization { count: None, .. }), addend, out, activation, .. } = *call else {
+        return None;
+    };
+    // A convolution adds its addend before the activation, and has no way to keep a sigmoid from its padding.
+    let fits = activation == Activation::Identity || addend.is_none() && activation != Activation::Sigmoid;
+    let producer = calls.movable_producer(x, index).filter(|_| fits)?;
+    let mut fused = calls.get(producer)?;
+    match &mut fused {
+        Call::Conv(c) if c.bias.or(c.addend).is_none() && c.norm.is_none() => {
+            (c.norm, c.addend, c.activation, c.out) = (norm, addend, activation, out)
+        }
+        Call::Depthwise(c) if c.addend.is_none() && c.norm.is_none() => {
+            (c.norm, c.addend, c.activation, c.out) = (norm, addend, activation, out)
+        }
+        _ => return None,
+    }
+    calls.sink(producer, index, fused);
     Some(())
 }
 

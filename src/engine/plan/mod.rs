@@ -2,8 +2,14 @@
 
 mod arena;
 mod fuse;
+mod recompute;
 
-use crate::backend::{Backend, Call, Element, Plan, Shape, View};
+use crate::backend::{Backend, Call, Element, Part, Plan, Shape, Step, View};
+
+/// Ends the label of a call of the backward pass.
+pub const BACKWARD: &str = "/backward";
+/// Ends the label of a forward call that the backward pass repeats, to save memory.
+pub const RECOMPUTED: &str = "/recomputed";
 
 /// How long a buffer's contents matter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +65,62 @@ impl Program {
 
     /// Gives every buffer, and every call's scratch, an address for `backend`.
     pub fn place(&self, backend: &dyn Backend) -> Plan {
-        arena::place(self, backend)
+        arena::place(self, backend, &[])
+    }
+
+    /// As [`Program::place`], for a training step that should take at most `bytes`. As few feature maps as that
+    /// needs are computed again in the backward pass. If no plan fits, this is the smallest that was found.
+    pub fn place_within(&self, backend: &dyn Backend, bytes: usize) -> Plan {
+        const TRIES: usize = 12;
+        let precision = backend.precision();
+        let persistent = self.buffers.iter().filter(|buffer| buffer.lifetime == Lifetime::Persistent);
+        let mut room =
+            bytes.saturating_sub(persistent.map(|buffer| buffer.len * precision.bytes(buffer.element)).sum());
+        let mut best = self.place(backend);
+        // Scratch and gaps between buffers are only known once a plan is placed, so each try allows for the last one's.
+        for _ in 0..TRIES {
+            if best.bytes <= bytes {
+                break;
+            }
+            let plan = recompute::within(self, precision, room).place(backend);
+            let smaller = room.saturating_sub(plan.bytes.saturating_sub(bytes).max(room / 32));
+            best = if plan.bytes < best.bytes { plan } else { best };
+            if std::mem::replace(&mut room, smaller) == 0 {
+                break;
+            }
+        }
+        best
+    }
+
+    /// As [`Program::place`], for calls whose `constants` seldom change. Returns a plan to run once they have, which
+    /// takes all that depends on them alone, and the plan for the rest.
+    pub fn place_with_setup(&self, backend: &dyn Backend, constants: &[View]) -> [Plan; 2] {
+        let mut constant = vec![false; self.buffers.len()];
+        constants.iter().for_each(|view| constant[view.buffer] = true);
+        let (setup, rest): (Vec<_>, Vec<_>) = self.calls.iter().cloned().partition(|(call, _)| {
+            let is_setup = call.reads().iter().all(|view| constant[view.buffer])
+                && call.writes().iter().all(|view| view.element != Element::Map);
+            call.writes().iter().for_each(|view| constant[view.buffer] = is_setup);
+            is_setup
+        });
+        let setup_len = setup.len();
+        let mut program = Self { buffers: self.buffers.clone(), calls: [setup, rest.clone()].concat() };
+        rest.iter()
+            .flat_map(|(call, _)| call.reads())
+            .filter(|view| constant[view.buffer])
+            .for_each(|view| program.keep(view));
+        let is_static =
+            |call: &Call| matches!(call, Call::Conv(conv) if conv.shares.is_none() && constant[conv.weight.buffer]);
+        let packed_once: Vec<_> =
+            (setup_len..program.calls.len()).filter(|&index| is_static(&program.calls[index].0)).collect();
+
+        let mut plan = arena::place(&program, backend, &packed_once);
+        let mut setup = plan.steps[..setup_len].to_vec();
+        for index in packed_once {
+            setup.push(Step { part: Part::Packing, ..plan.steps[index].clone() });
+            plan.steps[index].part = Part::AfterPacking;
+        }
+        plan.steps.drain(..setup_len);
+        [Plan { steps: setup, ..plan.clone() }, plan]
     }
 }

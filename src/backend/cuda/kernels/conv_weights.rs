@@ -2,27 +2,32 @@ use super::reduce::in_parts;
 use super::windows::Windows;
 use crate::backend::call::Conv;
 use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
-use crate::backend::{LANES, Shape, View};
+use crate::backend::{LANES, Part, Shape, View};
 
 const UNMIX_BATCH: usize = 4;
 
+/// A convolution's kernels as its stages take them.
+pub struct Packed {
+    pub weights: View,
+    /// Stages from one sample's kernels to the next's, or 0 if they share them.
+    pub sample_stages: usize,
+    pub bias: Option<View>,
+}
+
 /// Mixes and packs a convolution's kernels for `slabs` of `width` output channels and `chunks` of 16 input channels.
-/// Returns them, and the stages from one sample's to the next.
-pub fn pack(
-    call: &Conv,
-    windows: &Windows,
-    [width, slabs, chunks]: [usize; 3],
-    launcher: &mut Launcher,
-) -> (View, usize) {
+pub fn pack(call: &Conv, windows: &Windows, [width, slabs, chunks]: [usize; 3], launcher: &mut Launcher) -> Packed {
     let Shape { n: experts, c: outputs, w: inputs, .. } = call.weight.shape;
     let samples = if call.shares.is_some() { call.x.shape.n } else { 1 };
     let (stages, positions) = ((windows.phases() * windows.groups()).pow(2) * slabs * chunks, windows.len.pow(2));
-    let sample_words = stages * positions * width * LANES;
-    let packed = launcher.scratch(samples * sample_words);
-    let args = launcher.kernel("pack_weights", [stages, positions, 1]).pointers([Some(call.weight), call.shares]);
-    let args = args.outputs([packed]).windows(windows).ints([experts, outputs, inputs, call.transposed.into()]);
-    args.ints([samples, windows.len, width, slabs, chunks]).launch();
-    (packed, if samples > 1 { stages } else { 0 })
+    let weights = launcher.scratch(samples * stages * positions * width * LANES);
+    let shifts = call.norm.map(|_| launcher.scratch(call.out.shape.c));
+    if launcher.part != Part::AfterPacking {
+        let args = launcher.kernel("pack_weights", [stages, positions, 1]).pointers([Some(call.weight), call.shares]);
+        let args = args.normalization(call.norm).outputs([Some(weights), shifts]).windows(windows);
+        args.ints([experts, outputs, inputs, call.transposed.into(), samples, windows.len, width, slabs, chunks])
+            .launch();
+    }
+    Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.bias) }
 }
 
 /// Turns each sample's gradient of its mixed kernel into those of the experts and their shares.

@@ -15,9 +15,17 @@ pub fn depthwise(call: &Depthwise, launcher: &mut Launcher) {
     let grid =
         if call.moments.is_some() { summing_grid(call.out.shape, 1, ROUNDS) } else { pixel_grid(call.out.shape, 1) };
     in_parts(launcher, pair(call.moments), grid[0] * grid[2], |launcher, parts| {
-        let args =
-            launcher.kernel("depthwise", grid).map(call.x).pointer(call.weight).map(call.addend).output_map(call.out);
-        args.outputs(parts).ints(footprint(call.geometry)).ints([call.transposed]).launch();
+        let args = launcher
+            .kernel("depthwise", grid)
+            .map(call.x)
+            .pointer(call.weight)
+            .normalization(call.norm)
+            .map(call.addend)
+            .output_map(call.out);
+        args.outputs(parts)
+            .ints(footprint(call.geometry))
+            .ints([call.transposed.into(), call.activation as i32])
+            .launch();
     });
 }
 

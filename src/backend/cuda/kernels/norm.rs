@@ -9,7 +9,7 @@ const BATCH: usize = 4;
 const SUM_ROUNDS: usize = 4;
 
 impl Args<'_, '_> {
-    fn normalization(self, norm: Option<Normalization>) -> Self {
+    pub(super) fn normalization(self, norm: Option<Normalization>) -> Self {
         let (count, epsilon) = norm.map_or((0, 0.0), |norm| (norm.count.unwrap_or(0), norm.epsilon));
         let args = self.pointers([norm.map(|norm| norm.weight), norm.map(|norm| norm.bias)]);
         args.pointers(pair(norm.map(|norm| norm.moments))).floats([count as f64, epsilon])
