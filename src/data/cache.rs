@@ -20,9 +20,11 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::stable_hash;
 
 /// Raise this whenever decoding, resizing or an index changes.
-const VERSION: u32 = 5;
+const VERSION: u32 = 6;
 /// How many stores of one kind a dataset keeps, such as one for each size.
 const KEPT: usize = 3;
+/// The file that holds the path of a cache's dataset.
+const ORIGIN: &str = "d2hu-origin";
 /// Records start at multiples of this, so that they can be read in place as floats.
 const ALIGNMENT: u64 = 16;
 
@@ -121,6 +123,15 @@ impl Store {
     }
 }
 
+/// Removes the caches of datasets that have been moved or deleted.
+fn remove_orphans(root: &Path) {
+    for folder in fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if fs::read_to_string(folder.join(ORIGIN)).is_ok_and(|dataset| matches!(fs::exists(dataset), Ok(false))) {
+            fs::remove_dir_all(folder).ok();
+        }
+    }
+}
+
 /// The stores of one dataset.
 pub(super) struct Cache {
     pub folder: PathBuf,
@@ -131,7 +142,17 @@ impl Cache {
         let name = dataset.file_name().unwrap_or_default().to_string_lossy();
         let name: String = name.chars().filter(|c| c.is_alphanumeric() || *c == '-').take(40).collect();
         let folder = root.join(format!("{name}-{:016x}", stable_hash(&dataset.to_string_lossy())));
-        fs::create_dir_all(&folder).with_context(|| cannot_write(root))?;
+        if !folder.join(ORIGIN).exists() {
+            remove_orphans(root);
+            // Renamed into place, as another run must not read half a path and find that there is no such folder.
+            let note = || -> Result<()> {
+                fs::create_dir_all(&folder)?;
+                let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+                file.write_all(dataset.as_os_str().as_encoded_bytes())?;
+                Ok(file.persist(folder.join(ORIGIN)).map(drop)?)
+            };
+            note().with_context(|| cannot_write(root))?;
+        }
         Ok(Self { folder })
     }
 

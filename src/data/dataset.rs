@@ -70,10 +70,10 @@ impl Dataset {
 
         let cache = Cache::new(cache_root, &path)?;
         let (store, masks) = cache.load_or_build("masks", &files, |writer| prepare::store_masks(pairs, writer))?;
-        let cases = prepare::readable_masks(pairs, masks.cases)?;
+
         let rule = LabelRule::from_census(&masks.census, &options.labels.clone().or(layout.labels.clone()))?;
         let classes = classes(&rule, &layout);
-        let truths = Truths { store, cases, rule };
+        let truths = Truths { store, cases: masks.cases, rule };
         let sizing = defaults::sizing(&options, pairs, &truths)?;
 
         let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0);

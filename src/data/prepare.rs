@@ -45,8 +45,7 @@ fn for_each_pair<T: Send>(what: &str, count: usize, bytes: usize, work: impl Fn(
 #[derive(Serialize, Deserialize)]
 pub(super) struct MaskIndex {
     pub census: Census,
-    /// For each pair, its masks or why they cannot be read.
-    pub cases: Vec<Result<StoredMasks, String>>,
+    pub cases: Vec<StoredMasks>,
 }
 
 /// The mask files of one case, at their own size and before any rule.
@@ -85,8 +84,8 @@ pub(super) fn store_masks(pairs: &[Pair], writer: &Writer) -> Result<MaskIndex> 
     };
     // Sizes are not known yet, so allow for a large volume wherever there may be one.
     let bytes = if pairs.iter().any(|pair| formats::may_have_spacing(pair.image.path())) { 1 << 29 } else { 1 << 26 };
-    let cases =
-        for_each_pair("masks", pairs.len(), bytes, |at| store(&pairs[at]).map_err(|error| format!("{error:#}")))?;
+    let cases = for_each_pair("masks", pairs.len(), bytes, |at| store(&pairs[at]))?;
+    let cases = readable_masks(pairs, cases)?;
     Ok(MaskIndex { census: census.into_inner().expect("counting does not panic"), cases })
 }
 
@@ -120,15 +119,16 @@ impl Truths {
 }
 
 /// Where some masks are unreadable: names them, and with them every other file that is unusable.
-pub(super) fn readable_masks(pairs: &[Pair], cases: Vec<Result<StoredMasks, String>>) -> Result<Vec<StoredMasks>> {
+fn readable_masks(pairs: &[Pair], cases: Vec<Result<StoredMasks>>) -> Result<Vec<StoredMasks>> {
     if cases.iter().any(Result::is_err) {
         let check = |at: usize| -> Vec<Result<()>> {
             match &cases[at] {
                 Ok(masks) => vec![read_image(&pairs[at], &masks.grid).map(drop)],
                 Err(problem) => {
+                    let problem = format!("{problem:#}");
                     let image = pairs[at].image.read().map(drop).or_else(|error| {
                         // One file may hold both the image and the mask.
-                        if format!("{error:#}") == *problem { Ok(()) } else { Err(error) }
+                        if format!("{error:#}") == problem { Ok(()) } else { Err(error) }
                     });
                     vec![Err(anyhow!("{problem}")), image]
                 }

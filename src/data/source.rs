@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
+use unicode_normalization::UnicodeNormalization;
 
 use super::formats::{self, Format, Role, dicom};
 use super::scan::{Samples, Scan};
@@ -21,7 +22,7 @@ pub struct Source {
 
 impl Source {
     pub(super) fn file(name: String, path: PathBuf) -> Self {
-        Self { name, paths: vec![path], series: false }
+        Self { name: composed(&name), paths: vec![path], series: false }
     }
 
     /// The file at `path`, named by its place below `folder`.
@@ -72,6 +73,11 @@ fn read_channels(paths: &[PathBuf]) -> Result<Scan> {
         targets.zip(scan.reordered(axes).samples.into_f32()).for_each(|(target, value)| *target = value);
     }
     Ok(Scan { modality, ..Scan::new(grid, paths.len(), Samples::F32(values))? })
+}
+
+/// macOS may spell `é` as `e` and an accent. Names are compared in the one-letter form.
+pub(super) fn composed(name: &str) -> String {
+    name.nfc().collect()
 }
 
 /// A file's name without the extension of its format: `a.b` for `a.b.nii.gz`.
@@ -154,7 +160,8 @@ pub(super) fn scans_among(files: &[PathBuf], folder: &Path) -> Vec<Source> {
         let (volumes, single): (Vec<_>, Vec<_>) = all.into_values().partition(stacked);
         sources.extend(single.iter().flatten().map(|path| Source::below(folder, path)));
         let own_name = || stem(&std::path::absolute(folder).unwrap_or_default());
-        let (name, several) = (if parent == folder { own_name() } else { relative(parent, folder) }, volumes.len() > 1);
+        let (name, several) =
+            (composed(&if parent == folder { own_name() } else { relative(parent, folder) }), volumes.len() > 1);
         sources.extend(volumes.into_iter().map(|paths| Source {
             name: if several { format!("{name}_{}", stem(&paths[0])) } else { name.clone() },
             paths,

@@ -235,8 +235,8 @@ impl Dataset {
                 .collect();
             Some(format!("{}: {}", if identical { "identical images" } else { "one patient" }, names.join(", ")))
         };
-        let heading =
-            "the given split leaks. Correct it, or give --resplit to make a new one. On more than one side are";
+        let heading = "the given split leaks. Correct it, give --resplit to make a new one, or say with --group who the patients \
+            are. On more than one side are";
         refuse_all(heading, self.units().into_iter().filter_map(leak))
     }
 }

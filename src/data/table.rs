@@ -67,16 +67,22 @@ impl Table {
         b",;\t".iter().copied().find_map(parse).context("it has no header row such as image,mask,split")
     }
 
+    /// The first column in which every row passes `test`.
+    pub fn column_where(&self, test: impl Fn(&str) -> bool) -> Option<usize> {
+        (0..self.headings.len())
+            .find(|&column| !self.rows.is_empty() && self.rows.iter().all(|row| test(row.cell(column))))
+    }
+
     /// The column under the first of `names` that the table has.
     pub fn column(&self, names: &[&str]) -> Option<usize> {
         names.iter().find_map(|name| self.headings.iter().position(|heading| *heading == simplified(name)))
     }
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark.
+/// UTF-8, or UTF-16 with a byte-order mark. Accents come out as they do in the names of cases.
 pub(super) fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path)?;
     let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
     anyhow::ensure!(!damaged, "it is not Unicode text; save it as UTF-8");
-    Ok(text.into_owned())
+    Ok(super::source::composed(&text))
 }

@@ -72,6 +72,21 @@ fn old_stores_are_removed_and_runs_can_start_together() {
 }
 
 #[test]
+fn the_cache_of_a_deleted_dataset_goes_and_nothing_else_does() {
+    let folders = [(); 3].map(|()| Folder::new());
+    let cache = folders[0].cache();
+    let open = |folder: &Folder| {
+        folder.pairs(["a"]);
+        Dataset::open_with_cache(&folder.root(), &options(&[]), &cache).unwrap().cache_folder().to_owned()
+    };
+    let (kept, orphan) = (open(&folders[0]), open(&folders[1]));
+    fs::create_dir(cache.join("other")).unwrap();
+    fs::remove_dir_all(folders[1].root()).unwrap();
+    open(&folders[2]);
+    assert_eq!([kept, orphan, cache.join("other")].map(|folder| folder.exists()), [true, false, true]);
+}
+
+#[test]
 fn inspect_prints_json_and_draws_the_masks() {
     let folder = Folder::new();
     folder.pairs(["a", "b", "c"]);

@@ -40,6 +40,7 @@ fn usual_layouts_pair_each_image_with_its_own_mask() {
         ("JPEGImages/a#.jpg", "SegmentationClass/a#.png", "a#"),
         ("img/img000#.png", "label/label000#.png", "img000#"),
         ("volume-#.png", "segmentation-#.png", "volume-#"),
+        ("images/e\u{301}#.png", "masks/é#.png", "é#"),
         ("a#.png", "a#_mask.png", "a#"),
         ("a#.png", "mask_a#.png", "a#"),
         ("a#_img.png", "a#_gt.png", "a#_img"),
@@ -210,10 +211,25 @@ fn a_table_without_masks_gives_the_split() {
     let folder = Folder::new();
     folder.pairs(["a", "b", "c", "d"]);
     folder.write("diagnoses.csv", "image,label,group\na.png,benign,x\nb.png,benign,x\n");
-    folder.write("split.csv", "case,split\na,test\nb.png,train\nimages/c.png,val\n");
+    folder.write("split.csv", "case,phase\na,test\nb.png,train\nimages/c.png,val\n");
     let dataset = folder.open(&[]);
     assert_eq!(sides(&dataset), [["b"], ["c"], ["a"]]);
     assert_eq!(left_out(&dataset), ["images/d.png"]);
+}
+
+#[test]
+fn accents_match_however_they_are_spelled() {
+    for (on_disk, typed) in [("é", "e\u{301}"), ("e\u{301}", "é")] {
+        let folder = Folder::new();
+        folder.pairs([on_disk, "b"]);
+        for text in [
+            format!("case,split\n{typed},test\nb,train"),
+            format!("image,mask,split\nimages/{typed}.png,masks/{typed}.png,test\nimages/b.png,masks/b.png,train"),
+        ] {
+            folder.write("split.csv", text);
+            assert_eq!(sides(&folder.open(&[]))[2], ["é"]);
+        }
+    }
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl FromStr for Label {
                 let [_, colour @ ..] = colour.to_be_bytes();
                 Self::colour(colour)
             }),
-            None => text.trim().parse().ok().and_then(Self::number),
+            None => text.trim().trim_end_matches(".0").parse().ok().and_then(Self::number),
         };
         label.with_context(|| format!("{text:?} is neither a label value such as 255 nor a colour such as #ff0000"))
     }

@@ -19,7 +19,7 @@ pub fn assign(options: &DataOptions, has_column: bool, pairs: &mut [Pair]) -> Re
             let volume = slice.find(name).map(|found| &name[..found.start()]);
             // The folder is left out, or a volume's slices in `train/` and in `test/` would not be seen to be one.
             let volume =
-                volume.and_then(|volume| volume.rsplit('/').next()).filter(|stem| stem.contains(char::is_numeric));
+                volume.and_then(|volume| volume.rsplit('/').next()).filter(|stem| stem.ends_with(char::is_numeric));
             pair.group =
                 patient.captures(name).map(|found| format!("patient {}", &found[1])).or(volume.map(str::to_owned));
         }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
 
 use super::{Layout, MaskFile, Pair};
 use crate::data::formats::Format;
@@ -79,7 +80,10 @@ impl Sheet {
             |&column: &usize| table.rows.iter().any(|row| Format::by_name(row.cell(column).trim()).is_some());
         let mask = MASK.iter().filter_map(|heading| table.column(&[heading])).find(names_files);
         let names_sides = |&column: &usize| meant || table.rows.iter().any(|row| row.subset(column).is_ok());
-        let split = table.column(SPLIT).filter(names_sides);
+        let split = table
+            .column(SPLIT)
+            .filter(names_sides)
+            .or_else(|| table.column_where(|cell| Subset::from_word(cell).is_some()));
         let group = match &options.group {
             Some(heading) => table.column(&[heading]),
             // In someone else's table, a group is as likely the controls.
@@ -235,6 +239,7 @@ impl Sheets {
 fn locate(folder: &Path, cell: &str) -> Option<PathBuf> {
     let join =
         |text: &str| folder.join(text).components().filter(|part| *part != Component::CurDir).collect::<PathBuf>();
-    let as_written = Some(join(cell)).filter(|path| path.exists());
-    (!cell.trim().is_empty()).then(|| as_written.unwrap_or_else(|| join(&cell.trim().replace('\\', "/"))))
+    let tidied = cell.trim().replace('\\', "/");
+    let found = [cell, &tidied, &tidied.nfd().collect::<String>()].map(join).into_iter().find(|path| path.exists());
+    (!tidied.is_empty()).then(|| found.unwrap_or_else(|| join(&tidied)))
 }

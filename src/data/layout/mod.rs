@@ -21,7 +21,7 @@ use super::formats;
 use super::intensity::Modality;
 use super::labels::LabelOptions;
 use super::options::DataOptions;
-use super::source::{Source, list_files, relative};
+use super::source::{Source, composed, list_files, relative};
 use super::split::Subset;
 
 /// A file that is not part of any case.
@@ -153,6 +153,7 @@ fn shorten_names(pairs: &mut [Pair], folder: &Path) {
     let mut uses = HashMap::<&str, usize>::new();
     short.iter().for_each(|name| *uses.entry(name).or_default() += 1);
     for (pair, name) in pairs.iter_mut().zip(&short) {
-        pair.image.name = if uses[name.as_str()] == 1 { name.clone() } else { relative(pair.image.path(), folder) };
+        pair.image.name =
+            if uses[name.as_str()] == 1 { name.clone() } else { composed(&relative(pair.image.path(), folder)) };
     }
 }
