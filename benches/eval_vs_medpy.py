@@ -2,7 +2,9 @@
 
     python benches/eval_vs_medpy.py target/release/d2hu
 
-Both sides are timed in processor seconds, so threads do not count for d2hu. Only d2hu's time includes reading files.
+Both sides are timed in processor seconds, so threads do not count for d2hu. d2hu reads both files and gives
+every metric. MedPy is timed on ASSD alone, since it repeats its distance transforms for each metric. The other values
+are compared for the first class.
 """
 
 import json
@@ -43,16 +45,17 @@ def main() -> None:
         rows = json.loads(subprocess.check_output([sys.argv[1], "eval", *files, "--json"]))["cases"]
     ours = os.times().children_user + os.times().children_system
 
-    started, difference = time.process_time(), 0.0
-    for row in rows:
-        pair = predicted == row["class"], truth == row["class"]
-        theirs = {"dice": binary.dc(*pair), "iou": binary.jc(*pair), "ravd": binary.ravd(*pair)}
-        for name, metric in (("assd", binary.assd), ("mssd", binary.hd), ("hd95", binary.hd95)):
-            theirs[name] = metric(*pair, voxelspacing=SPACING)
-        difference = max(difference, *(abs(row[name] - value) for name, value in theirs.items()))
+    pairs = [(predicted == row["class"], truth == row["class"]) for row in rows]
+    started = time.process_time()
+    theirs = [binary.assd(*pair, voxelspacing=SPACING) for pair in pairs]
     medpy = time.process_time() - started
     print(f"{len(rows)} classes: d2hu {ours:.2f} s, MedPy {medpy:.0f} s, ratio {medpy / ours:.0f}")
-    print(f"largest difference {difference:.1e}")
+
+    others = {"dice": binary.dc(*pairs[0]), "iou": binary.jc(*pairs[0]), "ravd": binary.ravd(*pairs[0])}
+    others |= {"mssd": binary.hd(*pairs[0], SPACING), "hd95": binary.hd95(*pairs[0], SPACING)}
+    differences = [row["assd"] - value for row, value in zip(rows, theirs)]
+    differences += [rows[0][name] - value for name, value in others.items()]
+    print(f"largest difference {max(map(abs, differences)):.1e}")
 
 
 if __name__ == "__main__":

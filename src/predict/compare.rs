@@ -1,6 +1,6 @@
 //! Scores any tool's mask files against the true ones.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -153,17 +153,22 @@ fn index<T>(items: &[T], key: impl Fn(&T) -> String) -> HashMap<String, Vec<&T>>
 /// A name without its folders, its letter case, and an ending such as `_mask`.
 fn key(name: &str) -> String {
     let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    without_ending(&name).unwrap_or(&name).to_owned()
+}
+
+fn without_ending(name: &str) -> Option<&str> {
     name.rsplit_once(['_', '-'])
-        .filter(|(_, ending)| ENDINGS.contains(ending))
-        .map_or(&*name, |(start, _)| start)
-        .to_owned()
+        .filter(|(_, ending)| ENDINGS.contains(&&*ending.to_lowercase()))
+        .map(|(start, _)| start)
 }
 
 /// Whether a folder that could not be read as a dataset is one all the same, so that its images would pass for masks.
 fn holds_images(names: &[String]) -> bool {
-    let all: std::collections::HashSet<&str> = names.iter().map(String::as_str).collect();
-    let beside_image = |name: &str| name.rsplit_once(['_', '-']).is_some_and(|(start, _)| all.contains(start));
-    names.iter().any(|name| beside_image(name) || name.to_lowercase().starts_with("images"))
+    let all: HashSet<&str> = names.iter().map(String::as_str).collect();
+    let beside_image = |name: &str| without_ending(name).is_some_and(|image| all.contains(image));
+    let among_images = |name: &str| name.rsplit('/').skip(1).any(|folder| folder.to_lowercase().starts_with("image"));
+    names.iter().any(|name| beside_image(name))
+        || names.iter().any(|name| among_images(name)) && !names.iter().all(|name| among_images(name))
 }
 
 /// Predictions that hold only the truth's values are read as they are, however speckled. Others are read as any masks.

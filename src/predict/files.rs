@@ -5,12 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::ProgressBar;
+use indicatif::{HumanBytes, ProgressBar};
 use rayon::prelude::*;
 
 use super::{Predictor, components, groups, overlay};
 use crate::atomic;
-use crate::data::{Classes, Grid, Prediction, Scan, Slices, Source, find_scans};
+use crate::backend::{Device, DeviceChoice};
+use crate::data::{Classes, Grid, Prediction, Preprocessing, Scan, Slices, Source, find_scans};
 use crate::messages::say;
 
 /// A file's size is all that is known before it is read. Compression rarely packs a scan tighter than this.
@@ -54,57 +55,67 @@ struct Targets {
 /// Predicts every scan under `inputs`, and returns how many. One that fails is reported and the others go on.
 pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Outputs) -> Result<usize> {
     let preprocessings: Vec<_> = predictor.members.iter().map(|member| member.preprocessing.clone()).collect();
-    let classes = &preprocessings[0].classes;
+    let Preprocessing { classes, channel_files, .. } = &preprocessings[0];
     fs::create_dir_all(&outputs.out).with_context(|| format!("cannot make the folder {}", outputs.out.display()))?;
-    let (bar, mut failed) = (ProgressBar::no_length(), 0);
-    let mut report = |error: anyhow::Error| {
-        bar.suspend(|| say(format!("error: {error:#}")));
-        failed += 1;
-    };
+    let mut failures = Failures { bar: ProgressBar::no_length(), count: 0 };
+    let found = inputs.iter().map(|input| scans_at(input, &outputs.out, *channel_files));
+    let jobs = named(failures.report(found).concat());
+    let protected: HashSet<PathBuf> =
+        jobs.iter().flat_map(|(source, _)| &source.paths).map(|path| real(path)).collect();
+    let free_bytes = Device::open(DeviceChoice::Cpu)?.free_bytes()?;
 
-    let (mut sources, mut seen) = (Vec::new(), HashSet::new());
-    for input in inputs {
-        match scans_at(input, &outputs.out, preprocessings[0].channel_files) {
-            Ok(found) => sources.extend(
-                found
-                    .into_iter()
-                    .filter(|source| seen.insert(source.paths.iter().map(|path| absolute(path)).collect::<Vec<_>>())),
-            ),
-            Err(error) => report(error),
-        }
-    }
-    let protected: HashSet<PathBuf> = sources.iter().flat_map(|source| &source.paths).map(|path| real(path)).collect();
-    let names = distinct_names(
-        &sources.iter().map(|source| (source.name.as_str(), absolute(source.path()))).collect::<Vec<_>>(),
-    );
-    let jobs: Vec<(&Source, String)> = sources.iter().zip(names).collect();
-
-    bar.set_length(jobs.len() as u64);
-    let (bytes, mut written) = (|path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize), 0);
-    let at_once = predictor.batch().max(rayon::current_num_threads());
-    for group in groups(&jobs, at_once, |(source, _)| VOXELS_PER_BYTE * source.paths.iter().map(bytes).sum::<usize>()) {
-        let prepare = |(source, name): &(&Source, String)| -> Result<(_, Vec<Slices>)> {
-            let scan = source.read()?;
-            let targets = outputs.targets(name, &scan.grid, classes);
-            let views = outputs
-                .check(&targets, &protected)
-                .and_then(|()| preprocessings.iter().map(|own| own.slices(&scan)).collect());
-            Ok((
-                (targets, outputs.overlays.then_some(scan)),
-                views.with_context(|| source.path().display().to_string())?,
-            ))
+    let prepare = |(source, name): &(Source, String)| -> Result<(_, Vec<Slices>)> {
+        let scan = source.read()?;
+        let targets = outputs.targets(name, &scan.grid, classes);
+        let view = |preprocessing: &Preprocessing| {
+            let slices = preprocessing.slices(&scan)?;
+            outputs.check_memory(&slices, preprocessing, free_bytes).map(|()| slices)
         };
+        let views = outputs.check(&targets, &protected).and_then(|()| preprocessings.iter().map(view).collect());
+        let views = views.with_context(|| source.path().display().to_string())?;
+        Ok(((targets, outputs.overlays.then_some(scan)), views))
+    };
+    let bytes = |path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize);
+    let voxels = |(source, _): &(Source, String)| VOXELS_PER_BYTE * source.paths.iter().map(bytes).sum::<usize>();
+    let mut written = 0;
+    failures.bar.set_length(jobs.len() as u64);
+    for group in groups(&jobs, predictor.batch().max(rayon::current_num_threads()), voxels) {
         let prepared: Vec<_> = group.par_iter().map(prepare).collect();
-        let (ready, scans): (Vec<_>, Vec<_>) =
-            prepared.into_iter().filter_map(|one| one.map_err(&mut report).ok()).unzip();
+        let (ready, scans): (Vec<_>, Vec<_>) = failures.report(prepared).into_iter().unzip();
         let results = ready.into_par_iter().zip(predictor.predict(&scans, outputs.probabilities)?);
         let results = results.map(|((targets, scan), prediction)| outputs.write(&targets, prediction, scan, classes));
-        written += results.collect::<Vec<_>>().into_iter().filter_map(|one| one.map_err(&mut report).ok()).count();
-        bar.inc(group.len() as u64);
+        written += failures.report(results.collect::<Vec<_>>()).len();
+        failures.bar.inc(group.len() as u64);
     }
+    let Failures { bar, count } = failures;
     bar.finish_and_clear();
-    ensure!(failed == 0, "{failed} of the inputs failed; {written} masks were written to {}", outputs.out.display());
+    ensure!(count == 0, "{count} of the inputs failed; masks written to {}: {written}", outputs.out.display());
     Ok(written)
+}
+
+struct Failures {
+    bar: ProgressBar,
+    count: usize,
+}
+
+impl Failures {
+    /// Prints and counts the errors, and returns the rest.
+    fn report<T>(&mut self, results: impl IntoIterator<Item = Result<T>>) -> Vec<T> {
+        let mut note = |error: &anyhow::Error| {
+            self.bar.suspend(|| say(format!("error: {error:#}")));
+            self.count += 1;
+        };
+        results.into_iter().filter_map(|result| result.inspect_err(&mut note).ok()).collect()
+    }
+}
+
+/// Each scan once, however often it was given, with the name of its results.
+fn named(mut sources: Vec<Source>) -> Vec<(Source, String)> {
+    let mut seen = HashSet::new();
+    sources.retain(|source| seen.insert(absolute(source.path())));
+    let scans: Vec<_> = sources.iter().map(|source| (source.name.as_str(), absolute(source.path()))).collect();
+    let names = distinct_names(&scans);
+    sources.into_iter().zip(names).collect()
 }
 
 fn scans_at(input: &Path, out: &Path, channel_files: usize) -> Result<Vec<Source>> {
@@ -178,6 +189,18 @@ impl Outputs {
             ensure!(!inputs.contains(&real(path)), "its result would replace the input {shown}; choose another --out");
             ensure!(self.overwrite, "{shown} exists; choose another --out, or add --overwrite");
         }
+        Ok(())
+    }
+
+    /// One slice is held as an input and twice as logits, and the whole scan as a mask and any probabilities.
+    fn check_memory(&self, slices: &Slices, preprocessing: &Preprocessing, free: u64) -> Result<()> {
+        let classes = preprocessing.classes.count();
+        let slice = slices.size().pixels() * (preprocessing.channels + 2 * classes) * size_of::<f32>();
+        let whole = slices.grid().voxels() * (1 + usize::from(self.probabilities) * classes * size_of::<u16>());
+        let (needed, free) = (HumanBytes((slice + whole) as u64), HumanBytes(free));
+        let remedy =
+            if whole > slice && self.probabilities { "leave out --probabilities" } else { "cut it into parts" };
+        ensure!(needed.0 <= free.0, "its results need {needed} of memory, and {free} is free; {remedy}");
         Ok(())
     }
 

@@ -12,6 +12,8 @@ const LOG_EVERY: Duration = Duration::from_secs(30);
 /// The expected time is printed once this many steps after the first have been timed, or after `TIMED_FOR`.
 const TIMED_STEPS: usize = 3;
 const TIMED_FOR: Duration = Duration::from_secs(3);
+/// A run that will take longer than this is told how to be shorter.
+const LONG_RUN: Duration = Duration::from_secs(6 * 3600);
 
 /// The length of a run.
 #[derive(Clone, Copy)]
@@ -63,11 +65,13 @@ impl Meter {
         let Some(step_seconds) = self.step_seconds() else { return };
         if !self.announced && (self.timed_steps >= TIMED_STEPS || timed >= TIMED_FOR) {
             self.announced = true;
-            self.say(format!(
-                "time       about {}, from {:.0} ms a step as timed just now",
-                self.left(),
-                1e3 * step_seconds
-            ));
+            let (left, ms) = (self.left(), 1e3 * step_seconds);
+            self.say(format!("time       about {left}, from {ms:.0} ms a step as timed just now"));
+            if self.seconds_left() > Some(LONG_RUN.as_secs_f64()) {
+                self.say(
+                    "           to shorten it: a smaller --size or network, fewer --epochs, or a --time-limit".into(),
+                );
+            }
         }
         let (epochs, speed) = (self.pace.epochs, self.pace.batch as f64 / step_seconds);
         let line = format!(
@@ -106,12 +110,16 @@ impl Meter {
     }
 
     fn left(&self) -> String {
-        let Some(step_seconds) = self.step_seconds() else { return "?".into() };
+        self.seconds_left().map_or("?".into(), duration)
+    }
+
+    fn seconds_left(&self) -> Option<f64> {
+        let step_seconds = self.step_seconds()?;
         let steps = self.bar.length().unwrap_or(0).saturating_sub(self.bar.position());
         let seconds = steps as f64 * step_seconds * if self.validated { 1.0 } else { 1.0 + self.pace.validation };
         let allowed =
             self.pace.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_secs_f64());
-        duration(allowed.map_or(seconds, |allowed| allowed.min(seconds)))
+        Some(allowed.map_or(seconds, |allowed| allowed.min(seconds)))
     }
 
     fn say(&mut self, line: String) {

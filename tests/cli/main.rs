@@ -9,3 +9,4 @@ mod python;
 mod resume;
 mod sandbox;
 mod train;
+mod volumes;

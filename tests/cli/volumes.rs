@@ -1,0 +1,50 @@
+use d2hu::data::{Class, Classes, Grid, Label, Mask, Scan};
+
+use crate::sandbox::{Sandbox, TINY};
+
+/// Writes NIfTI whose values are `value` of each voxel's indices.
+fn write(sandbox: &Sandbox, name: &str, grid: &Grid, value: impl Fn([usize; 3]) -> u8) {
+    let label = |value| Label::number(value).unwrap();
+    let foreground =
+        (1..=254).map(|value| Class { value: label(value), name: String::new(), colour: [0; 3] }).collect();
+    let [width, height, _] = grid.shape;
+    let classes =
+        (0..grid.voxels()).map(|at| value([at % width, at / width % height, at / (width * height)])).collect();
+    let mask = Mask { grid: grid.clone(), classes };
+    mask.write(&sandbox.fresh(name), &Classes { background: label(0), foreground, paletted: false }).unwrap();
+}
+
+/// Coarsest along x, so that the slices are not those of the file.
+fn grid() -> Grid {
+    Grid::plain([6, 50, 40]).with_affine([[-4.0, 0.0, 0.0, 12.5], [0.0, 0.5, 0.0, -30.0], [0.0, 0.0, 0.75, 7.0]])
+}
+
+#[test]
+fn volumes_are_predicted_and_scored_on_their_own_grid() {
+    let sandbox = Sandbox::new();
+    for case in 0..5 {
+        let inside =
+            |[x, y, z]: [usize; 3]| x > 0 && y.abs_diff(12 + 5 * case).pow(2) + z.abs_diff(14 + 2 * x).pow(2) < 100;
+        let noise = |[x, y, z]: [usize; 3]| ((x * 31 + y * 73 + z * 151 + case).pow(2) % 41) as u8;
+        write(&sandbox, &format!("data/images/v{case}.nii.gz"), &grid(), |at| noise(at) + 150 * u8::from(inside(at)));
+        write(&sandbox, &format!("data/masks/v{case}.nii.gz"), &grid(), |at| 3 * u8::from(inside(at)));
+    }
+    sandbox.run(&format!("train data --out run {TINY} --epochs 8 --rate 0.01"));
+    sandbox.run("predict run data/images --out masks --probabilities --overlays --device cpu");
+    for file in ["masks/v0.nii.gz", "masks/probabilities/3/v0.nii.gz"] {
+        assert_eq!(Scan::read(&sandbox.path(file)).unwrap().grid, grid());
+    }
+    let (tested, all) = (sandbox.json("run/test.json"), sandbox.run_json("eval masks data/masks --json"));
+    assert!(all["unit"] == "mm" && all["mean"]["dice"].as_f64().unwrap() > 0.8, "{}", all["mean"]);
+    assert!(all["cases"].as_array().unwrap().contains(&tested["cases"][0]));
+}
+
+#[test]
+fn each_axis_has_its_own_spacing_however_the_prediction_is_stored() {
+    let sandbox = Sandbox::new();
+    write(&sandbox, "truth.nii.gz", &grid(), |at| u8::from(at == [1, 10, 10]));
+    // The same space with x running the other way. The voxel is at [2, 16, 26] of the truth: 4, 3 and 12 mm away.
+    let flipped = grid().with_affine([[4.0, 0.0, 0.0, -7.5], [0.0, 0.5, 0.0, -30.0], [0.0, 0.0, 0.75, 7.0]]);
+    write(&sandbox, "found.nii.gz", &flipped, |at| u8::from(at == [3, 16, 26]));
+    assert_eq!(sandbox.run_json("eval found.nii.gz truth.nii.gz --json")["mean"]["mssd"], 13.0);
+}
