@@ -130,3 +130,4 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
 GRADIENT_TILES(1)
 GRADIENT_TILES(2)
 GRADIENT_TILES(3)
+IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, 1, 16, 128))

@@ -6,7 +6,7 @@
 constexpr int MOST_EXPERTS = 8;
 
 // `out` is [sample][phase][slab][window][chunk][position in the window][2][width][8] bf16: the stages of conv.cu in
-// their order. The grid is (stage, position). A transposed convolution sums over the weight's outputs.
+// their order. The grid is (stage, position, kernel that is not mixed). A transposed convolution sums over the weight's outputs.
 // A norm's scale goes into the kernels, and its shift to `bias`.
 struct PackArgs {
   const float *weight, *shares;
@@ -42,7 +42,7 @@ KERNEL(pack_weights, PackArgs) {
       const int experts = tap >= 0 && output < args.outputs && input < args.inputs ? args.experts : 0;
       EACH (k, MOST_EXPERTS)
         weights[i][k] =
-            k < experts ? args.weight[k * expert_stride + output * output_stride + tap * args.inputs + input] : 0;
+            k < experts ? args.weight[(blockIdx.z + k) * expert_stride + output * output_stride + tap * args.inputs + input] : 0;
     }
     for (int n = 0; n < args.samples; n++) {
       float low = 0, high = 0;
@@ -50,7 +50,7 @@ KERNEL(pack_weights, PackArgs) {
         const float share = args.shares && k < args.experts ? args.shares[n * args.experts + k] : 1;
         low += share * weights[0][k], high += share * weights[1][k];
       }
-      args.out[((size_t(n) * gridDim.x + blockIdx.x) * gridDim.y + blockIdx.y) * pairs + pair] =
+      args.out[((size_t(blockIdx.z + n) * gridDim.x + blockIdx.x) * gridDim.y + blockIdx.y) * pairs + pair] =
           pack_bf16(low * affine.scale(), high * affine.scale());
     }
   }

@@ -44,7 +44,7 @@ struct AdamArgs {
   const float *rate, *finite, *steps;
   float4 *weights, *first, *second;
   long long count;
-  float first_share, second_share, epsilon, weight_decay;
+  float first_share, second_share, epsilon, l2_decay, decoupled_decay;
 };
 
 KERNEL(adam, AdamArgs) {
@@ -56,10 +56,10 @@ KERNEL(adam, AdamArgs) {
   const auto correction = [&](float share) { return -expm1f(*args.steps * log1pf(-share)); };
   const float rate = *args.rate / correction(args.first_share), spread = rsqrtf(correction(args.second_share));
   const auto update = [&](float g, float& w, float& m, float& v) {
-    g += args.weight_decay * w;
+    g += args.l2_decay * w;
     m += args.first_share * (g - m);
     v += args.second_share * (g * g - v);
-    w -= rate * m / (sqrtf(v) * spread + args.epsilon);
+    w -= *args.rate * args.decoupled_decay * w + rate * m / (sqrtf(v) * spread + args.epsilon);
   };
   update(gradient.x, weight.x, first.x, second.x);
   update(gradient.y, weight.y, first.y, second.y);

@@ -4,7 +4,7 @@
 
 use anyhow::Result;
 use d2hu::backend::{Device, DeviceChoice, Geometry, Resampling, Shape};
-use d2hu::engine::{Blueprint, Graph, Objective, Scope, Tensor};
+use d2hu::engine::{Blueprint, Graph, Objective, Optimizer, Scope, Tensor};
 use d2hu::nets::layers::{conv_bn, pointwise};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -35,7 +35,11 @@ fn main() -> Result<()> {
     let graph = Graph::default();
     let (image, labels) = graph.batch(BATCH);
     let logits = network(&graph.root(), image);
-    let objective = Objective { loss: logits.bce_dice(labels, 0.5).id, weight_decay: 0.0, watched: Vec::new() };
+    let objective = Objective {
+        loss: logits.bce_dice(labels, 0.5).id,
+        optimizer: Optimizer::Adam { weight_decay: 0.0 },
+        watched: Vec::new(),
+    };
     let outputs = [logits.to_dense().id];
 
     let backend = Device::open(DeviceChoice::Auto)?.backend()?;

@@ -72,6 +72,10 @@ pub const DICE_EPSILON: f64 = 1e-5;
 pub const LOSS_SUMS: usize = 5;
 /// Adam's decay rates and epsilon, which are PyTorch's defaults.
 pub const ADAM: (f64, f64, f64) = (0.9, 0.999, 1e-8);
+/// The decay of Muon's velocity.
+pub const MUON_MOMENTUM: f64 = 0.95;
+/// Added to a matrix's length before Muon divides by it.
+pub const MUON_EPSILON: f64 = 1e-12;
 /// The least weight of a new batch in the running statistics.
 pub const STATISTICS_MOMENTUM: f64 = 0.1;
 /// The memory bandwidth that an H100 80GB was measured to reach.
@@ -94,6 +98,7 @@ calls! {
     }
 
     /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `shares`, `[N, experts]`.
+    /// Without shares, `weight` has one kernel for all samples, or one for each.
     /// When `transposed`, it is that convolution's adjoint, from `out` channels to `in`. `mean_gradient` is as in
     /// a [`Term`], and `moments` are the result's sums. In inference, a `norm` with running statistics may take the
     /// place of the bias, and ReLU or SiLU may follow the addend.
@@ -106,9 +111,9 @@ calls! {
         with { geometry: Geometry, transposed: bool, activation: Activation }
     }
 
-    /// The gradients of a [`Conv`]'s weight and shares.
+    /// The gradients of a [`Conv`]'s weight and shares. Only the latter needs the `weight` itself.
     ConvGradient {
-        reads { x: View, dy: View, weight: View, shares: Option<View> }
+        reads { x: View, dy: View, weight: Option<View>, shares: Option<View> }
         writes { d_weight: View, d_shares: Option<View> }
         with { geometry: Geometry }
     }
@@ -273,17 +278,80 @@ calls! {
         writes { finite: View, steps: View }
     }
 
-    /// Updates weights and moments in place, with L2 decay, if the step is `finite`.
+    /// Updates weights and moments in place, if the step is `finite`. The decay is L2, or AdamW's if `decoupled`.
     Adam {
         reads { gradients: View, rate: View, finite: View, steps: View }
         writes { weights: View, moments: Moments }
-        with { weight_decay: f64 }
+        with { weight_decay: f64, decoupled: bool }
+    }
+
+    /// Moves the `velocity` of matrices `[N, 1, rows, columns]` toward their gradients, in place. `out` is Nesterov's
+    /// direction for each, at unit length, with rows as channels and columns as pixels unless `transposed`. If the step
+    /// is not `finite`, the velocity stays and `out` is zero.
+    Momentum {
+        reads { gradients: View, finite: View }
+        writes { velocity: View, out: View }
+        with { transposed: bool }
+    }
+
+    /// `coefficients · (I, x, squared)`, for square matrices `[N, side, 1, side]`.
+    Polynomial {
+        reads { x: View, squared: View }
+        writes { out: View }
+        with { coefficients: [f64; 3] }
+    }
+
+    /// Takes `rate * scale * x` from `weights`, in place, if the step is `finite`. `x` is laid out as in [`Momentum`].
+    MuonUpdate {
+        reads { x: View, rate: View, finite: View }
+        writes { weights: View }
+        with { scale: f64, transposed: bool }
     }
 
     /// Moves running statistics toward `observed` by `max(0.1, 1 / steps)`, if the step is `finite`.
     Commit {
         reads { observed: View, finite: View, steps: View }
         writes { running: View }
+    }
+}
+
+impl Adam {
+    /// The decay that is added to the gradient, and the decay that is applied to the weight.
+    pub fn decays(&self) -> [f64; 2] {
+        if self.decoupled { [0.0, self.weight_decay] } else { [self.weight_decay, 0.0] }
+    }
+}
+
+impl Conv {
+    /// A convolution with nothing before or after it.
+    pub fn plain([x, weight, out]: [View; 3], geometry: Geometry, transposed: bool) -> Self {
+        let (shares, bias, norm, mean_gradient, addend, moments) = Default::default();
+        Self {
+            x,
+            weight,
+            shares,
+            bias,
+            norm,
+            mean_gradient,
+            addend,
+            out,
+            moments,
+            geometry,
+            transposed,
+            activation: Activation::Identity,
+        }
+    }
+
+    /// How many different kernels the samples get: one, or one each.
+    pub fn kernels(&self) -> usize {
+        if self.shares.is_some() { self.x.shape.n } else { self.weight.shape.n }
+    }
+}
+
+impl ConvGradient {
+    /// As [`Conv::kernels`].
+    pub fn kernels(&self) -> usize {
+        if self.shares.is_some() { self.x.shape.n } else { self.d_weight.shape.n }
     }
 }
 
@@ -308,11 +376,21 @@ impl Call {
         self.clone().views_mut().1.into_iter().map(|view| *view).collect()
     }
 
+    /// Those of [`Call::writes`] that the call updates in place.
+    pub fn updates(&self) -> Vec<View> {
+        match self {
+            Self::Verdict(call) => vec![call.steps],
+            Self::Momentum(call) => vec![call.velocity],
+            Self::Adam(_) | Self::MuonUpdate(_) | Self::Commit(_) => self.writes(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The bytes that the call must move: each operand once, and what it updates in place twice.
     pub fn bytes(&self, precision: Precision) -> usize {
         let mut views = self.reads();
         views.dedup();
-        views.extend(self.writes().repeat(if matches!(self, Self::Adam(_) | Self::Commit(_)) { 2 } else { 1 }));
+        views.extend(self.writes().into_iter().chain(self.updates()));
         views.into_iter().map(|view| view.stored_len() * precision.bytes(view.element)).sum()
     }
 

@@ -5,17 +5,16 @@ use anyhow::Result;
 use super::autograd::backward;
 use super::lowering::{Lowering, State};
 use super::plan::{Program, RECOMPUTED};
-use super::{Model, Recording, TensorId};
-use crate::backend::call::{Adam, Commit, Verdict};
+use super::{Model, Optimizer, Recording, TensorId};
 use crate::backend::{Backend, Element, Plan, Step, View};
 
 /// What a training step does.
 #[derive(Clone, Debug)]
 pub struct Objective {
-    /// The scalar to minimize with Adam.
+    /// The scalar to minimize.
     pub loss: TensorId,
-    /// L2 decay, which is added to the gradient.
-    pub weight_decay: f64,
+    /// How.
+    pub optimizer: Optimizer,
     /// Dense tensors to keep from a step, besides the loss.
     pub watched: Vec<TensorId>,
 }
@@ -63,7 +62,7 @@ impl Blueprint {
         backend: Box<dyn Backend>,
     ) -> Self {
         let mut program = Program::default();
-        let state = State::new(&graph, objective.is_some(), &mut program);
+        let state = State::new(&graph, objective.as_ref().map(|objective| objective.optimizer), &mut program);
         let finish = |mut lowering: Lowering, wanted: &[TensorId]| {
             let loss = objective.iter().map(|objective| &objective.loss);
             let results: Vec<_> = wanted.iter().chain(loss).map(|&id| (id, lowering.value(id))).collect();
@@ -77,14 +76,9 @@ impl Blueprint {
         let mut inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
         let training = objective.as_ref().zip(state.training).map(|(objective, training)| {
             let mut lowering = Lowering::forward(&graph, program, &state, Some(training));
-            let (gradients, observed, finite, steps) =
-                (training.gradients, training.observed, training.finite, training.steps);
-            backward(&mut lowering, objective.loss, gradients);
-            lowering.label = "optimizer".into();
-            lowering.emit(Verdict { loss: lowering.value(objective.loss), gradients, observed, finite, steps });
-            let (weights, moments, weight_decay) = (state.weights, training.moments, objective.weight_decay);
-            lowering.emit(Adam { gradients, rate: training.rate, finite, steps, weights, moments, weight_decay });
-            lowering.emit(Commit { observed, finite, steps, running: state.running });
+            backward(&mut lowering, objective.loss, training.gradients);
+            let loss = lowering.value(objective.loss);
+            objective.optimizer.emit(&mut lowering, &state, training, loss);
             finish(lowering, &objective.watched)
         });
         let setup = training.is_none().then(|| {

@@ -34,8 +34,8 @@ pub struct Recording {
 impl Recording {
     /// The length of the flat buffer of all trained parameters, or of all statistics.
     pub(super) fn flat_len(&self, trained: bool) -> usize {
-        let last = self.parameters.iter().rfind(|parameter| parameter.trained == trained);
-        last.map_or(0, |last| (last.offset + last.shape.count()).next_multiple_of(PARAMETER_ALIGNMENT))
+        let own = self.parameters.iter().filter(|parameter| parameter.trained == trained);
+        own.map(|parameter| parameter.shape.count().next_multiple_of(PARAMETER_ALIGNMENT)).sum()
     }
 }
 
@@ -61,7 +61,16 @@ impl Graph {
 
     /// Ends the recording.
     pub fn finish(self) -> Recording {
-        self.recording.into_inner()
+        let mut recording = self.recording.into_inner();
+        // Kernels go last, and those of one size side by side, so that an optimizer can take each kind at once.
+        let (mut order, mut ends) = (recording.parameters.iter_mut().collect::<Vec<_>>(), [0; 2]);
+        order.sort_by_key(|parameter| parameter.matrix());
+        for parameter in order {
+            let end = &mut ends[usize::from(parameter.trained)];
+            parameter.offset = *end;
+            *end += parameter.shape.count().next_multiple_of(PARAMETER_ALIGNMENT);
+        }
+        recording
     }
 
     pub(super) fn tensor(&self, element: Element, shape: Shape) -> Tensor<'_> {
@@ -131,7 +140,6 @@ impl<'g> Scope<'g> {
             offset: 0,
         };
         adjust(&mut parameter);
-        parameter.offset = recording.flat_len(parameter.trained);
         recording.parameters.push(parameter);
         self.graph.label.replace(self.path.clone());
         tensor

@@ -1,7 +1,7 @@
 //! Turns a graph's ops into forward kernel calls.
 
 use super::plan::{Lifetime, Program};
-use super::{Parameter, Recording, TensorId};
+use super::{Optimizer, Parameter, Recording, TensorId};
 use crate::backend::{Call, Element, Moments, Shape, View};
 
 /// The buffers that outlive a run. Every plan of a model has them at the same addresses.
@@ -14,6 +14,7 @@ pub(super) struct State {
 }
 
 /// What only training keeps. Gradients and moments are laid out as the weights, `observed` as the running statistics.
+/// The second moments end where Adam's weights do, and from there on the first are Muon's velocity.
 #[derive(Clone, Copy)]
 pub(super) struct TrainingState {
     pub gradients: View,
@@ -26,7 +27,7 @@ pub(super) struct TrainingState {
 
 impl State {
     /// Adds the buffers to `program`.
-    pub fn new(graph: &Recording, training: bool, program: &mut Program) -> Self {
+    pub fn new(graph: &Recording, optimizer: Option<Optimizer>, program: &mut Program) -> Self {
         let input =
             |&id: &TensorId| (id, program.buffer(graph.tensors[id.0].0, graph.tensors[id.0].1, Lifetime::Persistent));
         let inputs = graph.inputs.iter().map(input).collect();
@@ -36,9 +37,9 @@ impl State {
             inputs,
             weights: vector(weights),
             running: vector(statistics),
-            training: training.then(|| TrainingState {
+            training: optimizer.map(|optimizer| TrainingState {
                 gradients: vector(weights),
-                moments: Moments { first: vector(weights), second: vector(weights) },
+                moments: Moments { first: vector(weights), second: vector(optimizer.adam_len(graph)) },
                 observed: vector(statistics),
                 rate: vector(1),
                 steps: vector(1),

@@ -7,10 +7,12 @@
 
 mod autograd;
 mod blueprint;
+mod flat;
 mod graph;
 mod lowering;
 mod model;
 pub mod ops;
+mod optimizer;
 mod parameter;
 pub mod plan;
 mod tensor;
@@ -18,5 +20,6 @@ mod tensor;
 pub use blueprint::{Blueprint, Footprint, Objective};
 pub use graph::{Graph, Node, Recording, Scope};
 pub use model::{Model, Outcome};
+pub use optimizer::Optimizer;
 pub use parameter::{Array, Arrays, Init, Parameter};
 pub use tensor::{Tensor, TensorId};

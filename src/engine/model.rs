@@ -1,12 +1,12 @@
 //! A compiled graph with its memory: training steps, inference, and its parameters by name.
 
-use anyhow::{Context, Result, bail, ensure};
-use rayon::prelude::*;
+use anyhow::{Context, Result, ensure};
 
 use super::blueprint::Pass;
+use super::flat::Flat;
 use super::lowering::TrainingState;
 use super::ops::Op;
-use super::{Array, Arrays, Blueprint, Parameter, TensorId};
+use super::{Array, Arrays, Blueprint, TensorId};
 use crate::backend::{Loaded, Number, View};
 
 const FIRST_MOMENT: &str = "adam.first.";
@@ -41,8 +41,11 @@ impl Model {
             (backend.load(&inference.plan)?, training.as_ref().map(|pass| backend.load(&pass.plan)));
         let setup = setup.as_ref().map(|plan| backend.load(plan)).transpose()?;
         let mut model = Self { inference, setup, training: training.transpose()?, trained_last: false, blueprint };
-        for (home, trained) in model.homes() {
-            model.fill(home, trained, |parameter, values| parameter.initialize(seed, values))?;
+        for flat in model.homes() {
+            model.store(
+                flat.view,
+                &flat.build(&model.blueprint.graph, |parameter, values| parameter.initialize(seed, values)),
+            )?;
         }
         model.set_up()?;
         Ok(model)
@@ -123,27 +126,25 @@ impl Model {
 
     /// The weights and running statistics, under their checkpoint names and shapes.
     pub fn weights<T: Number>(&mut self) -> Result<Arrays<T>> {
-        let [weights, statistics] = self.homes().map(|(home, trained)| self.arrays(home, trained, ""));
-        Ok(weights?.into_iter().chain(statistics?).collect())
+        self.arrays(&self.homes())
     }
 
     /// Sets all weights and running statistics. Further arrays are passed over.
     pub fn set_weights<T: Number>(&mut self, arrays: &Arrays<T>) -> Result<()> {
-        self.homes().into_iter().try_for_each(|(_, trained)| self.check(arrays, trained, ""))?;
-        self.homes().into_iter().try_for_each(|(home, trained)| self.restore(home, trained, arrays, ""))?;
+        self.restore(&self.homes(), arrays)?;
         self.set_up()
     }
 
     /// The last step's gradients, without weight decay.
     pub fn gradients<T: Number>(&mut self) -> Result<Arrays<T>> {
-        self.arrays(self.trainer()?.0.gradients, true, "")
+        self.arrays(&[Flat::trained(self.trainer()?.0.gradients, "")])
     }
 
     /// All else that the next step depends on: `adam.first.NAME`, `adam.second.NAME` and `adam.steps`.
+    /// A kernel that Muon updates has only the first, which is its velocity.
     pub fn optimizer_state(&mut self) -> Result<Arrays> {
         let (state, _) = self.trainer()?;
-        let mut arrays = self.arrays(state.moments.first, true, FIRST_MOMENT)?;
-        arrays.append(&mut self.arrays(state.moments.second, true, SECOND_MOMENT)?);
+        let mut arrays = self.arrays(&self.moments()?)?;
         arrays.insert(STEPS.into(), Array { shape: vec![1], values: self.fetch(state.steps)? });
         Ok(arrays)
     }
@@ -153,9 +154,7 @@ impl Model {
         let (state, _) = self.trainer()?;
         let steps =
             arrays.get(STEPS).filter(|steps| steps.values.len() == 1).with_context(|| format!("{STEPS} is missing"))?;
-        let moments = [(state.moments.first, FIRST_MOMENT), (state.moments.second, SECOND_MOMENT)];
-        moments.into_iter().try_for_each(|(_, prefix)| self.check(arrays, true, prefix))?;
-        moments.into_iter().try_for_each(|(home, prefix)| self.restore(home, true, arrays, prefix))?;
+        self.restore(&self.moments()?, arrays)?;
         self.store(state.steps, &steps.values)
     }
 
@@ -194,48 +193,28 @@ impl Model {
     }
 
     /// The flat buffers of the trained parameters and of the statistics.
-    fn homes(&self) -> [(View, bool); 2] {
-        [(self.blueprint.state.weights, true), (self.blueprint.state.running, false)]
+    fn homes(&self) -> [Flat; 2] {
+        let state = &self.blueprint.state;
+        [Flat::trained(state.weights, ""), Flat { view: state.running, trained: false, prefix: "" }]
     }
 
-    fn parameters(&self, trained: bool) -> Vec<&Parameter> {
-        self.blueprint.graph.parameters.iter().filter(|parameter| parameter.trained == trained).collect()
+    fn moments(&self) -> Result<[Flat; 2]> {
+        let moments = self.trainer()?.0.moments;
+        Ok([Flat::trained(moments.first, FIRST_MOMENT), Flat::trained(moments.second, SECOND_MOMENT)])
     }
 
-    fn arrays<T: Number>(&mut self, home: View, trained: bool, prefix: &str) -> Result<Arrays<T>> {
-        let flat = self.fetch::<T>(home)?;
-        let array = |p: &Parameter| Array {
-            shape: p.dims.clone(),
-            values: p.to_checkpoint_order(&flat[p.offset..][..p.shape.count()]),
-        };
-        Ok(self.parameters(trained).into_par_iter().map(|p| (format!("{prefix}{}", p.name), array(p))).collect())
-    }
-
-    fn check<T>(&self, arrays: &Arrays<T>, trained: bool, prefix: &str) -> Result<()> {
-        for Parameter { name, dims, shape, .. } in self.parameters(trained) {
-            let Some(array) = arrays.get(&format!("{prefix}{name}")) else { bail!("{prefix}{name} is missing") };
-            let fits = array.shape == *dims && array.values.len() == shape.count();
-            ensure!(fits, "{prefix}{name} has the shape {:?}, where this network has {dims:?}", array.shape);
+    fn arrays<T: Number>(&mut self, flats: &[Flat]) -> Result<Arrays<T>> {
+        let mut arrays = Arrays::new();
+        for flat in flats {
+            let values = self.fetch(flat.view)?;
+            arrays.append(&mut flat.split(&self.blueprint.graph, &values));
         }
-        Ok(())
+        Ok(arrays)
     }
 
-    fn restore<T: Number>(&mut self, home: View, trained: bool, arrays: &Arrays<T>, prefix: &str) -> Result<()> {
-        self.fill(home, trained, |p, values| {
-            p.copy_from_checkpoint(&arrays[&format!("{prefix}{}", p.name)].values, values)
-        })
-    }
-
-    fn fill<T: Number>(&mut self, home: View, trained: bool, f: impl Fn(&Parameter, &mut [T]) + Sync) -> Result<()> {
-        let mut flat = bytemuck::zeroed_vec(home.stored_len());
-        let mut rest = &mut flat[..];
-        let parts: Vec<_> = self
-            .parameters(trained)
-            .into_iter()
-            .rev()
-            .filter_map(|p| Some((p, rest.split_off_mut(p.offset..)?)))
-            .collect();
-        parts.into_par_iter().for_each(|(parameter, values)| f(parameter, &mut values[..parameter.shape.count()]));
-        self.store(home, &flat)
+    /// Changes nothing unless all arrays fit.
+    fn restore<T: Number>(&mut self, flats: &[Flat], arrays: &Arrays<T>) -> Result<()> {
+        flats.iter().try_for_each(|flat| flat.check(&self.blueprint.graph, arrays))?;
+        flats.iter().try_for_each(|flat| self.store(flat.view, &flat.join(&self.blueprint.graph, arrays)))
     }
 }

@@ -8,6 +8,9 @@ use rand_chacha::ChaCha8Rng;
 use super::TensorId;
 use crate::backend::Shape;
 
+/// Stems and heads have fewer, and gain nothing from an orthogonal update.
+const LEAST_MATRIX_CHANNELS: usize = 8;
+
 /// Values in row-major order, as a checkpoint holds them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array<T = f32> {
@@ -52,13 +55,19 @@ pub struct Parameter {
 }
 
 impl Parameter {
+    /// The rows and columns of each matrix, if this is a convolution kernel with enough channels for Muon.
+    pub(super) fn matrix(&self) -> Option<[usize; 2]> {
+        (self.swapped && self.shape.c.min(self.shape.w) >= LEAST_MATRIX_CHANNELS)
+            .then_some([self.shape.c, self.shape.area()])
+    }
+
     /// Fills `values`. Each parameter has a random stream of its own, so they can be filled in any order.
     pub(super) fn initialize(&self, seed: u64, values: &mut [f32]) {
         match self.init {
             Init::Constant(value) => values.fill(value),
             Init::FanIn(fan_in) => {
                 let (mut random, bound) = (ChaCha8Rng::seed_from_u64(seed), (fan_in as f32).sqrt().recip());
-                random.set_stream(self.offset as u64);
+                random.set_stream(self.tensor.0 as u64);
                 values.fill_with(|| bound * (2.0 * random.random::<f32>() - 1.0));
             }
         }

@@ -13,7 +13,7 @@ pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
 
 use crate::backend::{Backend, IGNORED, Shape};
-use crate::engine::{Blueprint, Graph, Objective, Recording, TensorId};
+use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
 
 /// Sides and widths are multiples of this: five halvings stay whole, and so does a quarter's last channel block.
 const MULTIPLE: usize = 32;
@@ -62,11 +62,8 @@ pub struct BatchShape {
 pub enum Purpose {
     /// Prediction alone.
     Infer,
-    /// Steps of Adam with this L2 decay, and prediction between them.
-    Train {
-        /// Added to each gradient, times its weight.
-        weight_decay: f64,
-    },
+    /// Training steps, and prediction between them.
+    Train(Optimizer),
 }
 
 /// A network's graph for one batch shape.
@@ -103,7 +100,7 @@ impl Network {
         let Traced { graph, heads, loss } = self.trace(shape)?;
         let objective = match purpose {
             Purpose::Infer => None,
-            Purpose::Train { weight_decay } => Some(Objective { loss, weight_decay, watched: Vec::new() }),
+            Purpose::Train(optimizer) => Some(Objective { loss, optimizer, watched: Vec::new() }),
         };
         Ok(Blueprint::new(graph, &heads[..1], objective, backend))
     }

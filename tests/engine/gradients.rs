@@ -3,7 +3,7 @@
 use d2hu::backend::cpu::{Cpu, Float};
 use d2hu::backend::{Activation, Geometry, IGNORED, Planes, Resampling, Shape};
 use d2hu::engine::ops::ConvOptions;
-use d2hu::engine::{Blueprint, Graph, Init, Model, Objective, Scope, Tensor};
+use d2hu::engine::{Blueprint, Graph, Init, Model, Objective, Optimizer, Scope, Tensor};
 use d2hu::nets::layers::{conv, mlp, pointwise};
 
 use crate::{NO_WARP, assert_close, generate, generate_labels};
@@ -17,8 +17,11 @@ fn stepped<T: Float>(shape: Shape, network: impl for<'g> Fn(&Scope<'g>, Tensor<'
     let size = Shape { c: 1, ..logits.shape };
     let mut labels = generate_labels("labels", size.count(), logits.shape.c);
     labels.iter_mut().step_by(7).for_each(|label| *label = IGNORED);
-    let objective =
-        Objective { loss: logits.bce_dice(graph.batch(size).1, 0.7).id, weight_decay: 0.0, watched: Vec::new() };
+    let objective = Objective {
+        loss: logits.bce_dice(graph.batch(size).1, 0.7).id,
+        optimizer: Optimizer::Adam { weight_decay: 0.0 },
+        watched: Vec::new(),
+    };
     let mut model =
         Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<T>::default())).build(1).unwrap();
     model.step(&vec![0.0; size.count()], &labels, &vec![NO_WARP; size.n], 0.0).unwrap();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use d2hu::backend::cpu::Cpu;
 use d2hu::backend::{Element, Shape};
-use d2hu::engine::{Blueprint, Graph, Objective};
+use d2hu::engine::{Blueprint, Graph, Objective, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose, Traced};
 
 use crate::{NO_WARP, generate, generate_labels};
@@ -38,14 +38,19 @@ fn compare(results: &Results, digests: &str) {
     assert_eq!(results.len(), digests.lines().count(), "the engine has arrays that PyTorch lacks");
 }
 
-fn train_and_infer(
+fn train_and_infer(architecture: Architecture, shape: [usize; 4], classes: usize) -> Results {
+    train_with(Optimizer::Adam { weight_decay: 1e-4 }, architecture, shape, classes)
+}
+
+fn train_with(
+    optimizer: Optimizer,
     architecture: Architecture,
     [batch, channels, height, width]: [usize; 4],
     classes: usize,
 ) -> Results {
     let Traced { graph, heads, loss } =
         Network { channels, classes, architecture }.trace(BatchShape { batch, height, width }).unwrap();
-    let objective = Objective { loss, weight_decay: 1e-4, watched: heads.clone() };
+    let objective = Objective { loss, optimizer, watched: heads.clone() };
     let mut model = Blueprint::new(graph, &heads, Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 
     let mut weights = model.weights::<f64>().unwrap();
@@ -126,6 +131,14 @@ fn double_unet_plus_b0() {
     compare(&train_and_infer(double_unet_plus(0), [2, 3, 64, 96], 2), include_str!("digests/double-unet-plus.txt"));
 }
 
+/// D2HU-Net has experts, and DoubleU-NetPlus has kernels with more rows than columns.
+#[test]
+fn muon() {
+    let muon = Optimizer::Muon { weight_decay: 1e-2 };
+    compare(&train_with(muon, d2hu(32, "shallow"), SMALL, 1), include_str!("digests/muon-d2hu.txt"));
+    compare(&train_with(muon, double_unet_plus(0), SMALL, 1), include_str!("digests/muon-double-unet-plus.txt"));
+}
+
 #[test]
 fn every_backbone_has_the_references_names_and_shapes() {
     let digest = |variant| {
@@ -160,7 +173,7 @@ fn warps_sample_as_grid_sample_does() {
     let (images, labels) = graph.batch(shape);
     let logits = graph.input(Element::Real, labels.shape);
     let (images, loss, logits) = (images.to_dense().id, logits.to_map().bce_dice(labels, 1.0).id, logits.id);
-    let objective = Objective { loss, weight_decay: 0.0, watched: vec![images] };
+    let objective = Objective { loss, optimizer: Optimizer::Adam { weight_decay: 0.0 }, watched: vec![images] };
     let mut model =
         Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 

@@ -2,7 +2,7 @@
 
 use d2hu::backend::cpu::{Cpu, Float};
 use d2hu::backend::{Call, IGNORED};
-use d2hu::engine::{Blueprint, Model};
+use d2hu::engine::{Blueprint, Model, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
 use crate::{NO_WARP, assert_close, generate, generate_labels};
@@ -14,7 +14,8 @@ const D2HU: Architecture =
 
 const DOUBLE: Architecture =
     Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant: 0, tensorflow: true } });
-const TRAIN: Purpose = Purpose::Train { weight_decay: 1e-4 };
+const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
+const MUON: Purpose = Purpose::Train(Optimizer::Muon { weight_decay: 1e-2 });
 
 fn blueprint<T: Float>(architecture: Architecture, purpose: Purpose) -> Blueprint {
     Network { channels: 1, classes: 1, architecture }.blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default())).unwrap()
@@ -44,7 +45,11 @@ fn the_number_of_threads_changes_no_bit() {
 
 #[test]
 fn a_restored_model_goes_on_as_the_original_does() {
-    let [mut original, mut restored] = [0, 1].map(|seed| model::<f32>(D2HU, seed));
+    [TRAIN, MUON].into_iter().for_each(restore_and_go_on);
+}
+
+fn restore_and_go_on(purpose: Purpose) {
+    let [mut original, mut restored] = [0, 1].map(|seed| blueprint::<f32>(D2HU, purpose).build(seed).unwrap());
     assert!(original.weights::<f32>().unwrap() != restored.weights().unwrap());
     step(&mut original, "a");
     restored.set_weights(&original.weights::<f32>().unwrap()).unwrap();
@@ -56,7 +61,11 @@ fn a_restored_model_goes_on_as_the_original_does() {
 
 #[test]
 fn a_step_that_is_not_finite_changes_nothing() {
-    let [mut hit, mut spared] = [0, 0].map(|seed| model::<f32>(D2HU, seed));
+    [TRAIN, MUON].into_iter().for_each(poison_a_step);
+}
+
+fn poison_a_step(purpose: Purpose) {
+    let [mut hit, mut spared] = [0, 0].map(|seed| blueprint::<f32>(D2HU, purpose).build(seed).unwrap());
     for poison in [f64::NAN, f64::INFINITY, 1e30] {
         let mut images = generate("a", PIXELS);
         images[100] = poison;

@@ -16,6 +16,7 @@ import torch
 from d2hu_net import D2huNet
 from double_unet_plus import DoubleUnetPlus
 from layers import supervised_loss
+from muon import Muon
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -45,21 +46,22 @@ def labels_for(name: str, shape: Shape, classes: int) -> Tensor:
     return ((generate(name, (shape[0], 1, *shape[2:])) + 1) / 2 * (classes + 1)).floor()
 
 
-def train_and_infer(net: D2huNet | DoubleUnetPlus, shape: Shape, classes: int) -> Results:
+def train_and_infer(net: D2huNet | DoubleUnetPlus, shape: Shape, classes: int, muon: bool = False) -> Results:
     for name, parameter in net.double().named_parameters():
         parameter.data = first_value(name, parameter.shape)
     adam = torch.optim.Adam(net.parameters(), 3e-4, weight_decay=1e-4)
+    optimizer = Muon(net, torch.tensor(3e-4, dtype=torch.float64)) if muon else adam
     for step in range(STEPS):
         target = labels_for(f"labels {step}", shape, classes) == torch.arange(1, classes + 1).view(-1, 1, 1)
         heads = net(generate(f"images {step}", shape))
         loss = supervised_loss(heads, target.double(), net.bce_weight)
-        adam.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
         yield f"loss/{step}", loss
         if step == 0:
             yield from ((f"head/{index}", head) for index, head in enumerate(heads))
             yield from ((f"gradient/{name}", p.grad) for name, p in net.named_parameters() if p.grad is not None)
-        adam.step()
+        optimizer.step()
     yield from ((f"trained/{name}", value) for name, value in net.state_dict().items() if value.is_floating_point())
     yield from ((f"inference/{index}", head) for index, head in enumerate(net.eval()(generate("images", shape))))
 
@@ -90,6 +92,8 @@ def main() -> None:
         "without-dml-msaf": train_and_infer(D2huNet(3, 1, 32, 32, dml=False, msaf=False), small, 1),
         "unet": train_and_infer(D2huNet(3, 9, 32, 64, dml=False, shallow=False), small, 9),
         "double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0), (2, 3, 64, 96), 2),
+        "muon-d2hu": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1, muon=True),
+        "muon-double-unet-plus": train_and_infer(DoubleUnetPlus(backbone=0), small, 1, muon=True),
         "warp": warped((4, 3, 20, 28)),
         "names": (
             (f"b{variant}", value) for variant in range(8) for _, value in shapes(DoubleUnetPlus(backbone=variant))

@@ -1,5 +1,7 @@
 //! Dense convolution, static and dynamic: direct, over padded bands, with kernels packed for the register tile.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::band::{Bands, with_buffers};
@@ -38,11 +40,11 @@ impl<T: Float> Packing<T> {
     }
 
     fn for_conv(call: &Conv) -> Self {
-        Self::new(call.x, call.out, call.weight, if call.shares.is_some() { call.x.shape.n } else { 1 })
+        Self::new(call.x, call.out, call.weight, call.kernels())
     }
 
     fn for_gradient(call: &ConvGradient) -> Self {
-        Self::new(call.x, call.dy, call.weight, call.x.shape.n)
+        Self::new(call.x, call.dy, call.d_weight, call.x.shape.n)
     }
 
     fn block_len(&self) -> usize {
@@ -63,7 +65,7 @@ impl<T: Float> Packing<T> {
         ((input / LANES * self.taps + tap) * LANES + input % LANES) * self.tile.width
     }
 
-    fn out_blocks(&self, slab: usize, out: Shape) -> std::ops::Range<usize> {
+    fn out_blocks(&self, slab: usize, out: Shape) -> Range<usize> {
         let per_slab = self.tile.width / LANES;
         slab * per_slab..out.blocks().min((slab + 1) * per_slab)
     }
@@ -77,17 +79,20 @@ pub fn scratch_len<T: Float>(call: &Call) -> usize {
     }
 }
 
-/// Each sample's shares of the experts. A static kernel is one expert with a share of 1.
-fn shares_of<T: Float>(memory: &Memory<T>, shares: Option<View>, experts: usize, n: usize) -> [T; MAX_EXPERTS] {
-    shares.map_or([T::one(); MAX_EXPERTS], |shares| *Lanes::load(&memory.dense(shares)[n * experts..][..experts]))
+/// The kernels that a sample mixes, by their indices in the weight, and its share of each.
+fn mixture<T: Float>(memory: &Memory<T>, shares: Option<View>, kernels: usize, n: usize) -> (Range<usize>, Lanes<T>) {
+    match shares {
+        Some(shares) => (0..kernels, Lanes::load(&memory.dense(shares)[n * kernels..][..kernels])),
+        None => (n % kernels..n % kernels + 1, Lanes::splat(T::one())),
+    }
 }
 
 fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>, packed: &mut [T]) {
-    let Shape { n: experts, c: outputs, h: taps, w: inputs } = call.weight.shape;
+    let Shape { n: kernels, c: outputs, h: taps, w: inputs } = call.weight.shape;
     let (weight, width) = (memory.dense(call.weight), packing.tile.width);
     let slabs = packed.par_chunks_mut(packing.slab_len()).enumerate();
     slabs.with_min_len((2 * TASK_PIXELS).div_ceil(packing.slab_len())).for_each(|(index, packed)| {
-        let shares = shares_of(memory, call.shares, experts, index / packing.slabs);
+        let (experts, shares) = mixture(memory, call.shares, kernels, index / packing.slabs);
         let slab = |channels: usize| index % packing.slabs * width..channels.min((index % packing.slabs + 1) * width);
         let (rows, columns) = if call.transposed { (0..outputs, slab(inputs)) } else { (slab(outputs), 0..inputs) };
         packed.fill(T::zero());
@@ -96,7 +101,7 @@ fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>, packed:
                 for row in rows.clone() {
                     for start in (run..columns.end.min(run + WEIGHT_RUN)).step_by(LANES) {
                         let mut mixed = Lanes::default();
-                        for (expert, &share) in shares[..experts].iter().enumerate() {
+                        for (expert, &share) in experts.clone().zip(shares.iter()) {
                             let at = ((expert * outputs + row) * taps + tap) * inputs;
                             mixed += Lanes::load(&weight[at + start..at + inputs]) * share;
                         }
@@ -236,7 +241,7 @@ fn sample_gradient<T: Float>(
     packing: &Packing<T>,
     bands: &Bands,
     (n, slab): (usize, usize),
-    blocks: std::ops::Range<usize>,
+    blocks: Range<usize>,
     kernel: &mut [T],
 ) {
     let spacing = packing.tile.width / LANES;
@@ -271,35 +276,35 @@ fn sample_gradient<T: Float>(
 
 /// From each sample's gradient G: `d_weight[k] = Σ shares[n, k] * G[n]` and `d_shares[n, k] = ⟨G[n], weight[k]⟩`.
 fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>, packed: &[T]) {
-    let Shape { n: experts, c: outputs, h: taps, w: inputs } = call.weight.shape;
-    let (weight, width, samples) = (memory.dense(call.weight), packing.tile.width, packing.samples);
-    let shares: Vec<_> = (0..samples).map(|n| shares_of(memory, call.shares, experts, n)).collect();
-    let runs = inputs.div_ceil(WEIGHT_RUN);
-    let parts = tasks(packing.slabs * taps * runs, samples * width * packing.blocks, |task| {
+    let Shape { n: kernels, c: outputs, h: taps, w: inputs } = call.d_weight.shape;
+    let (weight, width, runs) =
+        (call.weight.map(|view| memory.dense(view)), packing.tile.width, inputs.div_ceil(WEIGHT_RUN));
+    let mixtures: Vec<_> = (0..packing.samples).map(|n| mixture(memory, call.shares, kernels, n)).collect();
+    let parts = tasks(packing.slabs * taps * runs, packing.samples * width * packing.blocks, |task| {
         let (slab, tap, run) = (task / runs / taps, task / runs % taps, task % runs * WEIGHT_RUN);
         let starts = (run..inputs.min(run + WEIGHT_RUN)).step_by(LANES);
-        let mut products = vec![[Lanes::<T>::default(); MAX_EXPERTS]; samples];
+        let (mut products, mut sums) =
+            (vec![[Lanes::<T>::default(); MAX_EXPERTS]; packing.samples], vec![Lanes::default(); kernels]);
         vectorized!({
             for (row, start) in
                 (slab * width..outputs).take(width).flat_map(|row| starts.clone().map(move |start| (row, start)))
             {
-                let span = |expert: usize| {
-                    let at = ((expert * outputs + row) * taps + tap) * inputs;
+                let span = |kernel: usize| {
+                    let at = ((kernel * outputs + row) * taps + tap) * inputs;
                     at + start..at + inputs.min(start + LANES)
                 };
-                let mut sums = [Lanes::default(); MAX_EXPERTS];
-                for n in 0..samples {
+                for (n, (experts, shares)) in mixtures.iter().enumerate() {
                     let column = &packed[(n * packing.slabs + slab) * packing.slab_len() + packing.row(start, tap)..];
                     let g = Lanes::from_fn(|lane| column[lane * width + row - slab * width]);
-                    for expert in 0..experts {
-                        sums[expert] += g * shares[n][expert];
-                        if call.d_shares.is_some() {
+                    for (expert, &share) in experts.clone().zip(shares.iter()) {
+                        sums[expert] += g * share;
+                        if let Some(weight) = weight {
                             products[n][expert] += g * Lanes::load(&weight[span(expert)]);
                         }
                     }
                 }
-                for (expert, sum) in sums[..experts].iter().enumerate() {
-                    sum.store(memory.part_mut(call.d_weight, span(expert)));
+                for (kernel, sum) in sums.iter_mut().enumerate() {
+                    std::mem::take(sum).store(memory.part_mut(call.d_weight, span(kernel)));
                 }
             }
         });
@@ -307,7 +312,7 @@ fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>
     });
     if let Some(d_shares) = call.d_shares {
         for (index, out) in memory.dense_mut(d_shares).iter_mut().enumerate() {
-            *out = parts.iter().map(|part| part[index / experts][index % experts].sum()).sum();
+            *out = parts.iter().map(|part| part[index / kernels][index % kernels].sum()).sum();
         }
     }
 }

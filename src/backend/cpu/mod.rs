@@ -27,6 +27,7 @@ mod gate;
 mod lanes;
 mod loss;
 mod memory;
+mod muon;
 mod norm;
 mod optimizer;
 mod plane_conv;
@@ -108,6 +109,9 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::LossGradient(call) => loss::gradient(call, memory),
         Call::Verdict(call) => optimizer::verdict(call, memory),
         Call::Adam(call) => optimizer::adam(call, memory),
+        Call::Momentum(call) => muon::momentum(call, memory),
+        Call::Polynomial(call) => muon::polynomial(call, memory),
+        Call::MuonUpdate(call) => muon::update(call, memory),
         Call::Commit(call) => optimizer::commit(call, memory),
     }
 }

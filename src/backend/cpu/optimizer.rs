@@ -29,7 +29,8 @@ pub fn adam<T: Float>(call: &Adam, memory: &Memory<T>) {
     let rate = T::from_f64(memory.dense(call.rate)[0].as_() / (1.0 - first_decay.powf(step)));
     let correction = T::from_f64((1.0 - second_decay.powf(step)).sqrt().recip());
     let [first_share, second_share, epsilon, decay] =
-        [1.0 - first_decay, 1.0 - second_decay, epsilon, call.weight_decay].map(T::from_f64);
+        [1.0 - first_decay, 1.0 - second_decay, epsilon, call.decays()[0]].map(T::from_f64);
+    let kept = T::one() - memory.dense(call.rate)[0] * T::from_f64(call.decays()[1]);
     over_values(call.weights.shape.count(), |range| {
         let [weights, first, second] = [call.weights, call.moments.first, call.moments.second]
             .map(|view| memory.part_mut::<T>(view, range.clone()));
@@ -40,7 +41,7 @@ pub fn adam<T: Float>(call: &Adam, memory: &Memory<T>) {
                 let gradient = gradient + decay * *weight;
                 *first += first_share * (gradient - *first);
                 *second += second_share * (gradient * gradient - *second);
-                *weight -= rate * *first / (second.sqrt() * correction + epsilon);
+                *weight = *weight * kept - rate * *first / (second.sqrt() * correction + epsilon);
             }
         });
     });

@@ -52,8 +52,7 @@ impl<'g> Tensor<'g> {
 
 impl Conv {
     fn call(&self, pass: &Lowering, x: View, out: View, transposed: bool) -> call::Conv {
-        let (weight, shares, geometry) = (pass.value(self.kernel), pass.optional(self.shares), self.geometry);
-        call::Conv { x, weight, shares, bias: None, norm: None, activation: Activation::Identity, mean_gradient: None, addend: None, out, moments: None, geometry, transposed }
+        call::Conv { shares: pass.optional(self.shares), ..call::Conv::plain([x, pass.value(self.kernel), out], self.geometry, transposed) }
     }
 }
 
@@ -73,7 +72,7 @@ impl Operation for Conv {
 
         // A transposed convolution is the input gradient of a plain one, whose input and output change places.
         let (input, output) = if self.transposed { (dy, x) } else { (x, dy) };
-        let (weight, shares, geometry) = (pass.value(self.kernel), pass.optional(self.shares), self.geometry);
+        let (weight, shares, geometry) = (pass.optional(self.shares.and(Some(self.kernel))), pass.optional(self.shares), self.geometry);
         let d_shares = self.shares.map(|shares| pass.fresh(shares));
         pass.contribute(self.kernel, |d_weight| call::ConvGradient { x: input, dy: output, weight, shares, d_weight, d_shares, geometry });
         if let Some((shares, gradient)) = self.shares.zip(d_shares) {

@@ -16,15 +16,19 @@ pub struct Packed {
 
 /// Mixes and packs a convolution's kernels for `slabs` of `width` output channels and `chunks` of 16 input channels.
 pub fn pack(call: &Conv, windows: &Windows, [width, slabs, chunks]: [usize; 3], launcher: &mut Launcher) -> Packed {
-    let Shape { n: experts, c: outputs, w: inputs, .. } = call.weight.shape;
-    let samples = if call.shares.is_some() { call.x.shape.n } else { 1 };
+    let Shape { n, c: outputs, w: inputs, .. } = call.weight.shape;
+    // Samples that mix the same experts share a block, which then reads those once.
+    let (samples, (experts, mixers)) =
+        (call.kernels(), if call.shares.is_some() { (n, call.kernels()) } else { (1, 1) });
     let (stages, positions) = ((windows.phases() * windows.groups()).pow(2) * slabs * chunks, windows.len.pow(2));
     let weights = launcher.scratch(samples * stages * positions * width * LANES);
     let shifts = call.norm.map(|_| launcher.scratch(call.out.shape.c));
     if launcher.part != Part::AfterPacking {
-        let args = launcher.kernel("pack_weights", [stages, positions, 1]).pointers([Some(call.weight), call.shares]);
+        let args = launcher
+            .kernel("pack_weights", [stages, positions, samples / mixers])
+            .pointers([Some(call.weight), call.shares]);
         let args = args.normalization(call.norm).outputs([Some(weights), shifts]).windows(windows);
-        args.ints([experts, outputs, inputs, call.transposed.into(), samples, windows.len, width, slabs, chunks])
+        args.ints([experts, outputs, inputs, call.transposed.into(), mixers, windows.len, width, slabs, chunks])
             .launch();
     }
     Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.bias) }

@@ -8,6 +8,7 @@ mod dense;
 mod depthwise;
 mod gate;
 mod loss;
+mod muon;
 mod norm;
 mod optimizer;
 mod pipeline;
@@ -52,6 +53,9 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::LossGradient(call) => loss::gradient(call, launcher),
         Call::Verdict(call) => optimizer::verdict(call, launcher),
         Call::Adam(call) => optimizer::adam(call, launcher),
+        Call::Momentum(call) => muon::momentum(call, launcher),
+        Call::Polynomial(call) => muon::polynomial(call, launcher),
+        Call::MuonUpdate(call) => muon::update(call, launcher),
         Call::Commit(call) => optimizer::commit(call, launcher),
     }
 }

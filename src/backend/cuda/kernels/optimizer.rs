@@ -38,7 +38,7 @@ pub fn adam(call: &Adam, launcher: &mut Launcher) {
         call.steps,
     ]);
     let args = args.outputs([call.weights, call.moments.first, call.moments.second]).long(count);
-    args.floats([1.0 - first_decay, 1.0 - second_decay, epsilon, call.weight_decay]).launch();
+    args.floats([1.0 - first_decay, 1.0 - second_decay, epsilon]).floats(call.decays()).launch();
 }
 
 pub fn commit(call: &Commit, launcher: &mut Launcher) {
