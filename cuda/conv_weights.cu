@@ -6,8 +6,8 @@
 constexpr int MOST_EXPERTS = 8;
 
 // `out` is [sample][phase][slab][window][chunk][position in the window][2][width][8] bf16: the stages of conv.cu in
-// their order. The grid is (stage, position, kernel that is not mixed). A transposed convolution sums over the weight's outputs.
-// A norm's scale goes into the kernels, and its shift to `bias`.
+// their order. The grid is (stage, position, kernel that is not mixed). A transposed convolution sums over the weight's
+// outputs. A norm's scale goes into the kernels, and its shift to `bias`.
 struct PackArgs {
   const float *weight, *shares;
   Normalization norm;
@@ -42,7 +42,9 @@ KERNEL(pack_weights, PackArgs) {
       const int experts = tap >= 0 && output < args.outputs && input < args.inputs ? args.experts : 0;
       EACH (k, MOST_EXPERTS)
         weights[i][k] =
-            k < experts ? args.weight[(blockIdx.z + k) * expert_stride + output * output_stride + tap * args.inputs + input] : 0;
+            k < experts
+                ? args.weight[(blockIdx.z + k) * expert_stride + output * output_stride + tap * args.inputs + input]
+                : 0;
     }
     for (int n = 0; n < args.samples; n++) {
       float low = 0, high = 0;

@@ -18,15 +18,18 @@ struct MuonArgs {
 
   DEVICE size_t index(int j, int lane) const {
     const int channel = blockIdx.y * LANES + lane;
-    return size_t(blockIdx.z) * map.c * map.area() + (transposed ? pixel(j) * map.c + channel : channel * map.area() + pixel(j));
+    return size_t(blockIdx.z) * map.c * map.area() +
+           (transposed ? pixel(j) * map.c + channel : channel * map.area() + pixel(j));
   }
 
   DEVICE void load(const float* values, Lanes (&out)[BATCH]) const {
-    EACH(k, BATCH * LANES) out[k / LANES][k % LANES] = holds(k / LANES, k % LANES) ? values[index(k / LANES, k % LANES)] : 0;
+    EACH (k, BATCH * LANES)
+      out[k / LANES][k % LANES] = holds(k / LANES, k % LANES) ? values[index(k / LANES, k % LANES)] : 0;
   }
 
   DEVICE void store(const Lanes (&values)[BATCH]) const {
-    EACH(k, BATCH * LANES) if (holds(k / LANES, k % LANES)) flat[index(k / LANES, k % LANES)] = values[k / LANES][k % LANES];
+    EACH (k, BATCH * LANES)
+      if (holds(k / LANES, k % LANES)) flat[index(k / LANES, k % LANES)] = values[k / LANES][k % LANES];
   }
 
   DEVICE int parts() const { return gridDim.x * gridDim.y; }
@@ -39,11 +42,12 @@ KERNEL(muon_velocity, MuonArgs) {
   if (*args.finite != 0) {
     Lanes gradients[BATCH], velocity[BATCH];
     args.load(args.gradients, gradients), args.load(args.flat, velocity);
-    EACH(j, BATCH) EACH(i, LANES) {
-      velocity[j][i] += (1 - args.momentum) * (gradients[j][i] - velocity[j][i]);
-      const float direction = args.ahead(gradients[j][i], velocity[j][i]);
-      squares += direction * direction;
-    }
+    EACH (j, BATCH)
+      EACH (i, LANES) {
+        velocity[j][i] += (1 - args.momentum) * (gradients[j][i] - velocity[j][i]);
+        const float direction = args.ahead(gradients[j][i], velocity[j][i]);
+        squares += direction * direction;
+      }
     args.store(velocity);
   }
   const float total = block_sums<1>(&squares);
@@ -54,12 +58,13 @@ KERNEL(muon_direction, MuonArgs) {
   Lanes gradients[BATCH] = {}, velocity[BATCH] = {};
   if (*args.finite != 0) args.load(args.gradients, gradients), args.load(args.flat, velocity);
   float squares = 0;
-  for (int part = threadIdx.x; part < args.parts(); part += THREADS) squares += args.squares[blockIdx.z * args.parts() + part];
+  for (int part = threadIdx.x; part < args.parts(); part += THREADS)
+    squares += args.squares[blockIdx.z * args.parts() + part];
   // With one value, every thread gets the block's sum.
   const float scale = 1 / (sqrtf(block_sums<1>(&squares)) + args.epsilon);
-  EACH(j, BATCH) {
+  EACH (j, BATCH) {
     Lanes out;
-    EACH(i, LANES) out[i] = args.ahead(gradients[j][i], velocity[j][i]) * scale;
+    EACH (i, LANES) out[i] = args.ahead(gradients[j][i], velocity[j][i]) * scale;
     if (args.holds(j, 0)) args.map.plane(blockIdx.z, blockIdx.y)[args.pixel(j)] = pack(out);
   }
 }
@@ -69,7 +74,7 @@ KERNEL(muon_update, MuonArgs) {
   Lanes weights[BATCH];
   args.load(args.flat, weights);
   const uint4* plane = args.map.plane(blockIdx.z, blockIdx.y);
-  EACH(j, BATCH) weights[j].add(unpack(load_if(args.holds(j, 0), plane, args.pixel(j))), -*args.rate * args.scale);
+  EACH (j, BATCH) weights[j].add(unpack(load_if(args.holds(j, 0), plane, args.pixel(j))), -*args.rate * args.scale);
   args.store(weights);
 }
 

@@ -1,43 +1,84 @@
 // Between dense tensors and feature maps, with augmentation on the way in. The grid is (pixels, channel block, sample).
 #include "common.cuh"
 
+constexpr float GAMMA_RANGE = 3;
+
+// src/backend/distortion.rs explains the fields.
+struct Distortion {
+  float affine[2][3], bend[2][4][4], blur, gamma, gain[LANES], shift[LANES], noise, seed;
+};
+
 struct WarpArgs {
   const float* images;
   const uint8_t* labels;
-  const float* warps;
+  const Distortion* warps;
   Map out;
   uint8_t* out_labels;
 };
 
+// A cubic Bézier curve at t.
+DEVICE float curve(const float* points, float t) {
+  const auto between = [&](float a, float b) { return fmaf(t, b - a, a); };
+  const float a = between(points[0], points[1]), b = between(points[1], points[2]), c = between(points[2], points[3]);
+  return between(between(a, b), between(b, c));
+}
+
+// One coordinate of where an output pixel is read. Operations are fused in a fixed order, so that every backend picks
+// the same nearest pixel.
+DEVICE float source(const Distortion& distortion, int axis, float x, float y, int h, int w) {
+  const float *row = distortion.affine[axis], centre[2] = {.5f * (w - 1), .5f * (h - 1)};
+  float across[4];
+  EACH (i, 4) across[i] = curve(distortion.bend[axis][i], (x + .5f) / w);
+  return fmaf(row[0], x - centre[0], fmaf(row[1], y - centre[1], row[2] + centre[axis])) + curve(across, (y + .5f) / h);
+}
+
+// Of variance 1: the sum of the four bytes of a hash, which every backend computes exactly.
+DEVICE float noise(uint32_t seed, uint32_t index) {
+  uint32_t x = seed * 0x9E3779B9u + index;
+  EACH (round, 2) x = (x ^ x >> 16) * 0x045D9F3Bu;
+  x ^= x >> 16;
+  return (int(x % 256 + x / 256 % 256 + x / 65536 % 256 + (x >> 24)) - 510) * rsqrtf(21845);
+}
+
 KERNEL(warp, WarpArgs) {
   const int pixel = thread_in_grid(), h = args.out.h, w = args.out.w, area = h * w, n = blockIdx.z;
   if (pixel >= area) return;
-  const int first = blockIdx.y * LANES;
+  const int first = blockIdx.y * LANES, channels = args.out.c - first;
   const float* image = args.images + (size_t(n) * args.out.c + first) * area;
   const auto index_of = [&](float x, float y) { return x >= 0 && y >= 0 && x < w && y < h ? int(y) * w + int(x) : -1; };
   Lanes out = {};
   const auto gather = [&](int index, float weight) {
     EACH (i, LANES)
-      if (index >= 0 && first + i < args.out.c) out[i] += image[i * area + index] * weight;
+      if (index >= 0 && i < channels) out[i] += image[i * area + index] * weight;
   };
 
-  int nearest = pixel;
   if (args.warps) {
-    const float *m = args.warps + 6 * n, centre_x = .5f * (w - 1), centre_y = .5f * (h - 1);
-    const float across = pixel % w - centre_x, down = pixel / w - centre_y;
-    // Fused operations in a fixed order, so that every backend picks the same nearest pixel.
-    const float x = fmaf(m[0], across, fmaf(m[1], down, m[2] + centre_x));
-    const float y = fmaf(m[3], across, fmaf(m[4], down, m[5] + centre_y));
-    const float left = floorf(x), top = floorf(y);
-    EACH (k, 4)
-      gather(index_of(left + k % 2, top + k / 2), (k % 2 ? x - left : left + 1 - x) * (k / 2 ? y - top : top + 1 - y));
-    nearest = index_of(floorf(x + .5f), floorf(y + .5f));
+    const Distortion& distortion = args.warps[n];
+    const float x = source(distortion, 0, pixel % w, pixel / w, h, w),
+                y = source(distortion, 1, pixel % w, pixel / w, h, w);
+    const int samples = distortion.blur == 0 ? 1 : 4;
+    for (int sample = 0; sample < samples; sample++) {
+      const float u = sample % 2 ? x + distortion.blur : x - distortion.blur,
+                  v = sample / 2 ? y + distortion.blur : y - distortion.blur;
+      const float left = floorf(u), top = floorf(v), share = samples == 1 ? 1 : .25f;
+      EACH (k, 4)
+        gather(index_of(left + k % 2, top + k / 2),
+               (k % 2 ? u - left : left + 1 - u) * (k / 2 ? v - top : top + 1 - v) * share);
+    }
+    EACH (i, LANES)
+      if (i < channels) {
+        if (distortion.gamma != 1 && fabsf(out[i]) < GAMMA_RANGE)
+          out[i] = powf((out[i] + GAMMA_RANGE) / (2 * GAMMA_RANGE), distortion.gamma) * (2 * GAMMA_RANGE) - GAMMA_RANGE;
+        out[i] = out[i] * distortion.gain[i] + distortion.shift[i] +
+                 noise(distortion.seed, (first + i) * area + pixel) * distortion.noise;
+      }
+    const int nearest = index_of(floorf(x + .5f), floorf(y + .5f));
+    if (args.out_labels && blockIdx.y == 0)
+      args.out_labels[size_t(n) * area + pixel] = nearest < 0 ? 0 : args.labels[size_t(n) * area + nearest];
   } else {
     gather(pixel, 1);
   }
   args.out.plane(n, blockIdx.y)[pixel] = pack(out);
-  if (args.out_labels && blockIdx.y == 0)
-    args.out_labels[size_t(n) * area + pixel] = nearest < 0 ? 0 : args.labels[size_t(n) * area + nearest];
 }
 
 struct UnblockArgs {

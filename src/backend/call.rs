@@ -84,8 +84,8 @@ pub const H100_BYTES_PER_SECOND: f64 = 3.0e12;
 pub const H100_FLOPS: f64 = 798e12;
 
 calls! {
-    /// Turns dense images into a feature map. With `warps` (`[N, 6]`: output offset from the centre to source
-    /// offset), images are sampled bilinearly and labels from the nearest pixel, with zero outside.
+    /// Turns dense images into a feature map. `warps` holds a [`Distortion`](super::Distortion) for each sample, under
+    /// which images are sampled bilinearly and labels from the nearest pixel.
     Warp {
         reads { images: View, labels: Option<View>, warps: Option<View> }
         writes { out: View, out_labels: Option<View> }

@@ -4,6 +4,7 @@ pub mod call;
 pub mod cpu;
 pub mod cuda;
 mod device;
+mod distortion;
 mod geometry;
 mod operand;
 mod view;
@@ -16,6 +17,7 @@ use num_traits::AsPrimitive;
 
 pub use call::Call;
 pub use device::{Device, DeviceChoice};
+pub use distortion::Distortion;
 pub use geometry::Geometry;
 pub use operand::{Activation, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
 pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};

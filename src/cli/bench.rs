@@ -88,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
     let size = args.size.or(paper.side.map(Size::square)).expect("each paper has a size").padded();
     let (batch, device) = (args.batch.map_or(recipe.batch, usize::from), Device::open(args.device)?);
     let network = Network { channels: args.channels, classes: args.classes, architecture };
-    let purpose = if args.infer { Purpose::Infer } else { Purpose::Train { weight_decay: recipe.weight_decay } };
+    let purpose = if args.infer { Purpose::Infer } else { Purpose::Train(recipe.optimizer()) };
     let mut stopwatch = Stopwatch::new(Workload { network, window: size, purpose, device: &device }, batch)?;
     let (repeats, patience) = args.repeats.map_or((REPEATS, PATIENCE), |repeats| (repeats.get(), Duration::MAX));
     let footprint = stopwatch.model.blueprint().footprint();

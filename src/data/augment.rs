@@ -4,8 +4,7 @@ use std::f32::consts::PI;
 
 use rand::{Rng, RngExt};
 
-/// The warp that leaves an image as it is.
-pub const IDENTITY_WARP: [f32; 6] = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0];
+use crate::backend::Distortion;
 
 /// The ranges of the random rotation, enlargement and flip.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,12 +23,15 @@ impl Augmentation {
     /// For classes that are told apart by their side, which a flip or a half turn would swap.
     pub const UPRIGHT: Self = Self { rotation: PI / 6.0, enlargement: 0.25, flip: false };
 
-    /// A warp as [`Batch::warps`](super::Batch::warps) defines it.
-    pub fn draw(&self, random: &mut impl Rng) -> [f32; 6] {
+    /// One sample's distortion.
+    pub fn draw(&self, random: &mut impl Rng) -> Distortion {
         let [turn, zoom, flip]: [f32; 3] = random.random();
         let (sin, cos) = (self.rotation * (2.0 * turn - 1.0)).sin_cos();
         let scale = 1.0 / (1.0 + self.enlargement * zoom);
         let sign = if self.flip && flip < 0.5 { -1.0 } else { 1.0 };
-        [sign * scale * cos, -scale * sin, 0.0, sign * scale * sin, scale * cos, 0.0]
+        Distortion {
+            affine: [sign * scale * cos, -scale * sin, 0.0, sign * scale * sin, scale * cos, 0.0],
+            ..Distortion::NONE
+        }
     }
 }

@@ -17,6 +17,7 @@ use super::options::Size;
 use super::prepare::Anchor;
 use super::preprocessing::{Cut, Preprocessing, Slices};
 use super::stable_hash;
+use crate::backend::Distortion;
 
 /// The input of one training step, at the size [`Preprocessing::window`].
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,9 +26,8 @@ pub struct Batch {
     pub images: Vec<f32>,
     /// `[sample][y][x]`: 0 is background, `k` the k-th foreground class, and [`IGNORED`] is left out of the loss.
     pub labels: Vec<u8>,
-    /// For each sample `[a, b, tx, c, d, ty]`: the output pixel at offset `(x, y)` from the image's centre is read from
-    /// the offset `(a·x + b·y + tx, c·x + d·y + ty)`, in pixels.
-    pub warps: Vec<[f32; 6]>,
+    /// What the device is to do to each sample.
+    pub warps: Vec<Distortion>,
 }
 
 /// A position in `Sampler::cases`, and a slice of that case.
@@ -94,7 +94,7 @@ impl Sampler {
         let pixels = self.window.pixels();
         batch.images.resize(self.batch * self.channels * pixels, 0.0);
         batch.labels.resize(self.batch * pixels, 0);
-        batch.warps.resize(self.batch, [0.0; 6]);
+        batch.warps.resize(self.batch, Distortion::NONE);
         let order = self.order([seed, epoch as u64]);
         let images = batch.images.par_chunks_mut(self.channels * pixels);
         let samples = images.zip(batch.labels.par_chunks_mut(pixels)).zip(&mut batch.warps);

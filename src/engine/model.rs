@@ -7,7 +7,7 @@ use super::flat::Flat;
 use super::lowering::TrainingState;
 use super::ops::Op;
 use super::{Array, Arrays, Blueprint, TensorId};
-use crate::backend::{Loaded, Number, View};
+use crate::backend::{Distortion, Loaded, Number, View};
 
 const FIRST_MOMENT: &str = "adam.first.";
 const SECOND_MOMENT: &str = "adam.second.";
@@ -71,11 +71,11 @@ impl Model {
 
     /// Queues the next batch: images `[N, C, H, W]`, labels `[N, H, W]`, and each sample's warp.
     /// On a GPU this overlaps a step that is running.
-    pub fn feed<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[[f32; 6]]) -> Result<()> {
+    pub fn feed<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[Distortion]) -> Result<()> {
         let [images_input, labels_input, warps_input] = self.batch_inputs()?;
         self.set(images_input, images)?;
         self.set(labels_input, labels)?;
-        self.set(warps_input, warps.as_flattened())
+        self.set(warps_input, bytemuck::cast_slice::<_, f32>(warps))
     }
 
     /// Starts a training step on the batch that was last fed.
@@ -93,7 +93,7 @@ impl Model {
     }
 
     /// [`Model::feed`], [`Model::start_step`] and [`Model::finish_step`] in one.
-    pub fn step<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[[f32; 6]], rate: f64) -> Result<Outcome> {
+    pub fn step<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[Distortion], rate: f64) -> Result<Outcome> {
         self.feed(images, labels, warps)?;
         self.start_step(rate)?;
         self.finish_step()

@@ -15,6 +15,7 @@ use super::{Options, Stopwatch};
 use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
 use crate::data::{Dataset, Preprocessing, Sampler, Size, Split, write_demo};
+use crate::engine::Optimizer;
 use crate::messages::say;
 use crate::nets::{Architecture, Network, Purpose};
 use crate::predict::Workload;
@@ -64,8 +65,13 @@ impl Job {
         // What no data could make possible is refused before the data is prepared, which can take minutes.
         let window = options.reading.size.unwrap_or(Size::square(1)).padded();
         let least = Network { channels: 1, classes: 1, architecture };
-        Workload { network: least, window, purpose: Purpose::Train { weight_decay: 0.0 }, device: &device }
-            .blueprint(1)?;
+        Workload {
+            network: least,
+            window,
+            purpose: Purpose::Train(Optimizer::Adam { weight_decay: 0.0 }),
+            device: &device,
+        }
+        .blueprint(1)?;
         let dataset = open_dataset(&options, &recipe, folder)?;
         (options.network, options.reading) = (ModelOptions::of(architecture), dataset.resolved_options());
         let splits = splits(&options, &recipe, &dataset, folder.path())?;
@@ -95,7 +101,7 @@ impl Job {
     }
 
     pub fn workload(&self, network: Network, preprocessing: &Preprocessing) -> Workload<'_> {
-        let purpose = Purpose::Train { weight_decay: self.recipe.weight_decay };
+        let purpose = Purpose::Train(self.recipe.optimizer());
         Workload { network, window: preprocessing.window(), purpose, device: &self.device }
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::history::History;
 use crate::data::Ratios;
+use crate::engine::Optimizer;
 use crate::nets::Architecture;
 
 /// A set of defaults. Every flag overrides it.
@@ -94,6 +95,10 @@ impl Recipe {
                 ..paper
             },
         }
+    }
+
+    pub fn optimizer(&self) -> Optimizer {
+        Optimizer::Adam { weight_decay: self.weight_decay }
     }
 
     /// The rate of the step that completes `fraction` of the epoch after `history`.

@@ -66,7 +66,7 @@ fn warps_turn_flip_and_enlarge_within_their_ranges() {
     for (augmentation, flips, half_turns) in
         [(Augmentation::FREE, 400..600, 400..600), (Augmentation::UPRIGHT, 0..1, 0..1)]
     {
-        let warps: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random)).collect();
+        let warps: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random).affine).collect();
         assert!(flips.contains(&warps.iter().filter(|[a, b, _, c, d, _]| a * d - b * c < 0.0).count()));
         assert!(half_turns.contains(&warps.iter().filter(|warp| warp[4] < 0.0).count()));
         for [a, b, tx, c, d, ty] in warps {

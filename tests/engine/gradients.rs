@@ -1,12 +1,12 @@
 //! Checks autograd and fusion by finite differences, on graphs that the two networks do not contain.
 
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Activation, Geometry, IGNORED, Planes, Resampling, Shape};
+use d2hu::backend::{Activation, Distortion, Geometry, IGNORED, Planes, Resampling, Shape};
 use d2hu::engine::ops::ConvOptions;
 use d2hu::engine::{Blueprint, Graph, Init, Model, Objective, Optimizer, Scope, Tensor};
 use d2hu::nets::layers::{conv, mlp, pointwise};
 
-use crate::{NO_WARP, assert_close, generate, generate_labels};
+use crate::{assert_close, generate, generate_labels};
 
 /// A model after one step at a rate of 0. Its input is a parameter too.
 fn stepped<T: Float>(shape: Shape, network: impl for<'g> Fn(&Scope<'g>, Tensor<'g>) -> Tensor<'g>) -> Model {
@@ -24,7 +24,7 @@ fn stepped<T: Float>(shape: Shape, network: impl for<'g> Fn(&Scope<'g>, Tensor<'
     };
     let mut model =
         Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<T>::default())).build(1).unwrap();
-    model.step(&vec![0.0; size.count()], &labels, &vec![NO_WARP; size.n], 0.0).unwrap();
+    model.step(&vec![0.0; size.count()], &labels, &vec![Distortion::NONE; size.n], 0.0).unwrap();
     model
 }
 

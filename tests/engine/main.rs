@@ -22,8 +22,6 @@ fn generate_labels(name: &str, count: usize, classes: usize) -> Vec<u8> {
     generate(name, count).into_iter().map(|value| ((value + 1.0) / 2.0 * (classes + 1) as f64) as u8).collect()
 }
 
-const NO_WARP: [f32; 6] = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0];
-
 /// Asserts that the error, as a vector, is short beside `expected`.
 fn assert_close(name: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
     let squares: f64 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();

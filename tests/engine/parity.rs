@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use d2hu::backend::cpu::Cpu;
-use d2hu::backend::{Element, Shape};
+use d2hu::backend::{Distortion, Element, Shape};
 use d2hu::engine::{Blueprint, Graph, Objective, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose, Traced};
 
-use crate::{NO_WARP, generate, generate_labels};
+use crate::{generate, generate_labels};
 
 /// Of an array's length as a vector.
 const TOLERANCE: f64 = 1e-8;
@@ -65,7 +65,7 @@ fn train_with(
     }
     model.set_weights(&weights).unwrap();
 
-    let (pixels, warps, mut results) = (batch * height * width, vec![NO_WARP; batch], Results::new());
+    let (pixels, warps, mut results) = (batch * height * width, vec![Distortion::NONE; batch], Results::new());
     for step in 0..3 {
         let images = generate(&format!("images {step}"), pixels * channels);
         let outcome =
@@ -168,8 +168,8 @@ fn parameter_counts_are_the_references() {
 }
 
 #[test]
-fn warps_sample_as_grid_sample_does() {
-    let (shape, graph) = (Shape::new(4, 3, 20, 28), Graph::default());
+fn distortions_are_the_references() {
+    let (shape, graph) = (Shape::new(4, 11, 20, 28), Graph::default());
     let (images, labels) = graph.batch(shape);
     let logits = graph.input(Element::Real, labels.shape);
     let (images, loss, logits) = (images.to_dense().id, logits.to_map().bce_dice(labels, 1.0).id, logits.id);
@@ -177,9 +177,16 @@ fn warps_sample_as_grid_sample_does() {
     let mut model =
         Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 
-    let (pixels, matrices) = (shape.n * shape.area(), generate("warps", 6 * shape.n));
-    let warps: Vec<[f32; 6]> =
-        matrices.chunks(6).map(|m| std::array::from_fn(|i| m[i] as f32 * [1.0, 1.0, 4.0][i % 3])).collect();
+    let pixels = shape.n * shape.area();
+    let distortion = |(n, values): (usize, &[f64])| {
+        let mut drawn: Distortion =
+            bytemuck::cast_slice(&values.iter().map(|&value| value as f32).collect::<Vec<_>>())[0];
+        (drawn.affine[2], drawn.affine[5]) = (4.0 * drawn.affine[2], 4.0 * drawn.affine[5]);
+        let plain = Distortion { affine: drawn.affine, ..Distortion::NONE };
+        if n == 0 { plain } else { Distortion { gamma: drawn.gamma.abs(), seed: 1000.0 * n as f32, ..drawn } }
+    };
+    let warps: Vec<_> =
+        generate("warps", shape.n * Distortion::LEN).chunks(Distortion::LEN).enumerate().map(distortion).collect();
     model.set(logits, &generate("logits", pixels)).unwrap();
     let outcome =
         model.step(&generate("images", shape.count()), &generate_labels("labels", pixels, 1), &warps, 0.0).unwrap();

@@ -1,11 +1,11 @@
 //! What a model promises from one step to the next.
 
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Call, IGNORED};
+use d2hu::backend::{Call, Distortion, IGNORED};
 use d2hu::engine::{Blueprint, Model, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
-use crate::{NO_WARP, assert_close, generate, generate_labels};
+use crate::{assert_close, generate, generate_labels};
 
 const SHAPE: BatchShape = BatchShape { batch: 2, height: 64, width: 64 };
 const PIXELS: usize = 2 * 64 * 64;
@@ -27,7 +27,7 @@ fn model<T: Float>(architecture: Architecture, seed: u64) -> Model {
 
 fn step(model: &mut Model, batch: &str) -> f64 {
     let outcome =
-        model.step(&generate(batch, PIXELS), &generate_labels(batch, PIXELS, 1), &[NO_WARP; 2], 1e-3).unwrap();
+        model.step(&generate(batch, PIXELS), &generate_labels(batch, PIXELS, 1), &[Distortion::NONE; 2], 1e-3).unwrap();
     assert!(outcome.applied);
     outcome.loss
 }
@@ -69,7 +69,7 @@ fn poison_a_step(purpose: Purpose) {
     for poison in [f64::NAN, f64::INFINITY, 1e30] {
         let mut images = generate("a", PIXELS);
         images[100] = poison;
-        assert!(!hit.step(&images, &[0; PIXELS], &[NO_WARP; 2], 1e-3).unwrap().applied, "{poison}");
+        assert!(!hit.step(&images, &[0; PIXELS], &[Distortion::NONE; 2], 1e-3).unwrap().applied, "{poison}");
     }
     assert_eq!(step(&mut hit, "b"), step(&mut spared, "b"));
     assert!(hit.weights::<f32>().unwrap() == spared.weights().unwrap());
@@ -79,7 +79,7 @@ fn poison_a_step(purpose: Purpose) {
 #[test]
 fn ignored_pixels_give_no_gradient() {
     let mut model = model::<f32>(D2HU, 0);
-    let outcome = model.step(&generate("a", PIXELS), &[IGNORED; PIXELS], &[NO_WARP; 2], 1e-3).unwrap();
+    let outcome = model.step(&generate("a", PIXELS), &[IGNORED; PIXELS], &[Distortion::NONE; 2], 1e-3).unwrap();
     // With nothing to count, each of the six heads has a cross-entropy of 0 and a Dice of 0.
     assert_eq!((outcome.loss, outcome.applied), (6.0, true));
     assert!(model.gradients::<f32>().unwrap().values().all(|array| array.values.iter().all(|&value| value == 0.0)));
@@ -90,7 +90,7 @@ fn ignored_pixels_give_no_gradient() {
 fn f32_agrees_with_f64() {
     for architecture in [D2HU, DOUBLE] {
         let [narrow, wide] = [model::<f32>(architecture, 0), model::<f64>(architecture, 0)].map(|mut model| {
-            model.feed(&generate("a", PIXELS), &[0; PIXELS], &[NO_WARP; 2]).unwrap();
+            model.feed(&generate("a", PIXELS), &[0; PIXELS], &[Distortion::NONE; 2]).unwrap();
             (model.infer().unwrap(), step(&mut model, "a"))
         });
         assert_close("the logits", &narrow.0, &wide.0, 1e-5);

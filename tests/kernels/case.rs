@@ -41,6 +41,11 @@ impl Case {
         range.start() + ((choice * (range.end() - range.start() + 1)) >> 16)
     }
 
+    /// A value that is not on the tape.
+    pub fn draw(&mut self, draw: Draw) -> f64 {
+        draw(&mut self.random)
+    }
+
     pub fn flip(&mut self) -> bool {
         self.pick(0..=1) == 1
     }

@@ -25,10 +25,9 @@ pub fn check_step(backend: &mut dyn Backend, plan: &Plan, step: &Step) -> Result
     let fetch = |backend: &mut dyn Backend, views: Vec<View>| -> Result<Values> {
         views.into_iter().map(|view| backend.fetch(layout, view)).collect()
     };
-    let in_place = matches!(call, Call::Verdict(_) | Call::Adam(_) | Call::Commit(_));
-    let (updated, fresh) = if in_place { (call.writes(), vec![]) } else { (vec![], call.writes()) };
-    let inputs = fetch(backend, [call.reads(), updated].concat())?;
-    for range in fresh.into_iter().flat_map(|view| layout.ranges(view)).chain([step.scratch.clone()]) {
+    let fresh = call.writes().into_iter().filter(|view| !call.updates().contains(view));
+    let inputs = fetch(backend, [call.reads(), call.updates()].concat())?;
+    for range in fresh.flat_map(|view| layout.ranges(view)).chain([step.scratch.clone()]) {
         backend.write(range.start, &vec![POISON; range.len()])?;
     }
     let alone = backend.load(&Plan { steps: vec![step.clone()], layout: layout.clone(), bytes: plan.bytes })?;
@@ -45,8 +44,8 @@ impl Backend for Checked {
         self.inner.scratch_bytes(call)
     }
 
-    fn kernel_count(&self, call: &Call) -> usize {
-        self.inner.kernel_count(call)
+    fn kernel_count(&self, step: &Step) -> usize {
+        self.inner.kernel_count(step)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {

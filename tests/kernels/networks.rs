@@ -1,8 +1,8 @@
 //! Whole training steps of small networks.
 
-use d2hu::backend::Backend;
 use d2hu::backend::cpu::Cpu;
-use d2hu::engine::Model;
+use d2hu::backend::{Backend, Distortion};
+use d2hu::engine::{Model, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -15,6 +15,7 @@ const SIDE: usize = 64;
 struct Job {
     architecture: Architecture,
     batch: usize,
+    optimizer: Optimizer,
     /// Runs of the step as one graph, whose launches the emulator shuffles.
     graph_runs: u64,
 }
@@ -22,6 +23,7 @@ struct Job {
 const D2HU: Job = Job {
     architecture: Architecture::D2hu(D2huNet { width: 32, max_width: 32, dml: true, shallow: true, msaf: true }),
     batch: 2,
+    optimizer: Optimizer::Muon { weight_decay: 1e-2 },
     graph_runs: 2,
 };
 const DOUBLE_UNET_PLUS: Job = Job {
@@ -29,20 +31,28 @@ const DOUBLE_UNET_PLUS: Job = Job {
         backbone: EfficientNet { variant: 0, tensorflow: false },
     }),
     batch: 1,
+    optimizer: Optimizer::Adam { weight_decay: 1e-4 },
     graph_runs: 1,
 };
 
 impl Job {
+    fn model(&self, purpose: Purpose, backend: Box<dyn Backend>) -> Model {
+        let network = Network { channels: 3, classes: 2, architecture: self.architecture };
+        network
+            .blueprint(BatchShape { batch: self.batch, height: SIDE, width: SIDE }, purpose, backend)
+            .unwrap()
+            .build(0)
+            .unwrap()
+    }
+
     /// Takes one step, and returns its loss.
     fn step(&self, backend: Box<dyn Backend>) -> (Model, f64) {
-        let network = Network { channels: 3, classes: 2, architecture: self.architecture };
-        let shape = BatchShape { batch: self.batch, height: SIDE, width: SIDE };
-        let mut model =
-            network.blueprint(shape, Purpose::Train { weight_decay: 1e-4 }, backend).unwrap().build(0).unwrap();
+        let mut model = self.model(Purpose::Train(self.optimizer), backend);
         let (mut random, pixels) = (ChaCha8Rng::seed_from_u64(0), self.batch * SIDE * SIDE);
         let images: Vec<f32> = (0..3 * pixels).map(|_| random.random_range(-2.0..2.0)).collect();
         let labels: Vec<u8> = (0..pixels).map(|_| random.random_range(0..3)).collect();
-        let warps = [[0.8, -0.4, 0.0, 0.4, 0.8, 0.0], [-0.9, 0.1, 0.0, 0.1, 0.9, 0.0]];
+        let warps = [[0.8, -0.4, 0.0, 0.4, 0.8, 0.0], [-0.9, 0.1, 0.0, 0.1, 0.9, 0.0]]
+            .map(|affine| Distortion { affine, ..Distortion::NONE });
         let outcome =
             model.step(&images, &labels, &warps[..self.batch], 1e-3).unwrap_or_else(|error| panic!("{error:#}"));
         assert!(outcome.applied);
@@ -54,7 +64,12 @@ impl Job {
         let (mut model, loss) = self.step(Box::new(Checked::new(target.backend(0))));
         let (_, wanted) = self.step(Box::new(Cpu::<f32>::default()));
         assert!((loss / wanted - 1.0).abs() < 0.005, "the loss is {loss}, and {wanted} on the CPU");
-        model.infer::<f32>().unwrap_or_else(|error| panic!("{error:#}"));
+        let images = vec![0.5; 3 * self.batch * SIDE * SIDE];
+        let logits = model.logits(&images).unwrap_or_else(|error| panic!("{error:#}"));
+        // A model that only predicts packs its kernels ahead of time.
+        let mut inferring = self.model(Purpose::Infer, target.backend(0));
+        inferring.set_weights(&model.weights::<f32>().unwrap()).unwrap();
+        assert!(inferring.logits(&images).unwrap() == logits);
 
         let in_order = (loss, bits(&mut model));
         for seed in 1..=self.graph_runs {

@@ -1,7 +1,9 @@
 //! The table of cases. Each line becomes four tests: both kernel paths, in the emulator and on a GPU.
 
 use d2hu::backend::call::*;
-use d2hu::backend::{Activation, Call, Element, Geometry, Matrix, Moments, Resampling, Shape, Unpooling, View};
+use d2hu::backend::{
+    Activation, Call, Distortion, Element, Geometry, Matrix, Moments, Normalization, Resampling, Shape, Unpooling, View,
+};
 
 use crate::case::{Case, POSITIVE, SIGNED, ZERO, planes};
 
@@ -40,6 +42,8 @@ table! {
     conv_dynamic: |c| conv(c, Geometry::same(3), MAX_EXPERTS, false);
     conv_dynamic_adjoint: |c| conv(c, Geometry::same(3), MAX_EXPERTS, true);
     conv_dynamic_gradient: |c| conv_gradient(c, Geometry::same(3), MAX_EXPERTS);
+    conv_own_kernels: conv_own_kernels;
+    conv_own_kernels_gradient: conv_own_kernels_gradient;
     conv_transposed: |c| conv(c, Geometry::halving(4, 1), 1, true);
     conv_transposed_adjoint: |c| conv(c, Geometry::halving(4, 1), 1, false);
     conv_transposed_gradient: |c| conv_gradient(c, Geometry::halving(4, 1), 1);
@@ -88,6 +92,9 @@ table! {
     loss_gradient: loss_gradient;
     verdict: verdict;
     adam: adam;
+    momentum: momentum;
+    polynomial: polynomial;
+    muon_update: muon_update;
     commit: commit;
 }
 
@@ -137,11 +144,7 @@ fn shares(c: &mut Case, x: Shape, experts: usize) -> Option<View> {
 }
 
 fn conv(c: &mut Case, geometry: Geometry, experts: usize, transposed: bool) -> Conv {
-    let mut shapes = conv_shapes(c, geometry, experts);
-    if experts > 1 {
-        // The twin takes each sample's rounded kernel as an expert.
-        shapes[..2].iter_mut().for_each(|shape| shape.n = shape.n.min(MAX_EXPERTS));
-    }
+    let shapes = conv_shapes(c, geometry, experts);
     conv_between(c, shapes, geometry, transposed)
 }
 
@@ -164,11 +167,14 @@ fn conv_runs_of_tiles(c: &mut Case) -> Conv {
 
 fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geometry, transposed: bool) -> Conv {
     let (x, out) = if transposed { (output, input) } else { (input, output) };
+    let (norm, activation) = folded_norm(c, out.c);
     Conv {
         x: c.map(x),
         weight: c.dense(weight),
         shares: shares(c, x, weight.n),
-        bias: c.maybe(|c| c.vector(out.c)),
+        bias: c.maybe(|c| c.vector(out.c)).filter(|_| norm.is_none()),
+        norm,
+        activation,
         mean_gradient: c.maybe(|c| c.mean_gradient(out)),
         addend: c.maybe(|c| c.map(out)),
         out: c.map_out(out),
@@ -178,11 +184,48 @@ fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geo
     }
 }
 
+/// What inference folds into a convolution, in one case out of three.
+fn folded_norm(c: &mut Case, channels: usize) -> (Option<Normalization>, Activation) {
+    if c.pick(0..=2) < 2 {
+        return (None, Activation::Identity);
+    }
+    let moments = Moments { first: c.vector(channels), second: c.dense_of(Shape::vector(channels), POSITIVE) };
+    let norm =
+        Normalization { weight: c.vector(channels), bias: c.vector(channels), moments, count: None, epsilon: 1e-3 };
+    (Some(norm), c.one_of(&[Activation::Identity, Activation::Relu, Activation::Silu]))
+}
+
+/// Muon's products: a 1×1 kernel for each sample, between as many channels as it has.
+fn own_kernel_shapes(c: &mut Case) -> [Shape; 2] {
+    let channels = c.channels();
+    let x = c.shape_within(channels, (MOST_MULTIPLICATIONS / channels.max(16)).min(300_000));
+    [x, Shape::new(x.n, channels, 1, channels)]
+}
+
+fn conv_own_kernels(c: &mut Case) -> Conv {
+    let [x, weight] = own_kernel_shapes(c);
+    Conv::plain([c.map(x), c.dense(weight), c.map_out(x)], Geometry::same(1), false)
+}
+
+fn conv_own_kernels_gradient(c: &mut Case) -> ConvGradient {
+    let [shape, weight] = own_kernel_shapes(c);
+    let (x, d_weight) = (c.map(shape), c.out(weight));
+    ConvGradient { x, dy: x, weight: None, shares: None, d_weight, d_shares: None, geometry: Geometry::same(1) }
+}
+
 fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
     let [x, dy, weight] = conv_shapes(c, geometry, experts);
     let shares = shares(c, x, experts);
     let (d_weight, d_shares) = (c.out(weight), shares.map(|shares| c.out(shares.shape)));
-    ConvGradient { x: c.map(x), dy: c.map(dy), weight: c.dense(weight), shares, d_weight, d_shares, geometry }
+    ConvGradient {
+        x: c.map(x),
+        dy: c.map(dy),
+        weight: shares.map(|_| c.dense(weight)),
+        shares,
+        d_weight,
+        d_shares,
+        geometry,
+    }
 }
 
 fn any_conv(c: &mut Case, geometry: fn(&mut Case) -> Geometry, transposed: bool) -> Conv {
@@ -207,7 +250,18 @@ fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
     let (geometry, [input, output, weight]) = depthwise_shapes(c);
     let (x, out) = if transposed { (output, input) } else { (input, output) };
     let (addend, moments) = (c.maybe(|c| c.map(out)), c.maybe(|c| c.moments_out(out.c)));
-    Depthwise { x: c.map(x), weight: c.dense(weight), addend, out: c.map_out(out), moments, geometry, transposed }
+    let (norm, activation) = folded_norm(c, out.c);
+    Depthwise {
+        x: c.map(x),
+        weight: c.dense(weight),
+        norm,
+        addend,
+        out: c.map_out(out),
+        moments,
+        geometry,
+        transposed,
+        activation,
+    }
 }
 
 fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {
@@ -215,10 +269,23 @@ fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {
     DepthwiseGradient { x: c.map(x), dy: c.map(dy), d_weight: c.out(weight), geometry }
 }
 
+/// The seed's half keeps the twin's nudges from changing its whole part.
+fn distortion(c: &mut Case) -> Distortion {
+    let mut values = [0.0; Distortion::LEN];
+    values.fill_with(|| c.draw(SIGNED) as f32 * 0.6);
+    let (drawn, none): (Distortion, _) = (bytemuck::cast_slice(&values)[0], Distortion::NONE);
+    let (bend, blur) = c.one_of(&[(none.bend, none.blur), (drawn.bend, none.blur), (drawn.bend, drawn.blur)]);
+    Distortion { bend, blur, gamma: c.one_of(&[1.0, 0.7, 1.5]), seed: 1234.5, ..drawn }
+}
+
 fn warp(c: &mut Case) -> Warp {
     let channels = c.one_of(&[1, 3, 8, 11]);
     let shape = c.shape_within(channels, 100_000);
-    let warps = c.maybe(|c| c.dense_of(Shape::new(shape.n, 1, 2, 3), |random| 0.6 * SIGNED(random)));
+    let warps = c.maybe(|c| {
+        let drawn: Vec<_> = (0..shape.n).map(|_| distortion(c)).collect();
+        let mut values = bytemuck::cast_slice::<_, f32>(&drawn).iter();
+        c.dense_of(Shape::new(shape.n, 1, 1, Distortion::LEN), |_| values.next().copied().unwrap().into())
+    });
     let labels = warps.map(|_| c.labels(shape, 200));
     let out_labels = labels.map(|labels| c.buffer(Element::Label, labels.shape));
     Warp { images: c.dense(shape), labels, warps, out: c.map_out(shape), out_labels }
@@ -429,7 +496,41 @@ fn adam(c: &mut Case) -> Adam {
     let (first, second) = if c.flip() { (SIGNED, POSITIVE) } else { (ZERO, ZERO) };
     let moments = Moments { first: c.dense_of(shape, first), second: c.dense_of(shape, second) };
     let (rate, weight_decay) = (c.scalar(&[0.1, 3e-4]), c.one_of(&[0.0, 1e-4, 0.1]));
-    Adam { gradients: c.dense(shape), rate, finite, steps, weights: c.dense(shape), moments, weight_decay }
+    Adam {
+        gradients: c.dense(shape),
+        rate,
+        finite,
+        steps,
+        weights: c.dense(shape),
+        moments,
+        weight_decay,
+        decoupled: c.flip(),
+    }
+}
+
+/// Matrices as a feature map and as flat values, and whether the one is the other's transpose.
+fn muon_shapes(c: &mut Case) -> (Shape, Shape, bool) {
+    let (channels, transposed) = (c.channels(), c.flip());
+    let map = c.shape_within(channels, 100_000);
+    let (rows, columns) = if transposed { (map.area(), map.c) } else { (map.c, map.area()) };
+    (map, Shape::new(map.n, 1, rows, columns), transposed)
+}
+
+fn momentum(c: &mut Case) -> Momentum {
+    let ((map, flat, transposed), (finite, _)) = (muon_shapes(c), step_state(c));
+    let [gradients, velocity] = [(); 2].map(|()| if c.flip() { c.dense_of(flat, ZERO) } else { c.dense(flat) });
+    Momentum { gradients, finite, velocity, out: c.map_out(map), transposed }
+}
+
+fn polynomial(c: &mut Case) -> Polynomial {
+    let side = c.channels();
+    let shape = Shape::new(c.pick(1..=3), side, 1, side);
+    Polynomial { x: c.dense(shape), squared: c.dense(shape), out: c.out(shape), coefficients: [3.4, -4.7, 2.0] }
+}
+
+fn muon_update(c: &mut Case) -> MuonUpdate {
+    let ((map, flat, transposed), (finite, _)) = (muon_shapes(c), step_state(c));
+    MuonUpdate { x: c.map(map), rate: c.scalar(&[0.1, 3e-4]), finite, weights: c.dense(flat), scale: 3.4, transposed }
 }
 
 fn commit(c: &mut Case) -> Commit {

@@ -22,7 +22,7 @@ const NEGLIGIBLE: f64 = 1e-28;
 /// The values of each view, in the order of [`Call::reads`] or [`Call::writes`].
 pub type Values = Vec<Vec<f64>>;
 
-/// `inputs` are the call's reads, then what its writes held before if it updates them in place.
+/// `inputs` are the call's reads, then what its [`Call::updates`] held before.
 pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
     let views = call.writes();
     for (index, (&view, values)) in views.iter().zip(outputs).enumerate() {
@@ -74,7 +74,7 @@ fn nudged(call: &Call, inputs: &Values, attempt: u64) -> Values {
             (0..3).fold(value.to_bits() ^ salt, |bits, _| (bits ^ bits >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         value * (1.0 + sign * NUDGE * (mixed as i64 as f64 / i64::MAX as f64))
     };
-    let views = call.reads().into_iter().chain(call.writes()).zip(inputs).zip(0..);
+    let views = call.reads().into_iter().chain(call.updates()).zip(inputs).zip(0..);
     let each = views.map(|((view, values), index)| match view.element {
         Element::Map | Element::Real => values.iter().map(|&value| nudge(attempt / 2 * 64 + index, value)).collect(),
         Element::Index | Element::Label => values.clone(),
@@ -93,7 +93,7 @@ fn run<T: Float>(call: &Call, inputs: &Values) -> Result<Values> {
     let cpu: &mut dyn Backend = &mut Cpu::<T>::default();
     let plan = program.place(cpu);
     cpu.allocate(plan.bytes)?;
-    for (view, values) in call.reads().into_iter().chain(call.writes()).zip(&inputs) {
+    for (view, values) in call.reads().into_iter().chain(call.updates()).zip(&inputs) {
         cpu.store(&plan.layout, view, values)?;
     }
     let loaded = cpu.load(&plan)?;
@@ -101,18 +101,21 @@ fn run<T: Float>(call: &Call, inputs: &Values) -> Result<Values> {
     call.writes().into_iter().map(|view| cpu.fetch(&plan.layout, view)).collect()
 }
 
-/// The tensor cores read each sample's mixed kernel in bf16. This gives the twin those kernels, as one expert for
-/// each sample.
+/// The tensor cores read each sample's mixed kernel, times a norm's scale, in bf16. This gives the twin those kernels.
 fn round_kernels(call: &mut Call, inputs: &mut Values) {
     let Call::Conv(conv) = call else { return };
-    let (experts, len, samples) = (conv.weight.shape.n, conv.weight.sample_len(), conv.x.shape.n);
-    let [_, weight, rest @ ..] = &mut inputs[..] else { unreachable!("a convolution reads x and its weight first") };
-    if let Some(view) = &mut conv.shares {
-        let shares = &mut rest[0];
-        let mix = |i: usize| (0..experts).map(|k| shares[i / len * experts + k] * weight[k * len + i % len]).sum();
-        *weight = (0..samples * len).map(mix).collect();
-        *shares = (0..samples * samples).map(|i| f64::from(i / samples == i % samples)).collect();
-        (conv.weight.shape.n, view.shape) = (samples, Shape::new(samples, 1, 1, samples));
+    let (Shape { n: experts, c: outputs, h: taps, w: channels }, len) = (conv.weight.shape, conv.weight.sample_len());
+    // A convolution reads x, its weight, its shares and its norm in this order, and has no bias beside a norm.
+    if conv.shares.take().is_some() {
+        let (shares, samples) = (inputs.remove(2), conv.x.shape.n);
+        let mix = |i: usize| (0..experts).map(|k| shares[i / len * experts + k] * inputs[1][k * len + i % len]).sum();
+        (inputs[1], conv.weight.shape.n) = ((0..samples * len).map(mix).collect(), samples);
     }
-    weight.iter_mut().for_each(|value| *value = bf16::from_f32(*value as f32).into());
+    for index in 0..inputs[1].len() {
+        let channel = if conv.transposed { index % channels } else { index / (taps * channels) % outputs };
+        let scale = conv.norm.map_or(1.0, |norm| inputs[2][channel] / (inputs[5][channel] + norm.epsilon).sqrt());
+        if scale != 0.0 {
+            inputs[1][index] = f64::from(bf16::from_f32((inputs[1][index] * scale) as f32)) / scale;
+        }
+    }
 }

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from d2hu_net import D2huNet
+from distortion import Distortion, distort
 from double_unet_plus import DoubleUnetPlus
 from layers import supervised_loss
 from muon import Muon
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 STEPS = 3
 Shape = tuple[int, ...]
@@ -66,13 +66,17 @@ def train_and_infer(net: D2huNet | DoubleUnetPlus, shape: Shape, classes: int, m
     yield from ((f"inference/{index}", head) for index, head in enumerate(net.eval()(generate("images", shape))))
 
 
-def warped(shape: Shape) -> Results:
-    """Images and labels through general affine warps, which the engine takes in pixels from the centre."""
-    warps = generate("warps", (shape[0], 2, 3)).float().double() * torch.tensor([1, 1, 4])
-    half = torch.tensor([shape[3] / 2, shape[2] / 2, 1], dtype=torch.float64)
-    grid = F.affine_grid(warps * half / half[:2, None], list(shape), align_corners=False)
-    yield "images", F.grid_sample(generate("images", shape), grid, align_corners=False)
-    labels = F.grid_sample(labels_for("labels", shape, 1), grid, "nearest", align_corners=False)
+def distorted(shape: Shape) -> Results:
+    """Images and labels through every kind of augmentation. The first sample has only an affine warp."""
+    images, labels = generate("images", shape), labels_for("labels", shape, 1)
+    for n, values in enumerate(generate("warps", (shape[0], 58)).float().double()):
+        affine, bend, (blur, gamma), gain, shift, (noise, _) = values.split([6, 32, 2, 8, 8, 2])
+        plain = Distortion(affine.view(2, 3) * torch.tensor([1, 1, 4]))
+        full = Distortion(
+            plain.affine, bend.view(2, 4, 4), float(blur), abs(float(gamma)), gain, shift, float(noise), 1000 * n
+        )
+        images[n], labels[n] = distort(images[n], labels[n], full if n else plain)
+    yield "images", images
     yield "loss", supervised_loss([generate("logits", labels.shape)], labels, 1.0)
 
 
@@ -94,7 +98,7 @@ def main() -> None:
         "double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0), (2, 3, 64, 96), 2),
         "muon-d2hu": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1, muon=True),
         "muon-double-unet-plus": train_and_infer(DoubleUnetPlus(backbone=0), small, 1, muon=True),
-        "warp": warped((4, 3, 20, 28)),
+        "warp": distorted((4, 11, 20, 28)),
         "names": (
             (f"b{variant}", value) for variant in range(8) for _, value in shapes(DoubleUnetPlus(backbone=variant))
         ),

@@ -3,51 +3,133 @@
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, tasks};
 use crate::backend::call::{Unblock, Warp};
-use crate::backend::{LANES, Shape};
+use crate::backend::distortion::GAMMA_RANGE;
+use crate::backend::{Distortion, LANES, Shape};
 
-pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
-    let shape @ Shape { c, h, w, .. } = call.out.shape;
-    let centre = [w, h].map(|side| T::of(side - 1) / T::of(2));
-    let source = |n: usize, y: usize, x: usize| {
-        let [across, down] = [T::of(x) - centre[0], T::of(y) - centre[1]];
-        let matrix = &memory.dense(call.warps?)[6 * n..];
-        // Fused operations in a fixed order, so that every backend picks the same nearest pixel.
-        let axis =
-            |i: usize| matrix[3 * i].mul_add(across, matrix[3 * i + 1].mul_add(down, matrix[3 * i + 2] + centre[i]));
-        Some([axis(0), axis(1)])
-    };
-    let inside = |x: T, y: T| {
+/// A distortion over images of one shape.
+struct Sampler {
+    distortion: Distortion,
+    shape: Shape,
+    bends: bool,
+}
+
+#[inline(always)]
+fn wide<T: Float>(value: f32) -> T {
+    T::from_f64(value.into())
+}
+
+/// A cubic Bézier curve at `t`.
+#[inline(always)]
+fn curve<T: Float>(points: [T; 4], t: T) -> T {
+    let between = |a: T, b: T| t.mul_add(b - a, a);
+    let [a, b, c] = [between(points[0], points[1]), between(points[1], points[2]), between(points[2], points[3])];
+    between(between(a, b), between(b, c))
+}
+
+/// Of variance 1: the sum of the four bytes of a hash, which every backend computes exactly.
+#[inline(always)]
+fn noise<T: Float>(seed: u32, index: usize) -> T {
+    let mixed = (0..2).fold(seed.wrapping_mul(0x9E37_79B9).wrapping_add(index as u32), |x, _| {
+        (x ^ x >> 16).wrapping_mul(0x045D_9F3B)
+    });
+    let sum: u32 = (mixed ^ mixed >> 16).to_le_bytes().into_iter().map(u32::from).sum();
+    (T::from_f64(sum.into()) - T::of(510)) * T::from_f64(21_845f64.sqrt().recip())
+}
+
+impl Sampler {
+    fn new<T: Float>(values: &[T], shape: Shape) -> Self {
+        let values: [f32; Distortion::LEN] = std::array::from_fn(|i| values[i].as_() as f32);
+        let distortion: Distortion = bytemuck::cast_slice(&values)[0];
+        Self { distortion, shape, bends: distortion.bend != Distortion::NONE.bend }
+    }
+
+    /// Where an output pixel is read. Operations are fused in a fixed order, so that every backend picks the same
+    /// nearest pixel.
+    #[inline(always)]
+    fn source<T: Float>(&self, pixel: usize) -> [T; 2] {
+        let Shape { h, w, .. } = self.shape;
+        let (x, y, half) = (T::of(pixel % w), T::of(pixel / w), T::from_f64(0.5));
+        let centre = [T::of(w - 1) * half, T::of(h - 1) * half];
+        let mut source = [T::zero(); 2];
+        for (axis, source) in source.iter_mut().enumerate() {
+            let row = |i: usize| wide::<T>(self.distortion.affine[3 * axis + i]);
+            *source = row(0).mul_add(x - centre[0], row(1).mul_add(y - centre[1], row(2) + centre[axis]));
+            if self.bends {
+                let mut across = [T::zero(); 4];
+                for (across, points) in across.iter_mut().zip(self.distortion.bend[axis]) {
+                    *across = curve(points.map(wide), (x + half) / T::of(w));
+                }
+                *source += curve(across, (y + half) / T::of(h));
+            }
+        }
+        source
+    }
+
+    /// The index of the pixel at whole coordinates, if it is in the image.
+    #[inline(always)]
+    fn inside<T: Float>(&self, x: T, y: T) -> Option<usize> {
+        let Shape { h, w, .. } = self.shape;
         (x >= T::zero() && y >= T::zero() && x < T::of(w) && y < T::of(h))
             .then(|| y.as_() as usize * w + x.as_() as usize)
-    };
+    }
+
+    /// Adds a bilinear sample of `planes`, one to a lane.
+    #[inline(always)]
+    fn gather<T: Float>(&self, planes: &[&[T]], [x, y]: [T; 2], weight: T, sums: &mut [T; LANES]) {
+        let (left, top, one) = (x.floor(), y.floor(), T::one());
+        for (row, down) in [(top, top + one - y), (top + one, y - top)] {
+            for (column, across) in [(left, left + one - x), (left + one, x - left)] {
+                let Some(index) = self.inside(column, row) else { continue };
+                sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * (down * across * weight));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, pixel: usize) -> Lanes<T> {
+        let (Distortion { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.distortion, self.source::<T>(pixel));
+        let (mut values, blur, range) = ([T::zero(); LANES], wide::<T>(*blur), T::from_f64(GAMMA_RANGE));
+        let offsets = [[-blur, -blur], [blur, -blur], [-blur, blur], [blur, blur]];
+        let offsets = &offsets[..if blur == T::zero() { 1 } else { 4 }];
+        for &[across, down] in offsets {
+            self.gather(planes, [x + across, y + down], T::of(offsets.len()).recip(), &mut values);
+        }
+        for (lane, value) in values[..planes.len()].iter_mut().enumerate() {
+            if *gamma != 1.0 && value.abs() < range {
+                *value = ((*value + range) / (range + range)).powf(wide(*gamma)) * (range + range) - range;
+            }
+            let noise: T = noise(*seed as u32, (block * LANES + lane) * self.shape.area() + pixel);
+            *value = *value * wide(gain[lane]) + wide(shift[lane]) + noise * wide(self.distortion.noise);
+        }
+        Lanes::load(&values)
+    }
+}
+
+pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
+    let (shape, area) = (call.out.shape, call.out.shape.area());
+    let sampler = |n: usize| call.warps.map(|warps| Sampler::new(&memory.dense(warps)[n * Distortion::LEN..], shape));
     memory.fill(call.out, |at, out| {
-        let image = &memory.dense(call.images)[at.n * c * h * w..];
-        let pixel = |index: usize| Lanes::of_block(at.block, c, |channel| image[channel * h * w + index]);
+        let image = &memory.dense(call.images)[at.n * shape.c * area..][..shape.c * area];
+        let (planes, sampler): (Vec<_>, _) =
+            (image.chunks(area).skip(at.block * LANES).take(LANES).collect(), sampler(at.n));
         vectorized!({
-            for (index, out) in (at.rows.start * w..).zip(out) {
-                let Some([x, y]) = source(at.n, index / w, index % w) else {
-                    *out = pixel(index);
-                    continue;
+            for (pixel, out) in (at.rows.start * shape.w..).zip(out) {
+                *out = match &sampler {
+                    Some(sampler) => sampler.pixel(&planes, at.block, pixel),
+                    None => Lanes::of_block(0, planes.len(), |lane| planes[lane][pixel]),
                 };
-                let (left, top, one) = (x.floor(), y.floor(), T::one());
-                *out = Lanes::default();
-                for (row, down) in [(top, top + one - y), (top + one, y - top)] {
-                    for (column, across) in [(left, left + one - x), (left + one, x - left)] {
-                        *out += inside(column, row).map_or(Lanes::default(), |index| pixel(index) * (down * across));
-                    }
-                }
             }
         });
     });
     let (Some(labels), Some(out_labels)) = (call.labels, call.out_labels) else { return };
-    tasks(shape.n, shape.area(), |n| {
-        let (span, half) = (n * h * w..(n + 1) * h * w, T::from_f64(0.5));
+    tasks(shape.n, area, |n| {
+        let (span, half, sampler) =
+            (n * area..(n + 1) * area, T::from_f64(0.5), sampler(n).expect("labels come with warps"));
         let labels = &memory.values::<u8>(labels)[span.clone()];
         vectorized!({
-            for (index, out) in memory.part_mut::<u8>(out_labels, span).iter_mut().enumerate() {
-                let nearest = source(n, index / w, index % w)
-                    .map_or(Some(index), |[x, y]| inside((x + half).floor(), (y + half).floor()));
-                *out = nearest.map_or(0, |index| labels[index]);
+            for (pixel, out) in memory.part_mut::<u8>(out_labels, span).iter_mut().enumerate() {
+                let [x, y] = sampler.source::<T>(pixel);
+                *out = sampler.inside((x + half).floor(), (y + half).floor()).map_or(0, |index| labels[index]);
             }
         });
     });

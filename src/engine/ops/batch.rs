@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, Shape, call};
+use crate::backend::{Distortion, Element, Shape, call};
 use crate::engine::{Graph, Tensor, TensorId};
 
 /// A batch as the caller feeds it, warped for augmentation in a training step and unchanged in inference.
@@ -9,7 +9,7 @@ pub struct Batch {
     pub raw_images: TensorId,
     /// `[N, 1, H, W]`: 0 for background, a class from 1 on, or [`IGNORED`](crate::backend::IGNORED).
     pub raw_labels: TensorId,
-    /// For each sample, the 2×3 matrix from an output pixel's offset from the centre to its source's.
+    /// A [`Distortion`] for each sample.
     pub warps: TensorId,
     pub images: TensorId,
     pub labels: TensorId,
@@ -22,7 +22,7 @@ impl Graph {
         self.record(Batch {
             raw_images: self.input(Element::Real, shape).id,
             raw_labels: self.input(Element::Label, labels.shape).id,
-            warps: self.input(Element::Real, Shape::new(shape.n, 1, 2, 3)).id,
+            warps: self.input(Element::Real, Shape::new(shape.n, 1, 1, Distortion::LEN)).id,
             images: images.id,
             labels: labels.id,
         });
