@@ -17,6 +17,14 @@ fn fixtures() -> Vec<PathBuf> {
     files
 }
 
+/// The most memory that this process has held, where the system says.
+fn peak_gib() -> f64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<f64>().ok());
+    kib.unwrap_or(0.0) / f64::from(1 << 20)
+}
+
 /// Reads `bytes` under the name of `original`, as an image and as a mask.
 fn read_as(original: &std::path::Path, bytes: &[u8]) -> Result<Scan, String> {
     let (folder, name) = (Folder::new(), original.file_name().unwrap().to_str().unwrap());
@@ -51,8 +59,8 @@ proptest! {
                 bytes[at..].iter_mut().take(*length).for_each(|byte| *byte = *value);
             }
             if let Ok(scan) = read_as(kind[pick.index(kind.len())], &bytes) {
-                prop_assert_eq!(scan.samples.into_f32().len(), scan.grid.voxels() * scan.channels);
-            }
+                prop_assert_eq!(scan.samples.into_f32().len(), scan.grid.voxels() * scan.channels); }
+assert!(peak_gib() < 1.5, "a small file took gigabytes: {:?}", kind[pick.index(kind.len())]);
         }
     }
 }

@@ -123,8 +123,14 @@ fn a_series_with_a_missing_or_damaged_slice_is_refused() {
     let folder = Folder::new();
     ["IM1", "IM2", "IM3"].iter().for_each(|name| drop(folder.copy(&format!("series/{name}"), name)));
     assert_mentions(&message(Scan::read(&folder.root())), &["not evenly spaced"]);
-    folder.write("IM4", &std::fs::read(fixture("series/IM4")).unwrap()[..150]);
-    assert_mentions(&message(Scan::read(&folder.root())), &["IM4"]);
+    let last = std::fs::read(fixture("series/IM3")).unwrap();
+    folder.copy("series/IM4", "IM4");
+    for length in 132..last.len() {
+        folder.write("IM3", &last[..length]);
+        let found = find_scans(&folder.root(), 0).unwrap();
+        assert_eq!(found.len(), 1, "{length}");
+        assert_mentions(&message(found[0].read()), &["IM3"]);
+    }
 }
 
 #[test]

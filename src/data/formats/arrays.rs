@@ -88,9 +88,14 @@ pub fn read_npz(path: &Path, role: Role) -> Result<Scan> {
 pub fn read_hdf5(path: &Path, role: Role) -> Result<Scan> {
     let (file, names) = open_hdf5(path)?;
     let array = file.dataset(pick(&names, role)?).context(DAMAGED)?;
-    let (grid, channels, _) = grid_of(&array.shape().context(DAMAGED)?)?;
+    let (grid, channels, count) = grid_of(&array.shape().context(DAMAGED)?)?;
     if let Some(chunk) = array.chunk_shape().context(DAMAGED)? {
-        grid_of(&chunk).context("its chunks are too large")?;
+        let values = chunk.iter().fold(1u64, |values, &side| values.saturating_mul(side));
+        ensure!(values <= count.max(1 << 24) as u64, "{DAMAGED}: its chunks are far larger than its array");
+        // The library allocates what a chunk claims before it reads.
+        let claimed =
+            array.chunks().context(DAMAGED)?.iter().fold(0u64, |sum, chunk| sum.saturating_add(chunk.storage_size));
+        ensure!(claimed <= std::fs::metadata(path)?.len(), DAMAGED);
     }
     let samples = match array.dtype().context(DAMAGED)? {
         // h5py stores booleans as an enumeration of bytes.

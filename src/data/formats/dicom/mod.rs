@@ -102,7 +102,9 @@ pub(super) fn read(path: &Path, role: Role) -> Result<Scan> {
 /// Radiographs and ultrasound stills share a series without having a position, and a localizer has another direction.
 pub fn series_of(path: &Path) -> Result<Option<(String, Vector)>> {
     let file = without_panics(|| Attributes::read(path, false))?;
-    ensure!(file.short(tag::ROWS).is_some() || !file.text(tag::SERIES_INSTANCE_UID).is_empty(), super::DAMAGED);
+    // Reports and contours have no rows. A slice that has none has been cut short.
+    let sliced = ["", "CT", "MR", "PT"].contains(&file.text(tag::MODALITY).as_str());
+    ensure!(file.short(tag::ROWS).is_some() || !sliced, super::DAMAGED);
     let placement = Placement::of(&file);
     let directions = placement.directions.filter(|_| placement.positions.len() == 1);
     let rounded = directions.map(|pair| pair.map(|vector| vector.map(|part| (part * 100.0).round() as i32)));
