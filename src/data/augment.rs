@@ -1,37 +1,117 @@
-//! Draws the random warp of each training sample. The device applies it.
+//! Draws the random distortion of each training sample. The device applies it.
 
 use std::f32::consts::PI;
 
 use rand::{Rng, RngExt};
+use serde::{Deserialize, Serialize};
 
+use super::intensity::Normalization;
+use super::preprocessing::Preprocessing;
 use crate::backend::Distortion;
 
-/// The ranges of the random rotation, enlargement and flip.
+/// A kind of augmentation beyond the papers' rotation, flip and enlargement.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Augment {
+    /// Only the papers' own
+    Paper,
+    /// Also shrinking, shifts, shear and elastic bends
+    Shape,
+    /// Also brightness, contrast, gamma, colour, blur and noise
+    Tone,
+    /// Both shape and tone
+    All,
+}
+
+/// How samples are distorted. Each further change is made to some of the samples only, so that many stay near the
+/// images that the model will be given.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Augmentation {
     /// The largest turn either way, in radians.
     pub rotation: f32,
-    /// The largest enlargement: 0.25 makes things up to a quarter larger.
-    pub enlargement: f32,
     /// Whether half of the samples are flipped horizontally.
     pub flip: bool,
+    /// The side of a sample in pixels, if shapes are changed.
+    pub shape: Option<f32>,
+    /// How far tones are changed, from 0 to 1.
+    pub tone: f32,
+    /// Whether the channels are colours, which may change against each other.
+    pub colour: bool,
 }
 
+/// Things come out up to a quarter larger.
+const ENLARGEMENT: f32 = 0.25;
+/// The most that a sample is turned where it has an upright.
+const UPRIGHT_ROTATION: f32 = PI / 6.0;
+
 impl Augmentation {
-    /// D2HU-Net's recipe: any rotation, a flip, and up to a quarter larger.
-    pub const FREE: Self = Self { rotation: PI, enlargement: 0.25, flip: true };
-    /// For classes that are told apart by their side, which a flip or a half turn would swap.
-    pub const UPRIGHT: Self = Self { rotation: PI / 6.0, enlargement: 0.25, flip: false };
+    /// D2HU-Net's recipe: any rotation, a flip, and enlargement.
+    pub const PAPER: Self = Self { rotation: PI, flip: true, shape: None, tone: 0.0, colour: false };
+
+    /// The augmentation of that kind which suits the data.
+    pub fn new(kind: Augment, preprocessing: &Preprocessing) -> Self {
+        // Only CT is windowed. Its patients all lie the same way, and its values are calibrated.
+        let is_ct =
+            preprocessing.normalization.iter().any(|rule| matches!(rule, Normalization::Fixed { window: Some(_), .. }));
+        let is_scan = is_ct || preprocessing.normalization.contains(&Normalization::PerScan);
+        // A flip or a half turn would also swap classes that are told apart by their side.
+        let upright = !preprocessing.mirror || is_scan && kind != Augment::Paper;
+        let side = (preprocessing.window().pixels() as f32).sqrt();
+        let tone = if is_ct { 0.3 } else { 1.0 };
+        Self {
+            rotation: if upright { UPRIGHT_ROTATION } else { PI },
+            flip: preprocessing.mirror,
+            shape: matches!(kind, Augment::Shape | Augment::All).then_some(side),
+            tone: if matches!(kind, Augment::Tone | Augment::All) { tone } else { 0.0 },
+            colour: preprocessing.channels == 3 && !is_scan,
+        }
+    }
 
     /// One sample's distortion.
     pub fn draw(&self, random: &mut impl Rng) -> Distortion {
         let [turn, zoom, flip]: [f32; 3] = random.random();
         let (sin, cos) = (self.rotation * (2.0 * turn - 1.0)).sin_cos();
-        let scale = 1.0 / (1.0 + self.enlargement * zoom);
+        let scale = 1.0 / (1.0 + ENLARGEMENT * zoom);
         let sign = if self.flip && flip < 0.5 { -1.0 } else { 1.0 };
-        Distortion {
-            affine: [sign * scale * cos, -scale * sin, 0.0, sign * scale * sin, scale * cos, 0.0],
-            ..Distortion::NONE
+        let affine = [sign * scale * cos, -scale * sin, 0.0, sign * scale * sin, scale * cos, 0.0];
+        let mut distortion = Distortion { affine, ..Distortion::NONE };
+        if let Some(side) = self.shape {
+            change_shape(&mut distortion, side, random);
         }
+        if self.tone > 0.0 {
+            self.change_tone(&mut distortion, random);
+        }
+        distortion
     }
+
+    /// Values are normalized, so a shift counts standard deviations.
+    fn change_tone(&self, distortion: &mut Distortion, random: &mut impl Rng) {
+        let [contrast, brightness, gamma] = [0.3, 0.3, 0.3].map(|most| sometimes(0.5, most * self.tone, random));
+        let tint = if self.colour && random.random_bool(0.5) { 0.1 * self.tone } else { 0.0 };
+        distortion.gain.fill_with(|| (contrast + tint * signed(random)).exp());
+        distortion.shift.fill_with(|| brightness + tint * signed(random));
+        distortion.gamma = gamma.exp();
+        distortion.blur = sometimes(0.15, self.tone, random).abs();
+        distortion.noise = sometimes(0.15, 0.15 * self.tone, random).abs();
+        distortion.seed = random.random_range(0..1 << 24) as f32;
+    }
+}
+
+fn change_shape(distortion: &mut Distortion, side: f32, random: &mut impl Rng) {
+    let [a, b, _, c, d, _] = distortion.affine;
+    let (shrink, shear) = (sometimes(0.5, 0.3, random).abs().exp(), sometimes(0.5, 0.15, random));
+    let [across, down] = [(); 2].map(|()| sometimes(0.5, 0.1 * side, random));
+    distortion.affine = [shrink * a, shrink * (b + shear * a), across, shrink * c, shrink * (d + shear * c), down];
+    if random.random_bool(0.3) {
+        distortion.bend.as_flattened_mut().as_flattened_mut().fill_with(|| 0.15 * side * signed(random));
+    }
+}
+
+fn signed(random: &mut impl Rng) -> f32 {
+    random.random_range(-1.0..1.0)
+}
+
+/// With this `chance`, a value of up to `most` either way, and else 0.
+fn sometimes(chance: f64, most: f32, random: &mut impl Rng) -> f32 {
+    if random.random_bool(chance) { most * signed(random) } else { 0.0 }
 }

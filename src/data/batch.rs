@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
-use super::augment::Augmentation;
+use super::augment::{Augment, Augmentation};
 use super::dataset::Dataset;
 use super::labels::IGNORED;
 use super::options::Size;
@@ -36,7 +36,7 @@ type Order = Arc<[SliceId]>;
 
 /// Draws batches from the training cases. It can be shared with, or sent to, a prefetching thread.
 pub struct Sampler {
-    /// [`Augmentation::FREE`] where the preprocessing allows mirroring, and [`Augmentation::UPRIGHT`] elsewhere.
+    /// At first the papers', as far as the data allows it.
     pub augmentation: Augmentation,
     dataset: Dataset,
     cases: Vec<(usize, Slices)>,
@@ -72,7 +72,7 @@ impl Sampler {
             }
         }
         Ok(Self {
-            augmentation: if preprocessing.mirror { Augmentation::FREE } else { Augmentation::UPRIGHT },
+            augmentation: Augmentation::new(Augment::Paper, preprocessing),
             dataset: dataset.clone(),
             cases,
             visits,

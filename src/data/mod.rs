@@ -65,7 +65,7 @@ mod split;
 mod summary;
 mod table;
 
-pub use augment::Augmentation;
+pub use augment::{Augment, Augmentation};
 pub use batch::{Batch, Sampler};
 pub use dataset::{Case, Dataset};
 pub use demo::write_demo;

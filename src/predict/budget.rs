@@ -5,13 +5,15 @@ use indicatif::HumanBytes;
 
 use crate::backend::Device;
 use crate::data::Size;
-use crate::engine::{Blueprint, Footprint};
+use crate::engine::Blueprint;
 use crate::messages::Usage;
 use crate::nets::{BatchShape, Network, Purpose};
 
 /// Copies of the parameters that saving a checkpoint holds in main memory: weights and two moments for `last`,
 /// weights for a `best` that is still queued, and one in transit.
 const CHECKPOINT_COPIES: u64 = 5;
+/// The share of free memory that a model may take. The rest is for the driver's graphs, or for batches and scans.
+const USABLE_SHARE: f64 = 0.95;
 
 /// A network at one input size on one device. The batch size is still open.
 #[derive(Clone, Copy)]
@@ -20,48 +22,56 @@ pub struct Workload<'a> {
     pub window: Size,
     pub purpose: Purpose,
     pub device: &'a Device,
+    /// The most bytes to take, if that is less than the device has free.
+    pub memory: Option<u64>,
 }
 
 impl Workload<'_> {
-    /// The plan for `batch`, or a refusal that names a batch size that would fit.
+    /// The plan for `batch`, which recomputes activations if it must, or a refusal that names a batch size that would fit.
     pub fn blueprint(&self, batch: usize) -> Result<Blueprint> {
-        let (blueprint, free) = (self.plan(batch)?, self.device.free_bytes()?);
-        let needed = self.needs(blueprint.footprint());
-        if needed <= free {
+        let room = self.room()?;
+        let (blueprint, needed) = self.plan(batch, room)?;
+        if needed <= room {
             return Ok(blueprint);
         }
-        let remedy = match self.largest_batch(batch, free)? {
+        let remedy = match self.largest_batch(batch)? {
             0 => "even a batch of 1 would not fit, so choose a smaller --size or network".to_owned(),
             fitting => format!("--batch {fitting} would fit"),
         };
-        let (window, device, needed, free) = (self.window, self.device, HumanBytes(needed), HumanBytes(free));
-        bail!("a batch of {batch} at {window} needs {needed} of memory, and {device} has {free} free; {remedy}")
+        let limit =
+            if self.memory == Some(room) { "--memory allows".to_owned() } else { format!("{} can spare", self.device) };
+        let (window, needed, room) = (self.window, HumanBytes(needed), HumanBytes(room));
+        bail!("a batch of {batch} at {window} needs {needed} of memory, and {limit} {room}; {remedy}")
     }
 
-    /// The largest batch up to `most` that needs no more than `bytes`, or 0.
-    pub fn largest_batch(&self, most: usize, bytes: u64) -> Result<usize> {
-        let (mut fits, mut too_large, mut trial) = (0, most + 1, most);
+    /// The largest batch up to `most` that fits, or 0.
+    pub fn largest_batch(&self, most: usize) -> Result<usize> {
+        let (room, mut fits, mut too_large, mut trial) = (self.room()?, 0, most + 1, most);
         while fits + 1 < too_large {
-            if self.needs(self.plan(trial)?.footprint()) <= bytes {
-                fits = trial;
-            } else {
-                too_large = trial;
-            }
+            let (_, needed) = self.plan(trial, room)?;
+            *(if needed <= room { &mut fits } else { &mut too_large }) = trial;
             trial = fits.midpoint(too_large);
         }
         Ok(fits)
     }
 
-    fn plan(&self, batch: usize) -> Result<Blueprint> {
-        let shape = BatchShape { batch, height: self.window.height, width: self.window.width };
-        // Planning fails only for a setting that is out of range.
-        self.network
-            .blueprint(shape, self.purpose, self.device.backend()?)
-            .map_err(|error| Usage(error.to_string()).into())
+    fn room(&self) -> Result<u64> {
+        Ok(((USABLE_SHARE * self.device.free_bytes()? as f64) as u64).min(self.memory.unwrap_or(u64::MAX)))
     }
 
-    fn needs(&self, footprint: Footprint) -> u64 {
+    /// The plan that comes nearest to `room`, and the bytes that a run with it needs.
+    fn plan(&self, batch: usize, room: u64) -> Result<(Blueprint, u64)> {
+        let shape = BatchShape { batch, height: self.window.height, width: self.window.width };
+        // Planning fails only for a setting that is out of range.
+        let whole = self
+            .network
+            .blueprint(shape, self.purpose, self.device.backend()?)
+            .map_err(|error| Usage(error.to_string()))?;
         let saves_here = self.purpose != Purpose::Infer && !self.device.is_gpu();
-        footprint.bytes + u64::from(saves_here) * CHECKPOINT_COPIES * (footprint.parameters * size_of::<f32>()) as u64
+        let saving =
+            u64::from(saves_here) * CHECKPOINT_COPIES * (whole.footprint().parameters * size_of::<f32>()) as u64;
+        let blueprint = whole.within(room.saturating_sub(saving));
+        let needed = blueprint.footprint().bytes + saving;
+        Ok((blueprint, needed))
     }
 }

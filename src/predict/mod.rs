@@ -61,11 +61,16 @@ impl Member {
                 paths[0].display(),
                 path.display()
             );
-            let workload =
-                Workload { network: header.network, window: preprocessing.window(), purpose: Purpose::Infer, device };
+            let workload = Workload {
+                network: header.network,
+                window: preprocessing.window(),
+                purpose: Purpose::Infer,
+                device,
+                memory: Some(share),
+            };
             // A processor gains little from a batch, and pays in full for the empty part of the last one.
             let most = if device.is_gpu() { 16 } else { 2 };
-            let batch = batch.map_or_else(|| workload.largest_batch(most, share), Ok)?.max(1);
+            let batch = batch.map_or_else(|| workload.largest_batch(most), Ok)?.max(1);
             let mut model = workload.blueprint(batch)?.build(0)?;
             model.set_weights(&arrays).with_context(|| format!("cannot use the checkpoint {}", path.display()))?;
             members.push(Self { model, preprocessing, batch });

@@ -14,15 +14,14 @@ use super::start::Start;
 use super::{Options, Stopwatch};
 use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
-use crate::data::{Dataset, Preprocessing, Sampler, Size, Split, write_demo};
+use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::engine::Optimizer;
 use crate::messages::say;
 use crate::nets::{Architecture, Network, Purpose};
 use crate::predict::Workload;
 
-/// An adaptive batch leaves a small dataset at least this many steps an epoch, and takes this share of free memory.
+/// An adaptive batch leaves a small dataset at least this many steps an epoch.
 const LEAST_STEPS: usize = 8;
-const MEMORY_SHARE: f64 = 0.9;
 /// Predicting an image takes about a third of the time of training on it.
 const INFERENCE_COST: f64 = 1.0 / 3.0;
 /// A schedule that is fitted to a time limit aims at this share of it, since a few steps time a run only roughly.
@@ -67,6 +66,7 @@ impl Job {
         let least = Network { channels: 1, classes: 1, architecture };
         Workload {
             network: least,
+            memory: None,
             window,
             purpose: Purpose::Train(Optimizer::Adam { weight_decay: 0.0 }),
             device: &device,
@@ -79,9 +79,7 @@ impl Job {
         let mut job = Self { options, recipe, architecture, start, device, dataset, splits, deadline };
         let preprocessing = job.start.preprocessing(&job.dataset, &job.splits[0])?;
         job.recipe.batch = job.fitting_batch(&preprocessing)?;
-        if job.options.epochs.is_none() && job.recipe.schedule == Schedule::Cosine {
-            job.recipe.epochs = job.fitting_epochs(&preprocessing)?;
-        }
+        job.choose_length(&preprocessing)?;
         job.options.record(&job.recipe);
         stored.map_or(Ok(()), |stored| job.options.check_continues(stored))?;
         job.workload(job.network(&preprocessing), &preprocessing).blueprint(job.recipe.batch)?;
@@ -102,7 +100,13 @@ impl Job {
 
     pub fn workload(&self, network: Network, preprocessing: &Preprocessing) -> Workload<'_> {
         let purpose = Purpose::Train(self.recipe.optimizer());
-        Workload { network, window: preprocessing.window(), purpose, device: &self.device }
+        Workload {
+            network,
+            window: preprocessing.window(),
+            purpose,
+            device: &self.device,
+            memory: self.options.memory.map(|size| size.0),
+        }
     }
 
     pub fn pace(&self, split: &Split, sampler: &Sampler, deadline: Option<Instant>) -> Pace {
@@ -113,7 +117,7 @@ impl Job {
 
     /// A report with the facts that hold for every fold.
     pub fn page(&self, options: &Options) -> Result<Page> {
-        let Recipe { rate, weight_decay, schedule, batch, epochs, .. } = self.recipe;
+        let Recipe { optimizer, rate, weight_decay, schedule, batch, epochs, .. } = self.recipe;
         let data = options
             .data
             .as_deref()
@@ -121,11 +125,34 @@ impl Job {
             .map_or("synthetic demo images".into(), |name| name.to_string_lossy());
         let fold = options.fold.map_or(String::new(), |fold| format!(", fold {fold}"));
         let (name, schedule) = (spelling(&options.recipe.unwrap_or_default()), spelling(&schedule));
-        let recipe =
-            format!("{name}: Adam at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs} epochs");
+        let recipe = format!(
+            "{name}: {optimizer:?} at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs} epochs"
+        );
         let facts =
             vec![("device", self.device.to_string()), ("network", describe(self.architecture)), ("recipe", recipe)];
         Ok(Page { title: format!("Training on {data}{fold}"), facts, config: options.to_toml()?, results: None })
+    }
+
+    pub fn sampler(&self, split: &Split, preprocessing: &Preprocessing) -> Result<Sampler> {
+        let mut sampler = Sampler::new(&self.dataset, &split.train, preprocessing, self.recipe.batch)?;
+        sampler.augmentation = Augmentation::new(self.recipe.augment, preprocessing);
+        Ok(sampler)
+    }
+
+    /// Decides the epochs, and how often they are validated, where the options leave that open.
+    fn choose_length(&mut self, preprocessing: &Preprocessing) -> Result<()> {
+        let (steps, is_given) = (self.options.steps.map(usize::from), self.options.epochs.is_some());
+        if steps.is_some() || self.recipe.length_adapts && !is_given {
+            let steps_per_epoch = self.sampler(&self.splits[0], preprocessing)?.steps_per_epoch();
+            self.recipe.epochs = self.recipe.epochs_for(steps, steps_per_epoch, preprocessing.window().pixels());
+        }
+        if steps.is_none() && !is_given && self.recipe.schedule == Schedule::Cosine {
+            self.recipe.epochs = self.fitting_epochs(preprocessing)?;
+        }
+        if self.recipe.length_adapts && self.options.validate_every.is_none() {
+            self.recipe.validate_every = self.recipe.suitable_validation();
+        }
+        Ok(())
     }
 
     fn fitting_batch(&self, preprocessing: &Preprocessing) -> Result<usize> {
@@ -134,15 +161,14 @@ impl Job {
         }
         let samples = Sampler::new(&self.dataset, &self.splits[0].train, preprocessing, 1)?.steps_per_epoch();
         let most = (samples / LEAST_STEPS).max(2).min(self.recipe.batch);
-        let room = (MEMORY_SHARE * self.device.free_bytes()? as f64) as u64;
-        Ok(self.workload(self.network(preprocessing), preprocessing).largest_batch(most, room)?.max(1))
+        Ok(self.workload(self.network(preprocessing), preprocessing).largest_batch(most)?.max(1))
     }
 
     /// A cosine that the time limit cut off would end at a high rate, so the run is made as long as fits.
     fn fitting_epochs(&self, preprocessing: &Preprocessing) -> Result<usize> {
         let Some(deadline) = self.deadline else { return Ok(self.recipe.epochs) };
         let (split, batch) = (&self.splits[0], self.recipe.batch);
-        let pace = self.pace(split, &Sampler::new(&self.dataset, &split.train, preprocessing, batch)?, None);
+        let pace = self.pace(split, &self.sampler(split, preprocessing)?, None);
         let left = || deadline.saturating_duration_since(Instant::now());
         let mut stopwatch = Stopwatch::new(self.workload(self.network(preprocessing), preprocessing), batch)?;
         let step = stopwatch.median(5, Duration::from_secs(2).min(left() / 20))?;

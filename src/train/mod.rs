@@ -104,7 +104,7 @@ fn with_demo_defaults(mut options: Options) -> Options {
         _ => network.max_width = network.max_width.or(network.width).or(Some(32)),
     }
     Options {
-        epochs: options.epochs.or(NonZeroUsize::new(6)),
+        epochs: options.epochs.or(NonZeroUsize::new(6).filter(|_| options.steps.is_none())),
         batch: options.batch.or(NonZeroUsize::new(4)),
         ..options
     }

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use humantime_serde::re::humantime::parse_duration;
 use serde::{Deserialize, Serialize};
 
 use super::model_options::ModelOptions;
-use super::recipe::{Recipe, RecipeName, Schedule};
+use super::recipe::{OptimizerName, Recipe, RecipeName, Schedule};
 use crate::backend::DeviceChoice;
-use crate::data::DataOptions;
+use crate::data::{Augment, DataOptions};
 use crate::messages::usage;
 use crate::nets::Architecture;
 
@@ -19,7 +20,7 @@ use crate::nets::Architecture;
 const VERSION: u32 = 1;
 
 /// What `--resume` may change: these decide when training ends and where things are, not what a step does.
-const ADJUSTABLE: [&str; 6] = ["epochs", "patience", "time-limit", "save-every", "device", "data"];
+const ADJUSTABLE: [&str; 7] = ["memory", "epochs", "patience", "time-limit", "save-every", "device", "data"];
 
 /// The settings of a run. Whatever is left unset comes from the recipe or from the data.
 #[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,12 +40,25 @@ pub struct Options {
     #[arg(long)]
     #[serde(with = "as_text", skip_serializing_if = "Option::is_none")]
     pub device: Option<DeviceChoice>,
+    /// The most device memory to take, such as 7GiB. Less than a step needs makes it slower, and changes no result
+    /// [default: what is free]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<ByteSize>,
     /// The defaults for everything else [default: default]
     #[arg(long, help_heading = "Training")]
     pub recipe: Option<RecipeName>,
-    /// Passes over the training cases [default: 200]
+    /// Passes over the training cases [default: from the recipe]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub epochs: Option<NonZeroUsize>,
+    /// The length of the run in steps, rounded up to whole epochs
+    #[arg(long, value_name = "N", help_heading = "Training", conflicts_with = "epochs")]
+    pub steps: Option<NonZeroUsize>,
+    /// [default: from the recipe]
+    #[arg(long, help_heading = "Training")]
+    pub optimizer: Option<OptimizerName>,
+    /// [default: from the recipe]
+    #[arg(long, help_heading = "Training")]
+    pub augment: Option<Augment>,
     /// Images in a step [default: from the recipe]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub batch: Option<NonZeroUsize>,
@@ -54,7 +68,7 @@ pub struct Options {
     /// How the rate changes [default: from the recipe]
     #[arg(long, help_heading = "Training")]
     pub schedule: Option<Schedule>,
-    /// Adam's L2 decay [default: from the recipe]
+    /// Adam's L2 decay, or with Muon, AdamW's [default: from the recipe]
     #[arg(long, value_name = "DECAY", help_heading = "Training")]
     pub weight_decay: Option<f64>,
     /// Decides the split, the first weights, the batches and their augmentation [default: 0]
@@ -139,6 +153,9 @@ impl Options {
         if self.demo || self.data.is_some() {
             (base.demo, base.data) = (false, None);
         }
+        if self.steps.or(self.epochs).is_some() {
+            (base.steps, base.epochs) = (None, None);
+        }
         if self.network.model.is_some() && base.network.model.is_some() && self.network.model != base.network.model {
             // Another model keeps only those of the old one's settings that it has too.
             let (model, old) = (self.network.model, base.network.architecture(super::default_architecture())?);
@@ -157,6 +174,7 @@ impl Options {
             self.weight_decay.is_none_or(|decay| decay.is_finite() && decay >= 0.0),
             "--weight-decay must be 0 or more",
         )?;
+        usage(self.steps.and(self.epochs).is_none(), "give --steps or --epochs, not both")?;
         usage(self.folds.is_none_or(|folds| folds >= 2), "--folds must be 2 or more")?;
         let among_folds = self.fold.is_none_or(|fold| (1..=self.folds.unwrap_or(0)).contains(&fold));
         usage(among_folds, "--fold needs --folds, and must be from 1 to that number")?;
@@ -179,9 +197,14 @@ impl Options {
     /// The named recipe for `architecture`, with these options' overrides.
     pub fn recipe_for(&self, architecture: Architecture) -> Recipe {
         let base = Recipe::new(self.recipe.unwrap_or_default(), architecture);
+        let optimizer = self.optimizer.unwrap_or(base.optimizer);
+        // The two kinds of decay differ a hundredfold, so each optimizer brings its own.
+        let owner = if optimizer == OptimizerName::Muon { RecipeName::Default } else { RecipeName::Paper };
         Recipe {
+            optimizer,
+            augment: self.augment.unwrap_or(base.augment),
             rate: self.rate.unwrap_or(base.rate),
-            weight_decay: self.weight_decay.unwrap_or(base.weight_decay),
+            weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
             schedule: self.schedule.unwrap_or(base.schedule),
             batch: self.batch.map_or(base.batch, usize::from),
             batch_adapts: base.batch_adapts && self.batch.is_none(),
@@ -196,6 +219,7 @@ impl Options {
         (self.recipe, self.seed) = (Some(self.recipe.unwrap_or_default()), Some(self.seed.unwrap_or(0)));
         (self.rate, self.weight_decay, self.schedule) =
             (Some(recipe.rate), Some(recipe.weight_decay), Some(recipe.schedule));
+        (self.optimizer, self.augment, self.steps) = (Some(recipe.optimizer), Some(recipe.augment), None);
         [self.batch, self.epochs, self.validate_every] =
             [recipe.batch, recipe.epochs, recipe.validate_every].map(NonZeroUsize::new);
         self.device = Some(self.device.unwrap_or_default());

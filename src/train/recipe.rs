@@ -1,11 +1,12 @@
 //! The training recipes, and the learning rate that follows from one.
 
 use std::f64::consts::PI;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
-use crate::data::Ratios;
+use crate::data::{Augment, Ratios};
 use crate::engine::Optimizer;
 use crate::nets::Architecture;
 
@@ -13,7 +14,7 @@ use crate::nets::Architecture;
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RecipeName {
-    /// The paper's optimizer with warm-up and cosine decay, a size from the data, and a batch that fits
+    /// Muon with warm-up and cosine decay, and a size, batch and length that suit the data
     #[default]
     Default,
     /// Exactly the model's paper
@@ -32,13 +33,32 @@ pub enum Schedule {
     Plateau,
 }
 
+/// What turns gradients into updates.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OptimizerName {
+    /// Adam with L2 decay
+    Adam,
+    /// Muon for convolution kernels, and AdamW for the rest
+    Muon,
+}
+
+/// The default run sees this many pixels, within the range of steps, and passes over the data at least so often.
+const RUN_PIXELS: usize = 1 << 33;
+const RUN_STEPS: RangeInclusive<usize> = 2048..=8192;
+const LEAST_EPOCHS: usize = 10;
+/// A run whose length comes from its steps is validated about this often.
+const VALIDATIONS: usize = 40;
+
 const WARM_UP: f64 = 0.05;
 const PLATEAU_EPOCHS: usize = 10;
 const PLATEAU_CUT: f64 = 0.1;
 
-/// How a network is trained. The optimizer is Adam with L2 decay.
+/// How a network is trained.
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
+    pub optimizer: OptimizerName,
+    pub augment: Augment,
     pub rate: f64,
     pub weight_decay: f64,
     pub schedule: Schedule,
@@ -46,6 +66,8 @@ pub struct Recipe {
     /// Whether `batch` is only the most, to be lowered for little memory or few images.
     pub batch_adapts: bool,
     pub epochs: usize,
+    /// Whether `epochs` and `validate_every` are to follow from a number of steps.
+    pub length_adapts: bool,
     /// The last epoch is validated too.
     pub validate_every: usize,
     /// The side to which whole images are resized. Without one, the data decides.
@@ -54,12 +76,15 @@ pub struct Recipe {
 }
 
 const D2HU_PAPER: Recipe = Recipe {
+    optimizer: OptimizerName::Adam,
+    augment: Augment::Paper,
     rate: 3e-4,
     weight_decay: 1e-4,
     schedule: Schedule::Constant,
     batch: 16,
     batch_adapts: false,
     epochs: 200,
+    length_adapts: false,
     validate_every: 5,
     side: Some(512),
     ratios: Ratios::new(7, 1, 2),
@@ -86,10 +111,12 @@ impl Recipe {
             RecipeName::Paper => paper,
             // One split for every network, so that their test scores can be compared.
             RecipeName::Default => Self {
+                optimizer: OptimizerName::Muon,
                 rate: 1e-3,
+                weight_decay: 1e-2,
+                length_adapts: true,
                 schedule: Schedule::Cosine,
                 batch_adapts: true,
-                validate_every: 1,
                 side: None,
                 ratios: Ratios::default(),
                 ..paper
@@ -98,7 +125,21 @@ impl Recipe {
     }
 
     pub fn optimizer(&self) -> Optimizer {
-        Optimizer::Adam { weight_decay: self.weight_decay }
+        match self.optimizer {
+            OptimizerName::Adam => Optimizer::Adam { weight_decay: self.weight_decay },
+            OptimizerName::Muon => Optimizer::Muon { weight_decay: self.weight_decay },
+        }
+    }
+
+    /// The whole epochs that hold `steps`, or else the default number of steps for samples of `pixels`.
+    pub fn epochs_for(&self, steps: Option<usize>, steps_per_epoch: usize, pixels: usize) -> usize {
+        let suitable = (RUN_PIXELS / (self.batch * pixels)).clamp(*RUN_STEPS.start(), *RUN_STEPS.end());
+        steps.unwrap_or(suitable.max(LEAST_EPOCHS * steps_per_epoch)).div_ceil(steps_per_epoch)
+    }
+
+    /// Epochs between validations, so that a run of many short epochs does not spend its time on them.
+    pub fn suitable_validation(&self) -> usize {
+        self.epochs.div_ceil(VALIDATIONS)
     }
 
     /// The rate of the step that completes `fraction` of the epoch after `history`.
@@ -139,6 +180,15 @@ mod tests {
             rates.iter().zip([0.499_229, 0.5, 0.0]).all(|(found, expected)| (found - expected).abs() < 1e-6),
             "{rates:?}"
         );
+    }
+
+    #[test]
+    fn few_images_and_many_slices_both_get_a_sensible_run() {
+        // 20 images in 10 steps, 700 in 43, and 30,000 slices in 1,875.
+        let runs = [(10, 256), (43, 256), (43, 512), (1875, 512)];
+        let epochs = runs.map(|(steps_per_epoch, side)| D2HU_PAPER.epochs_for(None, steps_per_epoch, side * side));
+        assert_eq!(epochs, [820, 191, 48, 10]);
+        assert_eq!(D2HU_PAPER.epochs_for(Some(100), 43, 256 * 256), 3);
     }
 
     #[test]

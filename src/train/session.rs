@@ -108,6 +108,13 @@ impl<'a> Session<'a> {
             ("parameters", HumanCount(footprint.parameters as u64).to_string()),
             ("memory", format!("{} at {}", HumanBytes(footprint.bytes), preprocessing.window())),
         ]);
+        if footprint.recomputed > 0.0 {
+            let extra = 100.0 * footprint.recomputed / (1.0 - footprint.recomputed);
+            page.facts.push((
+                "to fit",
+                format!("activations are recomputed, for about {extra:.0}% more work and the same results"),
+            ));
+        }
         say(Summary::new(&job.dataset, split, &preprocessing));
         page.facts.iter().for_each(|(name, value)| say(format!("{name:<10} {value}")));
         say(format!("run        {}", folder.path().display()));
@@ -127,7 +134,7 @@ impl<'a> Session<'a> {
         folder.write(CONFIG, &page.config)?;
         folder.write(SPLIT, split.to_csv(&job.dataset)?)?;
 
-        let sampler = Sampler::new(&job.dataset, &split.train, &preprocessing, batch)?;
+        let sampler = job.sampler(split, &preprocessing)?;
         let pace = job.pace(split, &sampler, deadline);
         let batches = Prefetch::start(sampler, job.seed(), done * pace.steps + progress.current.steps);
         let (learner, saver, saved) = (Member { model, preprocessing, batch }, Saver::default(), Instant::now());

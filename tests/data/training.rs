@@ -63,9 +63,10 @@ fn batches_are_a_pure_function_and_an_epoch_sees_each_case_once() {
 #[test]
 fn warps_turn_flip_and_enlarge_within_their_ranges() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
-    for (augmentation, flips, half_turns) in
-        [(Augmentation::FREE, 400..600, 400..600), (Augmentation::UPRIGHT, 0..1, 0..1)]
-    {
+    for (augmentation, flips, half_turns) in [
+        (Augmentation::PAPER, 400..600, 400..600),
+        (Augmentation { rotation: 0.5, flip: false, ..Augmentation::PAPER }, 0..1, 0..1),
+    ] {
         let warps: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random).affine).collect();
         assert!(flips.contains(&warps.iter().filter(|[a, b, _, c, d, _]| a * d - b * c < 0.0).count()));
         assert!(half_turns.contains(&warps.iter().filter(|warp| warp[4] < 0.0).count()));

@@ -26,6 +26,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", choices=PAPER_BATCH_AND_SIDE)
     parser.add_argument("--width", type=int, default=32)
     parser.add_argument("--max-width", type=int, default=512)
+    parser.add_argument("--backbone", default="b7")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--size", type=int)
     parser.add_argument("--device", default="cuda")
@@ -40,7 +41,7 @@ def build(args: argparse.Namespace, classes: int = 1) -> nn.Module:
     DynamicConvBn.per_sample_calls = args.per_sample
     full = args.model == "d2hu"
     if args.model == "double-unet-plus":
-        net: nn.Module = DoubleUnetPlus(3, classes)
+        net: nn.Module = DoubleUnetPlus(3, classes, int(args.backbone[1:]))
     else:
         net = D2huNet(3, classes, args.width, args.max_width, dml=full, shallow=full)
     for module in net.to(args.device).modules():

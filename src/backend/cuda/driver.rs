@@ -18,6 +18,22 @@ const STAGING_PAGE_BYTES: usize = 16 << 20;
 /// The most bytes of arguments that every supported driver takes.
 const MOST_ARGUMENT_BYTES: usize = 4096;
 
+/// Names the launches that are made while it lives, for Nsight. Without a profiler it does nothing.
+struct ProfilerRange;
+
+impl ProfilerRange {
+    fn new(name: &str) -> Self {
+        nvtx::range_push!("{name}");
+        Self
+    }
+}
+
+impl Drop for ProfilerRange {
+    fn drop(&mut self) {
+        nvtx::range_pop!();
+    }
+}
+
 pub struct Driver {
     chip: Chip,
     context: Arc<CudaContext>,
@@ -244,7 +260,9 @@ impl Gpu for Driver {
         let events = (0..=launches.len()).map(|_| self.context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT)));
         let events = events.collect::<Result<Vec<_>, _>>()?;
         events[0].record(&self.stream)?;
+        let _step = ProfilerRange::new("step");
         for (launch, finished) in launches.iter().zip(&events[1..]) {
+            let _layer = ProfilerRange::new(&launch.label);
             // SAFETY: the driver copies the parameters during the call.
             self.with_parameters(launch, |p| unsafe {
                 let [x, y, z] = launch.grid;

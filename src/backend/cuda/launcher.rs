@@ -14,23 +14,33 @@ pub const WARPS: usize = THREADS / 32;
 /// The buffer of a view that lies in the step's scratch.
 const SCRATCH: usize = usize::MAX;
 
+/// Where a step is to run.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub gpu: &'a dyn Gpu,
+    /// The address of the backend's memory.
+    pub base: u64,
+    pub layout: &'a Layout,
+    pub step: &'a Step,
+}
+
 /// Collects a call's launches.
 pub struct Launcher<'a> {
-    gpu: &'a dyn Gpu,
+    chip: &'a Chip,
     pub part: Part,
-    /// The memory's address and the step's place in it. Without them, all addresses are 0.
-    place: Option<(u64, &'a Layout, &'a Step)>,
+    /// Without one, all addresses are 0.
+    place: Option<Place<'a>>,
     scratch_len: usize,
     launches: Vec<Result<Launch>>,
 }
 
 impl<'a> Launcher<'a> {
-    pub fn new(gpu: &'a dyn Gpu, part: Part, place: Option<(u64, &'a Layout, &'a Step)>) -> Self {
-        Self { gpu, part, place, scratch_len: 0, launches: Vec::new() }
+    pub fn new(chip: &'a Chip, part: Part, place: Option<Place<'a>>) -> Self {
+        Self { chip, part, place, scratch_len: 0, launches: Vec::new() }
     }
 
     pub fn chip(&self) -> &Chip {
-        self.gpu.chip()
+        self.chip
     }
 
     /// Takes `len` 4-byte words of the step's scratch.
@@ -46,7 +56,7 @@ impl<'a> Launcher<'a> {
 
     /// Starts the arguments of a launch with blocks of [`THREADS`].
     pub fn kernel<'l>(&'l mut self, name: &str, grid: [usize; 3]) -> Args<'l, 'a> {
-        let label = self.place.map_or_else(String::new, |(_, _, step)| step.label.clone());
+        let label = self.place.map_or_else(String::new, |place| place.step.label.clone());
         let launch = Launch {
             kernel: name.into(),
             grid: grid.map(|len| len as u32),
@@ -62,7 +72,7 @@ impl<'a> Launcher<'a> {
     }
 
     fn ranges(&self, view: View) -> Vec<Range<u64>> {
-        let Some((base, layout, step)) = self.place else { return Vec::new() };
+        let Some(Place { base, layout, step, .. }) = self.place else { return Vec::new() };
         let on_device = |range: Range<usize>| base + range.start as u64..base + range.end as u64;
         if view.buffer != SCRATCH {
             return layout.ranges(view).map(on_device).collect();
@@ -149,7 +159,7 @@ impl Args<'_, '_> {
         let address =
             self.launcher.ranges(view).first().map(|range| range.start).filter(|_| self.launcher.chip().has_wgmma);
         let encoded = address.and_then(|address| {
-            self.launcher.gpu.encode(&spec(address)).map_err(|error| self.error = Some(error)).ok()
+            self.launcher.place?.gpu.encode(&spec(address)).map_err(|error| self.error = Some(error)).ok()
         });
         self.field(&encoded.unwrap_or([0; 128]), 64)
     }

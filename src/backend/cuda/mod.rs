@@ -8,15 +8,16 @@ mod kernels;
 mod launcher;
 mod order;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{Backend, Call, Loaded, Part, Plan, Precision, Step};
-use gpu::{Gpu, LaunchList};
-use launcher::Launcher;
+use gpu::{Chip, Gpu, LaunchList};
+use launcher::{Launcher, Place};
 
 /// Runs plans on a [`Gpu`], with bf16 feature maps and fp32 for all else.
 pub struct Cuda {
-    gpu: Box<dyn Gpu>,
+    chip: Chip,
+    gpu: Option<Box<dyn Gpu>>,
     base: Option<u64>,
     /// Each plan's launches, and how many of them each step has.
     plans: Vec<(LaunchList, Vec<usize>)>,
@@ -25,7 +26,17 @@ pub struct Cuda {
 impl Cuda {
     /// A backend with no memory yet.
     pub fn new(gpu: Box<dyn Gpu>) -> Self {
-        Self { gpu, base: None, plans: Vec::new() }
+        Self { chip: gpu.chip().clone(), gpu: Some(gpu), base: None, plans: Vec::new() }
+    }
+
+    /// A backend that plans for an H100 on a machine that need not have one. It cannot run anything.
+    pub fn planning_for_h100() -> Self {
+        let chip = Chip { name: "H100".into(), has_wgmma: true, multiprocessors: 132, shared_bytes: 227 << 10 };
+        Self { chip, gpu: None, base: None, plans: Vec::new() }
+    }
+
+    fn gpu(&mut self) -> Result<&mut Box<dyn Gpu>> {
+        self.gpu.as_mut().context("this backend only plans")
     }
 
     fn address(&self, offset: usize) -> u64 {
@@ -34,7 +45,7 @@ impl Cuda {
 
     /// Lowers a call with no addresses, to learn what it needs.
     fn rehearse(&self, call: &Call, part: Part) -> Launcher<'_> {
-        let mut launcher = Launcher::new(&*self.gpu, part, None);
+        let mut launcher = Launcher::new(&self.chip, part, None);
         kernels::lower(call, &mut launcher);
         launcher
     }
@@ -54,41 +65,47 @@ impl Backend for Cuda {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {
-        self.plans.drain(..).try_for_each(|(list, _)| self.gpu.release(list))?;
-        self.base.take().map(|base| self.gpu.free(base)).transpose()?;
-        self.base = Some(self.gpu.allocate(bytes.max(1) as u64)?);
+        std::mem::take(&mut self.plans).into_iter().try_for_each(|(list, _)| self.gpu()?.release(list))?;
+        self.base.take().map(|base| self.gpu()?.free(base)).transpose()?;
+        self.base = Some(self.gpu()?.allocate(bytes.max(1) as u64)?);
         Ok(())
     }
 
     fn load(&mut self, plan: &Plan) -> Result<Loaded> {
         let (mut launches, mut counts) = (Vec::new(), Vec::new());
+        let (gpu, base) = (self.gpu.as_deref().context("this backend only plans")?, self.address(0));
         for step in &plan.steps {
-            let mut launcher = Launcher::new(&*self.gpu, step.part, Some((self.address(0), &plan.layout, step)));
+            let mut launcher =
+                Launcher::new(&self.chip, step.part, Some(Place { gpu, base, layout: &plan.layout, step }));
             kernels::lower(&step.call, &mut launcher);
             let of_step = launcher.finish()?;
             counts.push(of_step.len());
             launches.extend(of_step);
         }
         let waits_for = order::dependencies(&launches);
-        self.plans.push((self.gpu.prepare(launches, waits_for)?, counts));
+        let list = self.gpu()?.prepare(launches, waits_for)?;
+        self.plans.push((list, counts));
         Ok(Loaded(self.plans.len() - 1))
     }
 
     fn run(&mut self, plan: Loaded) -> Result<()> {
-        self.gpu.run(self.plans[plan.0].0)
+        let list = self.plans[plan.0].0;
+        self.gpu()?.run(list)
     }
 
     fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {
-        let (list, counts) = &self.plans[plan.0];
-        let mut times = self.gpu.run_timed(*list)?.into_iter().map(f64::from);
+        let (list, counts) = self.plans[plan.0].clone();
+        let mut times = self.gpu()?.run_timed(list)?.into_iter().map(f64::from);
         Ok(counts.iter().map(|&count| times.by_ref().take(count).sum()).collect())
     }
 
     fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        self.gpu.write(self.address(address), bytes)
+        let address = self.address(address);
+        self.gpu()?.write(address, bytes)
     }
 
     fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
-        self.gpu.read(self.address(address), bytes)
+        let address = self.address(address);
+        self.gpu()?.read(address, bytes)
     }
 }
