@@ -48,3 +48,8 @@ pub fn duration(seconds: f64) -> String {
         seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
     }
 }
+
+/// `1 epoch` or `2 epochs`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

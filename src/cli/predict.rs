@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::backend::{Device, DeviceChoice};
 use crate::checkpoint;
-use crate::messages::{print, say, usage};
+use crate::messages::{counted, print, say, usage};
 use crate::predict::{Member, Outputs, Predictor, predict_files};
 
 #[derive(clap::Args)]
@@ -44,5 +44,5 @@ pub fn run(args: Args) -> Result<()> {
     say(format!("device     {device}"));
     paths.iter().for_each(|path| say(format!("model      {}", path.display())));
     let written = predict_files(&mut Predictor { members, mirror: args.mirror }, &args.inputs, &args.outputs)?;
-    print(format!("wrote {written} mask{} to {}", if written == 1 { "" } else { "s" }, args.outputs.out.display()))
+    print(format!("wrote {} to {}", counted(written, "mask"), args.outputs.out.display()))
 }

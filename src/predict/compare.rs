@@ -110,7 +110,7 @@ impl Comparison {
         ensure!(!pairs.is_empty(), "no prediction has the name of a true mask: {listed}");
         ensure!(
             self.subset || count == 0,
-            "{count} of {} cases have no prediction: {listed}. --subset scores only the others",
+            "{count} of {} cases have no prediction: {listed}; --subset scores only the others",
             names.len()
         );
         let spare =
@@ -153,19 +153,16 @@ fn index<T>(items: &[T], key: impl Fn(&T) -> String) -> HashMap<String, Vec<&T>>
 /// A name without its folders, its letter case, and an ending such as `_mask`.
 fn key(name: &str) -> String {
     let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
-    without_ending(&name).unwrap_or(&name).to_owned()
-}
-
-fn without_ending(name: &str) -> Option<&str> {
-    name.rsplit_once(['_', '-'])
-        .filter(|(_, ending)| ENDINGS.contains(&&*ending.to_lowercase()))
-        .map(|(start, _)| start)
+    let split = name.rsplit_once(['_', '-']).filter(|(_, ending)| ENDINGS.contains(ending));
+    split.map_or(&*name, |(start, _)| start).to_owned()
 }
 
 /// Whether a folder that could not be read as a dataset is one all the same, so that its images would pass for masks.
 fn holds_images(names: &[String]) -> bool {
     let all: HashSet<&str> = names.iter().map(String::as_str).collect();
-    let beside_image = |name: &str| without_ending(name).is_some_and(|image| all.contains(image));
+    let beside_image = |name: &str| {
+        name.rsplit_once(['_', '-']).is_some_and(|(image, kind)| all.contains(image) && kind.parse::<u64>().is_err())
+    };
     let among_images = |name: &str| name.rsplit('/').skip(1).any(|folder| folder.to_lowercase().starts_with("image"));
     names.iter().any(|name| beside_image(name))
         || names.iter().any(|name| among_images(name)) && !names.iter().all(|name| among_images(name))

@@ -16,7 +16,7 @@ use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
 use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::engine::Optimizer;
-use crate::messages::say;
+use crate::messages::{counted, say};
 use crate::nets::{Architecture, Network, Purpose};
 use crate::predict::Workload;
 
@@ -125,9 +125,9 @@ impl Job {
             .map_or("synthetic demo images".into(), |name| name.to_string_lossy());
         let fold = options.fold.map_or(String::new(), |fold| format!(", fold {fold}"));
         let (name, schedule) = (spelling(&options.recipe.unwrap_or_default()), spelling(&schedule));
-        let recipe = format!(
-            "{name}: {optimizer:?} at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs} epochs"
-        );
+        let epochs = counted(epochs, "epoch");
+        let recipe =
+            format!("{name}: {optimizer:?} at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs}");
         let facts =
             vec![("device", self.device.to_string()), ("network", describe(self.architecture)), ("recipe", recipe)];
         Ok(Page { title: format!("Training on {data}{fold}"), facts, config: options.to_toml()?, results: None })
@@ -174,7 +174,7 @@ impl Job {
         let step = stopwatch.median(5, Duration::from_secs(2).min(left() / 20))?;
         let epoch = step * (pace.steps * self.splits.len()) as f64 * (1.0 + pace.validation);
         let epochs = ((TIME_SHARE * left().as_secs_f64() / epoch) as usize).clamp(1, self.recipe.epochs);
-        say(format!("planning {epochs} epochs for the time limit; --epochs sets another number"));
+        say(format!("planning {} for the time limit; --epochs sets another number", counted(epochs, "epoch")));
         Ok(epochs)
     }
 }

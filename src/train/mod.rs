@@ -95,7 +95,7 @@ pub fn train(mut options: Options, out: Option<PathBuf>, resume: bool) -> Result
     }
 }
 
-/// A network and a run that two cores finish in about a minute.
+/// A network and a run that two cores finish in well under a minute.
 fn with_demo_defaults(mut options: Options) -> Options {
     let network = &mut options.network;
     match network.model {

@@ -19,7 +19,7 @@ use super::{Options, Outcome};
 use crate::checkpoint::{BEST, Checkpoint, Header, LAST};
 use crate::data::{Batch, Sampler, Split, Summary};
 use crate::interrupt::{self, Interrupted};
-use crate::messages::{duration, say, usage};
+use crate::messages::{counted, duration, say, usage};
 use crate::metrics::mean;
 use crate::nets::Network;
 use crate::predict::{Member, Predictor};
@@ -127,7 +127,7 @@ impl<'a> Session<'a> {
         if let Some(Checkpoint { arrays, .. }) = stored {
             let restored = model.set_weights(&arrays).and_then(|()| model.set_optimizer_state(&arrays));
             restored.with_context(|| format!("cannot resume from {}", last.display()))?;
-            say(format!("resuming   after {done} epochs and {} steps", progress.current.steps));
+            say(format!("resuming   after {} and {}", counted(done, "epoch"), counted(progress.current.steps, "step")));
         } else if let Some(note) = job.start.apply(&mut model)? {
             say(format!("start      {note}"));
         }
@@ -308,13 +308,14 @@ impl<'a> Session<'a> {
         }
         say(&status);
         let mut predictor = Predictor { members: std::slice::from_mut(&mut self.learner), mirror: false };
-        let weights = format!("the weights of epoch {}", header.epoch);
+        let weights =
+            val_dice.map_or("the latest weights".into(), |_| format!("the weights of epoch {}", header.epoch));
         let test = self.page.finish(self.folder, &mut predictor, &self.job.dataset, &self.split.test, weights)?;
         self.page.write(self.folder, &status, &self.progress.history)?;
         Ok(Outcome { run: self.folder.path().into(), val_dice, test })
     }
 
     fn place(&self) -> String {
-        format!("after {} of {} epochs", self.progress.history.0.len(), self.pace.epochs)
+        format!("after {} of {}", self.progress.history.0.len(), counted(self.pace.epochs, "epoch"))
     }
 }

@@ -69,7 +69,7 @@ fn ignored_pixels_and_a_foreground_of_zero_are_honoured() {
 fn a_missing_ambiguous_or_misfit_prediction_is_an_error() {
     let sandbox = Sandbox::new();
     ["truth/a.png", "truth/b.png", "found/a.png"].into_iter().for_each(|name| squares(&sandbox, name, &[(0, 255)]));
-    sandbox.refuses("eval found truth", 1, "1 of 2 cases have no prediction: b.");
+    sandbox.refuses("eval found truth", 1, "1 of 2 cases have no prediction: b;");
     assert_eq!(sandbox.run_json("eval found truth --subset --json")["case_count"], 1);
     GrayImage::new(30, 40).save(sandbox.path("found/b.png")).unwrap();
     sandbox.refuses("eval found truth", 1, "found/b.png does not fit");
@@ -85,4 +85,17 @@ fn the_truth_can_be_a_dataset_whose_images_are_never_taken_for_masks() {
     assert_eq!(json!([scores["case_count"], scores["mean"]["dice"]]), json!([12, 1.0]));
     std::fs::write(sandbox.path("data/images/case03.png"), "cut short").unwrap();
     sandbox.refuses("eval data/masks data --subset", 1, "case03.png");
+}
+
+#[test]
+fn two_observers_beside_their_images_are_asked_about() {
+    let sandbox = Sandbox::new();
+    for (case, left) in [("a", 0), ("b", 20)] {
+        squares(&sandbox, &format!("truth/{case}.png"), &[(left, 90), (left + 10, 30)]);
+        squares(&sandbox, &format!("truth/{case}_1stHO.png"), &[(left, 255)]);
+        squares(&sandbox, &format!("truth/{case}_2ndHO.png"), &[(left + 5, 255)]);
+        squares(&sandbox, &format!("found/{case}.png"), &[(left, 255)]);
+    }
+    sandbox.refuses("eval found truth --subset", 1, "--masks");
+    assert_eq!(sandbox.run_json("eval found truth --masks 2ndHO --json")["mean"]["dice"], 0.5);
 }
