@@ -10,6 +10,7 @@ use signal_hook::iterator::Signals;
 
 use crate::messages::say;
 
+static LISTENING: OnceLock<()> = OnceLock::new();
 static REQUESTED: OnceLock<Instant> = OnceLock::new();
 
 /// `timeout` and some job schedulers send one request as two signals, so only a later one means "at once".
@@ -29,6 +30,9 @@ impl std::error::Error for Interrupted {}
 
 /// From now on the signals no longer end the process, unless Ctrl-C comes a second time.
 pub fn listen() -> Result<()> {
+    if LISTENING.set(()).is_err() {
+        return Ok(());
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     thread::spawn(move || {
         for signal in &mut signals {

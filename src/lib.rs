@@ -4,6 +4,7 @@ mod atomic;
 pub mod backend;
 pub mod checkpoint;
 pub mod cli;
+pub mod compare;
 pub mod data;
 pub mod engine;
 mod interrupt;

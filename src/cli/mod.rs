@@ -3,6 +3,7 @@
 //! Results go to standard output and progress to standard error.
 
 mod bench;
+mod compare;
 mod eval;
 mod export;
 mod inspect;
@@ -37,6 +38,8 @@ enum Command {
     Eval(eval::Args),
     /// Write a trained network as an ONNX model
     Export(export::Args),
+    /// Train several networks on one split, and write the tables that compare them
+    Compare(compare::Args),
     /// Time a training step, or inference
     Bench(bench::Args),
 }
@@ -48,6 +51,7 @@ fn run(command: Command) -> Result<()> {
         Command::Predict(args) => predict::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Export(args) => export::run(args),
+        Command::Compare(args) => compare::run(args),
         Command::Bench(args) => bench::run(args),
     }
 }

@@ -193,7 +193,7 @@ impl Dataset {
     }
 
     /// The sets of cases that must stay together: those of one patient, and those with identical images.
-    pub(super) fn units(&self) -> Vec<Vec<usize>> {
+    pub fn units(&self) -> Vec<Vec<usize>> {
         let mut parents: Vec<usize> = (0..self.cases().len()).collect();
         fn root(parents: &mut [usize], mut case: usize) -> usize {
             while parents[case] != case {

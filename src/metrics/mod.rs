@@ -7,11 +7,11 @@ mod summary;
 mod surface;
 mod table;
 
-pub use summary::{CaseScores, ClassName, ClassSummary, Evaluation, Row, Summary};
+pub use summary::{CaseScores, ClassName, ClassSummary, Evaluation, Row, Summary, bootstrap, deviation};
 pub use table::{COLUMNS, Column};
 
 use rayon::prelude::*;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::data::IGNORED;
 use surface::Voxel;
@@ -83,7 +83,7 @@ fn is_background(labels: &[u8]) -> bool {
 }
 
 /// One `T` for each metric.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Metrics<T> {
     pub dice: T,
     pub iou: T,

@@ -70,15 +70,11 @@ impl Summary {
         let scored: Vec<&Scores> = cases.iter().copied().flatten().flatten().collect();
         let column = |metric: usize| scored.iter().filter_map(move |scores| scores.metrics.to_array()[metric]);
         let means = std::array::from_fn(|metric| mean(column(metric)));
-        let deviations = std::array::from_fn(|metric| {
-            let (centre, count) = (means[metric]?, column(metric).count());
-            let squares: f64 = column(metric).map(|value| (value - centre).powi(2)).sum();
-            (count > 1).then(|| (squares / (count - 1) as f64).sqrt())
-        });
+        let deviations = std::array::from_fn(|metric| deviation(column(metric)));
         Self {
             mean: Metrics::from_array(means),
             std: Metrics::from_array(deviations),
-            ci95: Metrics::from_array(std::array::from_fn(|metric| bootstrap(cases, metric))),
+            ci95: Metrics::from_array(std::array::from_fn(|metric| interval_of_mean(cases, metric))),
             pooled_dice: scored.iter().map(|scores| scores.voxels).sum::<Overlap>().dice(),
             scored: scored.len(),
             missed: scored.iter().filter(|scores| scores.voxels.predicted == 0).count(),
@@ -89,27 +85,41 @@ impl Summary {
 }
 
 /// The classes of one case are not independent, so a case is drawn with all of them.
-fn bootstrap(cases: &[&[Option<Scores>]], metric: usize) -> Option<[f64; 2]> {
+fn interval_of_mean(cases: &[&[Option<Scores>]], metric: usize) -> Option<[f64; 2]> {
     let add = |(sum, count): (f64, f64), (value, weight): (f64, f64)| (sum + value, count + weight);
     let totals: Vec<(f64, f64)> = (cases.iter())
         .map(|classes| classes.iter().flatten().filter_map(|scores| scores.metrics.to_array()[metric]))
         .map(|values| values.map(|value| (value, 1.0)).fold((0.0, 0.0), add))
         .filter(|&(_, count)| count > 0.0)
         .collect();
-    if totals.len() < 2 {
+    bootstrap(totals.len(), |drawn| {
+        let (sum, count) = drawn.iter().map(|&case| totals[case]).fold((0.0, 0.0), add);
+        Some(sum / count)
+    })
+}
+
+/// The 95% percentile interval of `statistic` over seeded resamples of the indices below `count`, which must be 2 or
+/// more. Resamples for which it is undefined are passed over.
+pub fn bootstrap(count: usize, statistic: impl Fn(&[usize]) -> Option<f64> + Sync) -> Option<[f64; 2]> {
+    if count < 2 {
         return None;
     }
-    let mut means: Vec<f64> = (0..RESAMPLES)
+    let mut values: Vec<f64> = (0..RESAMPLES)
         .into_par_iter()
-        .map(|resample| {
+        .filter_map(|resample| {
             let mut random = ChaCha8Rng::seed_from_u64(resample as u64);
-            let (sum, count) =
-                totals.iter().map(|_| totals[random.random_range(0..totals.len())]).fold((0.0, 0.0), add);
-            sum / count
+            statistic(&(0..count).map(|_| random.random_range(0..count)).collect::<Vec<_>>())
         })
         .collect();
-    means.sort_by(f64::total_cmp);
-    Some([quantile(&means, 0.025), quantile(&means, 0.975)])
+    values.sort_by(f64::total_cmp);
+    (!values.is_empty()).then(|| [quantile(&values, 0.025), quantile(&values, 0.975)])
+}
+
+/// The sample standard deviation, or `None` of fewer than two values.
+pub fn deviation(values: impl Iterator<Item = f64> + Clone) -> Option<f64> {
+    let (centre, count) = (mean(values.clone())?, values.clone().count());
+    let squares: f64 = values.map(|value| (value - centre).powi(2)).sum();
+    (count > 1).then(|| (squares / (count - 1) as f64).sqrt())
 }
 
 /// One class's summary.

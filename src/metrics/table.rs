@@ -9,7 +9,8 @@ use crate::data::csv_safe;
 
 /// How a metric is named and printed.
 pub struct Column {
-    key: &'static str,
+    /// Its name in JSON and CSV.
+    pub key: &'static str,
     title: &'static str,
     is_distance: bool,
 }

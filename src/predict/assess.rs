@@ -36,16 +36,21 @@ impl Predictor<'_> {
         let mut places = vec![("Best", 0), ("Median", ranked.len() / 2), ("Worst", ranked.len().saturating_sub(1))];
         places.retain(|&(rank, _)| ranked.len() > ["Best", "Worst"].iter().position(|end| *end == rank).unwrap_or(2));
         let shown: Vec<usize> = places.iter().map(|&(_, place)| ranked[place].0).collect();
-        let pictures = self.each(dataset, &shown, |case, found, truth| {
-            let slice = if truth.classes.iter().all(|&class| class == 0) { found } else { truth }.fullest_slice();
-            let layers: [overlay::Layer; 2] = [(truth, &|_| TRUTH_COLOUR), (found, &|_| PREDICTION_COLOUR)];
-            overlay::outlined_png(&dataset.cases()[case].image.read()?, slice, Some(EXAMPLE_SIDE), &layers)
-        })?;
+        let pictures = self.pictures(dataset, &shown)?;
         let examples = places.into_iter().zip(pictures).map(|((rank, place), png)| {
             let (case, dice) = ranked[place];
             Example { rank, name: dataset.cases()[case].name.clone(), dice, png }
         });
         Ok((Evaluation::new(&scores, &class_names(dataset.classes()), DEFAULT_TOLERANCE), examples.collect()))
+    }
+
+    /// A PNG of each case's fullest slice, with the truth and the prediction outlined.
+    pub fn pictures(&mut self, dataset: &Dataset, cases: &[usize]) -> Result<Vec<Vec<u8>>> {
+        self.each(dataset, cases, |case, found, truth| {
+            let slice = if truth.classes.iter().all(|&class| class == 0) { found } else { truth }.fullest_slice();
+            let layers: [overlay::Layer; 2] = [(truth, &|_| TRUTH_COLOUR), (found, &|_| PREDICTION_COLOUR)];
+            overlay::outlined_png(&dataset.cases()[case].image.read()?, slice, Some(EXAMPLE_SIDE), &layers)
+        })
     }
 
     /// Applies `measure` to each case's index, prediction and truth.

@@ -47,32 +47,51 @@ pub struct Report<'a> {
 
 impl Report<'_> {
     pub fn to_html(&self) -> String {
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    meta http-equiv="Content-Security-Policy"
-                        content="default-src 'none'; img-src data:; style-src 'unsafe-inline'";
-                    title { (self.title) }
-                    style { (PreEscaped(include_str!("style.css"))) }
-                }
-                body {
-                    h1 { (self.title) }
-                    p { (self.status) }
-                    dl { @for (name, value) in self.facts { dt { (name) } dd { (value) } } }
-                    .row { @for (title, series) in &self.charts { (chart::chart(title, series)) } }
-                    @if let Some(results) = self.results { (scores(results)) (examples(results)) }
-                    h2 { "Settings" }
-                    p { "To repeat this run: " code { "d2hu train --config config.toml" } }
-                    pre { (self.config) }
-                    p.faint { "d2hu " (env!("CARGO_PKG_VERSION")) ". For research: this is not a medical device." }
-                }
-            }
+        let body = html! {
+            p { (self.status) }
+            dl { @for (name, value) in self.facts { dt { (name) } dd { (value) } } }
+            .row { @for (title, series) in &self.charts { (chart::chart(title, series)) } }
+            @if let Some(results) = self.results { (scores(results)) (examples(results)) }
+            h2 { "Settings" }
+            p { "To repeat this run: " code { "d2hu train --config config.toml" } }
+            pre { (self.config) }
         };
-        page.into_string()
+        page(self.title, body)
     }
+}
+
+/// A whole offline page around `body`.
+pub fn page(title: &str, body: Markup) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy"
+                    content="default-src 'none'; img-src data:; style-src 'unsafe-inline'";
+                title { (title) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body {
+                h1 { (title) }
+                (body)
+                p.faint { "d2hu " (env!("CARGO_PKG_VERSION")) ". For research: this is not a medical device." }
+            }
+        }
+    };
+    page.into_string()
+}
+
+/// What the colours of the outlines mean.
+pub fn outline_key() -> Markup {
+    let key = |name, [r, g, b]: [u8; 3]| html! { span.key style=(format!("--series: rgb({r} {g} {b})")) { (name) } };
+    html! { small { (key("truth", TRUTH_COLOUR)) (key("prediction", PREDICTION_COLOUR)) } }
+}
+
+/// The picture of the case `name`, inside the page.
+pub fn outlines(png: &[u8], name: &str) -> Markup {
+    html! { img src={ "data:image/png;base64," (BASE64_STANDARD.encode(png)) } alt={ "Outlines on " (name) }; }
 }
 
 fn scores(Results { split, weights, evaluation, .. }: &Results) -> Markup {
@@ -107,13 +126,12 @@ fn scores(Results { split, weights, evaluation, .. }: &Results) -> Markup {
 }
 
 fn examples(results: &Results) -> Markup {
-    let key = |name, [r, g, b]: [u8; 3]| html! { span.key style=(format!("--series: rgb({r} {g} {b})")) { (name) } };
     html! {
-        h2 { (results.split) " cases" small { (key("truth", TRUTH_COLOUR)) (key("prediction", PREDICTION_COLOUR)) } }
+        h2 { (results.split) " cases" (outline_key()) }
         .row {
             @for Example { rank, name, dice, png } in &results.examples {
                 figure {
-                    img src={ "data:image/png;base64," (BASE64_STANDARD.encode(png)) } alt={ "Outlines on " (name) };
+                    (outlines(png, name))
                     figcaption { b { (rank) } ", Dice " (format!("{dice:.4}")) br; span.faint { (name) } }
                 }
             }

@@ -21,20 +21,27 @@ pub const LOCK: &str = ".lock";
 /// A run folder that this process holds. The system frees the lock however the process ends.
 pub struct RunFolder {
     path: PathBuf,
+    /// The file that shows the folder to be in use.
+    marker: &'static str,
     _lock: File,
 }
 
 impl RunFolder {
     /// Takes `path`, which must be new or empty unless it holds a run to `resume`.
     pub fn take(path: &Path, resume: bool) -> Result<Self> {
+        Self::take_marked(path, CONFIG, "run", resume)
+    }
+
+    /// [`RunFolder::take`] for any `kind` of work, whose first file is `marker`.
+    pub fn take_marked(path: &Path, marker: &'static str, kind: &str, resume: bool) -> Result<Self> {
         // Checked first so that no lock file is left in a stranger's folder, and again once no one else can write.
         if !path.join(LOCK).exists() {
-            check_free(path, resume)?;
+            check_free(path, marker, kind, resume)?;
         }
         let lock = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
         let lock = lock.with_context(|| format!("cannot write in {}", path.display()))?;
         match lock.try_lock() {
-            Ok(()) => check_free(path, resume)?,
+            Ok(()) => check_free(path, marker, kind, resume)?,
             Err(TryLockError::WouldBlock) => {
                 bail!("{} is in use by another d2hu process; stop that one, or choose another --out", path.display())
             }
@@ -42,7 +49,7 @@ impl RunFolder {
                 bail!("cannot lock {}: {error}; choose an --out on a file system with locks", path.display())
             }
         }
-        Ok(Self { path: path.to_owned(), _lock: lock })
+        Ok(Self { path: path.to_owned(), marker, _lock: lock })
     }
 
     pub fn path(&self) -> &Path {
@@ -70,7 +77,7 @@ impl RunFolder {
 impl Drop for RunFolder {
     /// A job that was refused before it began leaves nothing behind.
     fn drop(&mut self) {
-        if !self.file(CONFIG).exists() {
+        if !self.file(self.marker).exists() {
             let _ = fs::remove_dir_all(self.file(DEMO_DATA));
             let _ = fs::remove_file(self.file(LOCK)).and_then(|()| fs::remove_dir(&self.path));
         }
@@ -78,17 +85,17 @@ impl Drop for RunFolder {
 }
 
 /// Refuses a folder whose contents a run would overwrite.
-fn check_free(path: &Path, resume: bool) -> Result<()> {
+fn check_free(path: &Path, marker: &str, kind: &str, resume: bool) -> Result<()> {
     let shown = path.display();
-    if path.join(CONFIG).exists() {
-        ensure!(resume, "{shown} already holds a run; add --resume to continue it, or choose another --out");
+    if path.join(marker).exists() {
+        ensure!(resume, "{shown} already holds a {kind}; add --resume to continue it, or choose another --out");
     } else if path.exists() {
-        for entry in fs::read_dir(path).with_context(|| format!("cannot use {shown} as a run folder"))? {
+        for entry in fs::read_dir(path).with_context(|| format!("cannot use {shown} as a {kind} folder"))? {
             let name = entry?.file_name();
             let ours = name == LOCK
                 || (name == DEMO_DATA && path.join(LOCK).exists())
                 || name.to_string_lossy().ends_with(atomic::PARTIAL);
-            ensure!(ours, "{shown} is not empty and holds no run; choose a new folder for --out");
+            ensure!(ours, "{shown} is not empty and holds no {kind}; choose a new folder for --out");
         }
     }
     Ok(())

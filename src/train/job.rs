@@ -16,7 +16,7 @@ use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
 use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::engine::Optimizer;
-use crate::messages::{counted, say};
+use crate::messages::{counted, say, usage};
 use crate::nets::{Architecture, Network, Purpose};
 use crate::predict::Workload;
 
@@ -46,7 +46,10 @@ impl Job {
     pub fn new(mut options: Options, stored: Option<&Options>, folder: &RunFolder) -> Result<Self> {
         let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         let device = Device::open(options.device.unwrap_or_default())?;
-        for path in [&mut options.data, &mut options.init, &mut options.encoder_weights].into_iter().flatten() {
+        for path in [&mut options.data, &mut options.init, &mut options.encoder_weights, &mut options.split]
+            .into_iter()
+            .flatten()
+        {
             *path = path.canonicalize().unwrap_or_else(|_| path.clone());
         }
         // A run that has weights of its own goes on even if those that it started from are gone.
@@ -118,11 +121,7 @@ impl Job {
     /// A report with the facts that hold for every fold.
     pub fn page(&self, options: &Options) -> Result<Page> {
         let Recipe { optimizer, rate, weight_decay, schedule, batch, epochs, .. } = self.recipe;
-        let data = options
-            .data
-            .as_deref()
-            .and_then(Path::file_name)
-            .map_or("synthetic demo images".into(), |name| name.to_string_lossy());
+        let data = options.data_name();
         let fold = options.fold.map_or(String::new(), |fold| format!(", fold {fold}"));
         let (name, schedule) = (spelling(&options.recipe.unwrap_or_default()), spelling(&schedule));
         let epochs = counted(epochs, "epoch");
@@ -196,7 +195,17 @@ fn open_dataset(options: &Options, recipe: &Recipe, folder: &RunFolder) -> Resul
 
 /// New splits, or those that the run folder has: a later release may deal the cases differently.
 fn splits(options: &Options, recipe: &Recipe, dataset: &Dataset, run: &Path) -> Result<Vec<Split>> {
-    let seed = options.seed.unwrap_or(0);
+    let (seed, own) = (options.seed.unwrap_or(0), run.join(SPLIT));
+    // A run that has its own copy goes on even if the file that it was given is gone.
+    if let Some(path) = options.split.as_ref().filter(|path| path.exists() || !own.exists()) {
+        let given = Split::read_csv(path, dataset)?;
+        let same = !own.exists() || Split::read_csv(&own, dataset)? == given;
+        usage(
+            same,
+            format!("{} began with another split than {}; choose another --out", run.display(), path.display()),
+        )?;
+        return Ok(vec![given]);
+    }
     let homes: Vec<(PathBuf, Split)> = match (options.folds, options.fold) {
         (None, _) => vec![(run.into(), dataset.split(recipe.ratios, seed)?)],
         (Some(folds), Some(fold)) => {

@@ -6,7 +6,7 @@
 
 mod encoder;
 mod events;
-mod folder;
+pub(crate) mod folder;
 mod folds;
 mod history;
 mod hub;
@@ -22,7 +22,7 @@ mod session;
 mod start;
 mod timing;
 
-pub use model_options::{Backbone, ModelName, ModelOptions, Part, describe};
+pub use model_options::{Backbone, ModelName, ModelOptions, Part, describe, spelling};
 pub use options::Options;
 pub use recipe::{Recipe, RecipeName, Schedule};
 pub use timing::Stopwatch;
@@ -37,7 +37,7 @@ use crate::messages::{say, usage};
 use crate::metrics::Evaluation;
 use crate::nets::{Architecture, D2huNet};
 use folder::{CONFIG, RunFolder};
-use job::Job;
+pub(crate) use job::Job;
 use session::Session;
 
 /// How a run ended.
@@ -65,34 +65,41 @@ pub fn train(mut options: Options, out: Option<PathBuf>, resume: bool) -> Result
     });
     let out = out.unwrap_or_else(|| folder::numbered(&default_folder(&options), resume));
     let folder = RunFolder::take(&out, resume)?;
-    let stored = folder.file(CONFIG).exists().then(|| Options::read(&folder.file(CONFIG))).transpose()?;
-    match &stored {
-        // A time limit is for one sitting.
-        Some(stored) => options = options.or(Options { time_limit: None, ..stored.clone() })?,
-        None if resume => {
-            usage(options.demo || options.data.is_some(), format!("{} holds no run to resume", out.display()))?;
-            say(format!("{} holds no run yet, so this one starts from the beginning", out.display()));
-        }
-        None => {}
+    if resume && !folder.file(CONFIG).exists() {
+        usage(options.demo || options.data.is_some(), format!("{} holds no run to resume", out.display()))?;
+        say(format!("{} holds no run yet, so this one starts from the beginning", out.display()));
     }
-    options.check()?;
-    if options.demo {
-        options = with_demo_defaults(options);
-    }
-
-    let job = Job::new(options, stored.as_ref(), &folder)?;
-    interrupt::listen()?;
-    let outcome = match &job.splits[..] {
-        [split] => Session::open(&job, &job.options, split, &folder, job.deadline).and_then(Session::run),
-        _ => folds::cross_validate(&job, &folder),
-    };
-    match outcome {
+    match train_in(&folder, options) {
         Err(error) if error.is::<Interrupted>() => {
             say(format!("saved in {}; the same command with --resume continues", out.display()));
             Ok(None)
         }
         outcome => outcome.map(Some),
     }
+}
+
+/// Starts or continues the run in `folder`. A signal saves it and fails with [`Interrupted`].
+pub(crate) fn train_in(folder: &RunFolder, options: Options) -> Result<Outcome> {
+    let job = plan(folder, options)?;
+    interrupt::listen()?;
+    match &job.splits[..] {
+        [split] => Session::open(&job, &job.options, split, folder, job.deadline).and_then(Session::run),
+        _ => folds::cross_validate(&job, folder),
+    }
+}
+
+/// Decides or refuses the run in `folder`, and trains nothing.
+pub(crate) fn plan(folder: &RunFolder, mut options: Options) -> Result<Job> {
+    let stored = folder.file(CONFIG).exists().then(|| Options::read(&folder.file(CONFIG))).transpose()?;
+    if let Some(stored) = &stored {
+        // A time limit is for one sitting.
+        options = options.or(Options { time_limit: None, ..stored.clone() })?;
+    }
+    options.check()?;
+    if options.demo {
+        options = with_demo_defaults(options);
+    }
+    Job::new(options, stored.as_ref(), folder)
 }
 
 /// A network and a run that two cores finish in well under a minute.
@@ -111,7 +118,7 @@ fn with_demo_defaults(mut options: Options) -> Options {
 }
 
 /// `runs/DATASET`, here, or beside the dataset where here is inside it.
-fn default_folder(options: &Options) -> PathBuf {
+pub(crate) fn default_folder(options: &Options) -> PathBuf {
     let Some(data) = &options.data else { return Path::new("runs").join("demo") };
     let data = data.canonicalize().unwrap_or_else(|_| data.clone());
     let inside = std::env::current_dir().is_ok_and(|here| here.starts_with(&data));

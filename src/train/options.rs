@@ -20,7 +20,7 @@ use crate::nets::Architecture;
 const VERSION: u32 = 1;
 
 /// What `--resume` may change: these decide when training ends and where things are, not what a step does.
-const ADJUSTABLE: [&str; 7] = ["memory", "epochs", "patience", "time-limit", "save-every", "device", "data"];
+const ADJUSTABLE: [&str; 8] = ["memory", "epochs", "patience", "time-limit", "save-every", "device", "data", "split"];
 
 /// The settings of a run. Whatever is left unset comes from the recipe or from the data.
 #[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
@@ -74,6 +74,9 @@ pub struct Options {
     /// Decides the split, the first weights, the batches and their augmentation [default: 0]
     #[arg(long, value_name = "N", help_heading = "Training", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
     pub seed: Option<u64>,
+    /// Take the split from the split.csv of another run, whatever the seed
+    #[arg(long, value_name = "FILE", help_heading = "Training")]
+    pub split: Option<PathBuf>,
     /// Epochs from one validation to the next [default: from the recipe]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub validate_every: Option<NonZeroUsize>,
@@ -132,7 +135,10 @@ impl Options {
             let mut options: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
             ensure!(options.version.is_none_or(|version| version <= VERSION), "it needs a later release of d2hu");
             let folder = path.parent().unwrap_or(path);
-            [&mut options.data, &mut options.init].into_iter().flatten().for_each(|own| *own = folder.join(&own));
+            [&mut options.data, &mut options.init, &mut options.split]
+                .into_iter()
+                .flatten()
+                .for_each(|own| *own = folder.join(&own));
             options
                 .encoder_weights
                 .iter_mut()
@@ -141,6 +147,12 @@ impl Options {
             Ok(options)
         };
         read().with_context(|| format!("cannot read the settings in {}", path.display()))
+    }
+
+    /// What titles call the data.
+    pub fn data_name(&self) -> String {
+        let name = self.data.as_deref().and_then(Path::file_name);
+        name.map_or("synthetic demo images".into(), |name| name.to_string_lossy().into())
     }
 
     /// The text of `config.toml`.
@@ -176,6 +188,7 @@ impl Options {
         )?;
         usage(self.steps.and(self.epochs).is_none(), "give --steps or --epochs, not both")?;
         usage(self.folds.is_none_or(|folds| folds >= 2), "--folds must be 2 or more")?;
+        usage(self.split.is_none() || self.folds.is_none(), "give --split or --folds, not both")?;
         let among_folds = self.fold.is_none_or(|fold| (1..=self.folds.unwrap_or(0)).contains(&fold));
         usage(among_folds, "--fold needs --folds, and must be from 1 to that number")?;
         usage(self.init.is_none() || self.encoder_weights.is_none(), "give --init or --encoder-weights, not both")
@@ -183,15 +196,18 @@ impl Options {
 
     /// Refuses to resume the run that has the settings `stored` with any that would change its steps.
     pub fn check_continues(&self, stored: &Self) -> Result<()> {
+        let changes = self.changes_from(stored, &ADJUSTABLE)?;
+        let remedy = "leave that out, or start a new run from these weights with --init";
+        usage(changes.is_empty(), format!("--resume cannot change {}; {remedy}", changes.join(", ")))
+    }
+
+    /// How these settings differ from `stored`, in words, apart from the keys in `exempt`.
+    pub fn changes_from(&self, stored: &Self, exempt: &[&str]) -> Result<Vec<String>> {
         let (new, old) = (self.table()?, stored.table()?);
         let show = |value: Option<&toml::Value>| value.map_or("unset".to_owned(), toml::Value::to_string);
         let keys: std::collections::BTreeSet<&String> = new.keys().chain(old.keys()).collect();
-        let changed =
-            keys.into_iter().filter(|key| !ADJUSTABLE.contains(&key.as_str()) && new.get(*key) != old.get(*key));
-        let changes: Vec<String> =
-            changed.map(|key| format!("{key} from {} to {}", show(old.get(key)), show(new.get(key)))).collect();
-        let remedy = "leave that out, or start a new run from these weights with --init";
-        usage(changes.is_empty(), format!("--resume cannot change {}; {remedy}", changes.join(", ")))
+        let changed = keys.into_iter().filter(|key| !exempt.contains(&key.as_str()) && new.get(*key) != old.get(*key));
+        Ok(changed.map(|key| format!("{key} from {} to {}", show(old.get(key)), show(new.get(key)))).collect())
     }
 
     /// The named recipe for `architecture`, with these options' overrides.

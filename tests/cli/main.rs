@@ -2,6 +2,7 @@
 
 mod bench;
 mod checkpoints;
+mod compare;
 mod encoder;
 mod eval;
 mod predict;
