@@ -8,12 +8,13 @@ use std::{env, fs, thread};
 
 /// Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later chips.
 /// `tools/check_kernels.py` reads the log that `-v` gives.
-const FLAGS: [&str; 7] = [
+const FLAGS: [&str; 8] = [
     "-fatbin",
     "-std=c++17",
     "-O3",
     "-lineinfo",
     "-Xptxas=-v",
+    "-Xfatbin=-compress-all",
     "-gencode=arch=compute_80,code=[sm_80,compute_80]",
     "-gencode=arch=compute_90a,code=sm_90a",
 ];

@@ -55,13 +55,14 @@ KERNEL(muon_velocity, MuonArgs) {
 }
 
 KERNEL(muon_direction, MuonArgs) {
-  Lanes gradients[BATCH] = {}, velocity[BATCH] = {};
-  if (*args.finite != 0) args.load(args.gradients, gradients), args.load(args.flat, velocity);
   float squares = 0;
   for (int part = threadIdx.x; part < args.parts(); part += THREADS)
     squares += args.squares[blockIdx.z * args.parts() + part];
   // With one value, every thread gets the block's sum.
   const float scale = 1 / (sqrtf(block_sums<1>(&squares)) + args.epsilon);
+  // Loaded any earlier, these would spill around the square root.
+  Lanes gradients[BATCH] = {}, velocity[BATCH] = {};
+  if (*args.finite != 0) args.load(args.gradients, gradients), args.load(args.flat, velocity);
   EACH (j, BATCH) {
     Lanes out;
     EACH (i, LANES) out[i] = args.ahead(gradients[j][i], velocity[j][i]) * scale;

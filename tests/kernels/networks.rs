@@ -8,6 +8,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::checked::Checked;
+use crate::emulator::Path;
 use crate::target::Target;
 
 const SIDE: usize = 64;
@@ -82,6 +83,24 @@ impl Job {
 fn bits(model: &mut Model) -> Vec<u32> {
     let arrays = [model.weights::<f32>().unwrap(), model.optimizer_state().unwrap()];
     arrays.into_iter().flatten().flat_map(|(_, array)| array.values).map(f32::to_bits).collect()
+}
+
+/// Nothing runs here. The emulator checks the grids, the tensor maps and the edges as it prepares the launches.
+#[test]
+fn full_size_steps_stay_within_the_hardware_limits() {
+    let d2hu = Architecture::D2hu(D2huNet { width: 32, max_width: 512, dml: true, shallow: true, msaf: true });
+    let backbone = EfficientNet { variant: 7, tensorflow: true };
+    for (architecture, job, [batch, side]) in [
+        (d2hu, D2HU, [16, 512]),
+        (Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }), DOUBLE_UNET_PLUS, [4, 256]),
+    ] {
+        for target in [Path::Hopper, Path::Sm80].map(Target::Emulated) {
+            let (network, shape) =
+                (Network { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
+            let blueprint = network.blueprint(shape, Purpose::Train(job.optimizer), target.backend(2)).unwrap();
+            target.backend(2).load(blueprint.plan()).unwrap_or_else(|error| panic!("{error:#}"));
+        }
+    }
 }
 
 mod d2hu_net_step {

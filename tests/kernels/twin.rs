@@ -2,7 +2,7 @@
 //!
 //! An output may be off by its own rounding, and by what fp32 arithmetic costs on the way. That cost is measured,
 //! not set for each kernel: it is how far the twin's result moves when its inputs move in their last fp32 bits.
-//! A sum that cancels, or a ReLU at its kink, gets room in this way, and nothing else does.
+//! A sum that cancels, or a ReLU at its kink, gets room in this way.
 
 use anyhow::{Result, bail, ensure};
 use d2hu::backend::cpu::{Cpu, Float};
@@ -16,6 +16,9 @@ use crate::case::is_padding;
 const NUDGE: f64 = 1.0 / (1 << 18) as f64;
 /// Nudged runs are added only until the outputs are explained, which mostly takes one or two.
 const MOST_NUDGED_RUNS: u64 = 16;
+/// Tensor cores round each step of a sum toward zero, so their errors add up where others cancel. This allows for some
+/// hundreds of steps. It is reasoned, not measured on a card.
+const TRUNCATION: f64 = 1.0 / (1 << 13) as f64;
 /// A kernel's sigmoid stops falling at 2e-35, and may then be scaled.
 const NEGLIGIBLE: f64 = 1e-28;
 
@@ -32,8 +35,10 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
     // Whether a square is finite depends on the precision.
     let wanted = if matches!(call, Call::Verdict(_)) { run::<f32>(call, inputs)? } else { run::<f64>(call, inputs)? };
     let mut spread: Values = wanted.iter().map(|values| vec![0.0; values.len()]).collect();
+    let truncation = if matches!(call, Call::Conv(_) | Call::ConvGradient(_)) { TRUNCATION } else { 0.0 };
     for attempt in 0.. {
-        let judged = (0..views.len()).find_map(|i| Some((i, mismatch(views[i], &outputs[i], &wanted[i], &spread[i])?)));
+        let judged = (0..views.len())
+            .find_map(|i| Some((i, mismatch(views[i], &outputs[i], &wanted[i], &spread[i], truncation)?)));
         let other = match judged {
             None => break,
             Some((index, mismatch)) if attempt > MOST_NUDGED_RUNS => bail!("output {index}: {mismatch}"),
@@ -49,12 +54,14 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
     Ok(())
 }
 
-fn mismatch(view: View, found: &[f64], wanted: &[f64], spread: &[f64]) -> Option<String> {
+fn mismatch(view: View, found: &[f64], wanted: &[f64], spread: &[f64], truncation: f64) -> Option<String> {
     // By chance, a single value may hardly move in any nudged run.
     let typical = spread.iter().sum::<f64>() / spread.len() as f64;
+    let mean_size = wanted.iter().map(|value| value.abs()).sum::<f64>() / wanted.len() as f64;
+    let arithmetic = |i: usize| spread[i] + typical + truncation * (wanted[i].abs() + mean_size) + NEGLIGIBLE;
     let room = |i: usize| match view.element {
-        Element::Map => wanted[i].abs() / 256.0 + spread[i] + typical + NEGLIGIBLE,
-        Element::Real => wanted[i].abs() * f64::from(f32::EPSILON) + spread[i] + typical + NEGLIGIBLE,
+        Element::Map => wanted[i].abs() / 256.0 + arithmetic(i),
+        Element::Real => wanted[i].abs() * f64::from(f32::EPSILON) + arithmetic(i),
         Element::Label => spread[i],
         Element::Index => 0.0,
     };
