@@ -67,6 +67,9 @@ pub trait Backend: Send {
     /// The sizes of this backend's numbers.
     fn precision(&self) -> Precision;
 
+    /// Whether calls that use different bytes may run at the same time.
+    fn overlaps_calls(&self) -> bool;
+
     /// The scratch memory that a call needs.
     fn scratch_bytes(&self, call: &Call) -> usize;
 

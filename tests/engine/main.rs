@@ -2,6 +2,7 @@
 
 mod gradients;
 mod parity;
+mod timm;
 mod training;
 
 /// Values from -1 to 1, as `generate` in `tools/reference/digests.py` makes them.

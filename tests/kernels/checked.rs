@@ -40,6 +40,10 @@ impl Backend for Checked {
         self.inner.precision()
     }
 
+    fn overlaps_calls(&self) -> bool {
+        self.inner.overlaps_calls()
+    }
+
     fn scratch_bytes(&self, call: &Call) -> usize {
         self.inner.scratch_bytes(call)
     }

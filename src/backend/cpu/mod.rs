@@ -121,6 +121,10 @@ impl<T: Float> Backend for Cpu<T> {
         Precision { map: size_of::<T>(), real: size_of::<T>() }
     }
 
+    fn overlaps_calls(&self) -> bool {
+        false
+    }
+
     fn scratch_bytes(&self, call: &Call) -> usize {
         size_of::<T>() * conv::scratch_len::<T>(call)
     }

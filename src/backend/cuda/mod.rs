@@ -56,6 +56,10 @@ impl Backend for Cuda {
         Precision::GPU
     }
 
+    fn overlaps_calls(&self) -> bool {
+        true
+    }
+
     fn scratch_bytes(&self, call: &Call) -> usize {
         self.rehearse(call, Part::Whole).scratch_bytes()
     }

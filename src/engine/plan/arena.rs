@@ -4,13 +4,10 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::{Lifetime, Program};
-use crate::backend::{Backend, Layout, Part, Plan, Step};
+use crate::backend::{Backend, Layout, Part, Plan, Step, View};
 
 /// Suits every vector load, cache line and bulk copy.
 const ALIGNMENT: usize = 256;
-/// A buffer this many times smaller than the largest keeps its bytes to itself. Sharing them would save little, and
-/// would make unrelated small kernels wait for each other.
-const SMALL: usize = 1024;
 
 /// Bytes that are needed during some steps.
 struct Claim {
@@ -18,8 +15,18 @@ struct Claim {
     steps: Range<usize>,
 }
 
-/// The steps in `lasting` keep their scratch to themselves.
-pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize]) -> Plan {
+/// Addresses that are taken during some steps.
+struct Taken {
+    addresses: Range<usize>,
+    steps: Range<usize>,
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+/// The steps in `lasting` keep their scratch to themselves, and so do the smallest buffers, up to `spare` bytes in all.
+pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize], spare: usize) -> Plan {
     let (precision, end) = (backend.precision(), program.calls.len());
     let claim = |bytes: usize, steps| Claim { bytes: bytes.next_multiple_of(ALIGNMENT), steps };
     let mut claims: Vec<_> = program.buffers.iter().map(|b| claim(b.len * precision.bytes(b.element), 0..0)).collect();
@@ -31,56 +38,76 @@ pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize]) -> Pla
         }
     }
     let scratch_bytes: Vec<_> = program.calls.iter().map(|(call, _)| backend.scratch_bytes(call)).collect();
-    claims.extend(
-        scratch_bytes
-            .iter()
-            .enumerate()
-            .map(|(step, &bytes)| claim(bytes, if lasting.contains(&step) { 0..end } else { step..step + 1 })),
-    );
+    let scratch_steps = |step: usize| if lasting.contains(&step) { 0..end } else { step..step + 1 };
+    claims.extend(scratch_bytes.iter().enumerate().map(|(step, &bytes)| claim(bytes, scratch_steps(step))));
 
     let is_persistent = |&index: &usize| program.buffers.get(index).is_some_and(|b| b.lifetime == Lifetime::Persistent);
     let (persistent, mut others): (Vec<_>, Vec<_>) = (0..claims.len()).partition(is_persistent);
     others.retain(|&index| !claims[index].steps.is_empty() && claims[index].bytes > 0);
-    let largest = others.iter().map(|&index| claims[index].bytes).max().unwrap_or(0);
-    let (small, shared): (Vec<_>, Vec<_>) =
-        others.into_iter().partition(|&index| claims[index].bytes < largest / SMALL);
+    others.sort_by_key(|&index| claims[index].bytes);
+    let mut unshared = 0;
+    let fits_spare = |&&index: &&usize| {
+        unshared += claims[index].bytes;
+        unshared <= spare
+    };
+    let mut shared = others.split_off(others.iter().take_while(fits_spare).count());
 
-    let (mut addresses, mut top) = (vec![0; claims.len()], 0);
-    for index in persistent.into_iter().chain(small) {
-        addresses[index] = top;
+    let (mut layout, mut top) = (Layout { precision, addresses: vec![0; claims.len()] }, 0);
+    for index in persistent.into_iter().chain(others) {
+        layout.addresses[index] = top;
         top += claims[index].bytes;
     }
-    let bytes = pack(&claims, shared, top, &mut addresses);
+    let mut taken = fixed_part(program, &layout, top);
+    shared.sort_by_key(|&index| Reverse(claims[index].bytes));
+    for index in shared {
+        layout.addresses[index] = take_lowest(&mut taken, &claims[index]);
+        top = top.max(layout.addresses[index] + claims[index].bytes);
+    }
 
-    let scratch =
-        addresses.split_off(program.buffers.len()).into_iter().zip(scratch_bytes).map(|(at, len)| at..at + len);
-    let steps = program.calls.iter().cloned().zip(scratch).map(|((call, label), scratch)| Step {
-        call,
-        part: Part::Whole,
-        label,
-        scratch,
-    });
-    Plan { steps: steps.collect(), layout: Layout { precision, addresses }, bytes }
+    let scratch = layout.addresses.split_off(program.buffers.len()).into_iter().zip(scratch_bytes);
+    let step = |((call, label), (at, len))| Step { call, part: Part::Whole, label, scratch: at..at + len };
+    Plan { steps: program.calls.iter().cloned().zip(scratch).map(step).collect(), layout, bytes: top }
 }
 
-/// Largest first, each at the lowest address from `base` on that is free for all of its steps. Returns the top.
-fn pack(claims: &[Claim], mut order: Vec<usize>, base: usize, addresses: &mut [usize]) -> usize {
-    order.sort_by_key(|&index| Reverse(claims[index].bytes));
-    let (mut by_address, mut top) = (Vec::<usize>::new(), base);
-    for index in order {
-        let (Claim { bytes, steps }, mut address) = (&claims[index], base);
-        let rivals = by_address
-            .iter()
-            .filter(|&&other| claims[other].steps.start < steps.end && steps.start < claims[other].steps.end);
-        for &other in rivals {
-            if address + bytes <= addresses[other] {
-                break;
-            }
-            address = address.max(addresses[other] + claims[other].bytes);
-        }
-        addresses[index] = address;
-        by_address.insert(by_address.partition_point(|&other| addresses[other] < address), index);
-        top = top.max(address + bytes);
+/// When the addresses below `top` are taken, in their order. That is always, but for a part of a persistent buffer
+/// that is overwritten before anything reads it. So feature maps lie where the last gradients will.
+fn fixed_part(program: &Program, layout: &Layout, top: usize) -> Vec<Taken> {
+    let (mut read, mut overwritten, end) = (Vec::<Range<usize>>::new(), Vec::new(), program.calls.len());
+    let persistent = |views: Vec<View>| {
+        views
+            .into_iter()
+            .filter(|view| program.buffers[view.buffer].lifetime == Lifetime::Persistent)
+            .flat_map(|view| layout.ranges(view))
+    };
+    for (step, (call, _)) in program.calls.iter().enumerate() {
+        read.extend(persistent(call.reads()).chain(persistent(call.updates())));
+        let unread = persistent(call.writes()).filter(|part| !read.iter().any(|other| overlap(part, other)));
+        overwritten.extend(unread.map(|addresses| Taken { addresses, steps: step..end }));
     }
-    top
+    overwritten.push(Taken { addresses: top..top, steps: 0..end });
+    overwritten.sort_by_key(|part| part.addresses.start);
+    let (mut taken, mut covered) = (Vec::new(), 0);
+    for part in overwritten {
+        taken.extend(
+            (covered < part.addresses.start)
+                .then_some(Taken { addresses: covered..part.addresses.start, steps: 0..end }),
+        );
+        covered = covered.max(part.addresses.end);
+        taken.push(part);
+    }
+    taken
+}
+
+/// Takes the lowest address that is free for all of a claim's steps. `taken` is in the order of its addresses.
+fn take_lowest(taken: &mut Vec<Taken>, Claim { bytes, steps }: &Claim) -> usize {
+    let mut address = 0;
+    for rival in taken.iter().filter(|other| overlap(&other.steps, steps)) {
+        if address + bytes <= rival.addresses.start {
+            break;
+        }
+        address = address.max(rival.addresses.end.next_multiple_of(ALIGNMENT));
+    }
+    let position = taken.partition_point(|other| other.addresses.start < address);
+    taken.insert(position, Taken { addresses: address..address + bytes, steps: steps.clone() });
+    address
 }

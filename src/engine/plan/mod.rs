@@ -65,7 +65,23 @@ impl Program {
 
     /// Gives every buffer, and every call's scratch, an address for `backend`.
     pub fn place(&self, backend: &dyn Backend) -> Plan {
-        arena::place(self, backend, &[])
+        self.place_roomily(backend, &[])
+    }
+
+    /// Calls that share bytes must wait for each other. A small plan is bound by that waiting and not by its memory, so
+    /// where calls can overlap it takes up to twice the bytes, and shares only its large buffers.
+    fn place_roomily(&self, backend: &dyn Backend, lasting: &[usize]) -> Plan {
+        const SMALL_PLAN: usize = 4 << 30;
+        let tight = arena::place(self, backend, lasting, 0);
+        if !backend.overlaps_calls() {
+            return tight;
+        }
+        arena::place(
+            self,
+            backend,
+            lasting,
+            tight.bytes.min(SMALL_PLAN.saturating_sub(tight.bytes)).max(tight.bytes / 256),
+        )
     }
 
     /// As [`Program::place`], for a training step that should take at most `bytes`. As few feature maps as that
@@ -76,13 +92,13 @@ impl Program {
         let persistent = self.buffers.iter().filter(|buffer| buffer.lifetime == Lifetime::Persistent);
         let mut room =
             bytes.saturating_sub(persistent.map(|buffer| buffer.len * precision.bytes(buffer.element)).sum());
-        let mut best = self.place(backend);
+        let mut best = arena::place(self, backend, &[], 0);
         // Scratch and gaps between buffers are only known once a plan is placed, so each try allows for the last one's.
         for _ in 0..TRIES {
             if best.bytes <= bytes {
                 break;
             }
-            let plan = recompute::within(self, precision, room).place(backend);
+            let plan = arena::place(&recompute::within(self, precision, room), backend, &[], bytes / 256);
             let smaller = room.saturating_sub(plan.bytes.saturating_sub(bytes).max(room / 32));
             best = if plan.bytes < best.bytes { plan } else { best };
             if std::mem::replace(&mut room, smaller) == 0 {
@@ -114,7 +130,7 @@ impl Program {
         let packed_once: Vec<_> =
             (setup_len..program.calls.len()).filter(|&index| is_static(&program.calls[index].0)).collect();
 
-        let mut plan = arena::place(&program, backend, &packed_once);
+        let mut plan = program.place_roomily(backend, &packed_once);
         let mut setup = plan.steps[..setup_len].to_vec();
         for index in packed_once {
             setup.push(Step { part: Part::Packing, ..plan.steps[index].clone() });
