@@ -30,8 +30,11 @@ pub struct Bands {
 
 impl Bands {
     /// Bands of about `pixels` output pixels.
-    pub fn new(geometry: Geometry, transposed: bool, out: Shape, pixels: usize) -> Self {
-        let axis = geometry.taps(transposed);
+    pub fn new(geometry: Geometry, transposed: bool, [x, out]: [Shape; 2], pixels: usize) -> Self {
+        let mut axis = geometry.taps(transposed);
+        // On a small map, far taps read nothing but padding, and would only widen the band.
+        let reach = -((out.h.max(out.w) * axis.step) as isize)..x.h.max(x.w) as isize;
+        axis.phases.iter_mut().for_each(|taps| taps.retain(|tap| reach.contains(&tap.offset)));
         let (step, phases) = (axis.step, axis.phases.len());
         let offsets = || axis.phases.iter().flatten().map(|tap| tap.offset);
         let first_offset = offsets().min().unwrap_or(0);

@@ -172,7 +172,7 @@ pub fn conv<T: Float>(call: &Conv, part: Part, memory: &Memory<T>) {
         return;
     }
     let (packed, out, tile, blocks) = (&*packed, call.out.shape, packing.tile, packing.blocks);
-    let bands = Bands::new(call.geometry, call.transposed, out, (BAND_LEN / blocks).clamp(128, 1024));
+    let bands = Bands::new(call.geometry, call.transposed, [call.x.shape, out], (BAND_LEN / blocks).clamp(128, 1024));
     let (groups, spacing) = (packing.slabs.div_ceil(SLABS_PER_TASK), tile.width / LANES);
     let work = bands.rows * bands.pitch * blocks * packing.taps;
     let parts = tasks(groups * out.n * bands.count(), work, |task| {
@@ -214,7 +214,7 @@ pub fn conv<T: Float>(call: &Conv, part: Part, memory: &Memory<T>) {
 
 pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {
     let (packing, packed) = (Packing::<T>::for_gradient(call), memory.scratch());
-    let bands = Bands::new(call.geometry, false, call.dy.shape, BAND_LEN / BLOCKS_PER_TASK);
+    let bands = Bands::new(call.geometry, false, [call.x.shape, call.dy.shape], BAND_LEN / BLOCKS_PER_TASK);
     let slabs = packed.par_chunks_mut(packing.slab_len()).enumerate();
     slabs.for_each(|(index, slab)| {
         slab.par_chunks_mut(BLOCKS_PER_TASK * packing.block_len()).enumerate().for_each(|(group, kernel)| {

@@ -14,7 +14,7 @@ const BAND_PIXELS: usize = 512;
 
 pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
     let out = call.out.shape;
-    let bands = Bands::new(call.geometry, call.transposed, out, BAND_PIXELS);
+    let bands = Bands::new(call.geometry, call.transposed, [call.x.shape, out], BAND_PIXELS);
     let parts = tasks(out.blocks() * out.n, out.area() * call.geometry.size, |task| {
         let (block, n, mut totals) = (task / out.n, task % out.n, Totals::default());
         let (scale, shift) = folded(memory, call.norm, call.out, block);
@@ -52,9 +52,9 @@ pub fn gradient<T: Float>(call: &DepthwiseGradient, memory: &Memory<T>) {
     /// Independent sums, which hide the latency of an addition.
     const CHAINS: usize = 4;
     let out = call.dy.shape;
-    let bands = Bands::new(call.geometry, false, out, BAND_PIXELS);
+    let bands = Bands::new(call.geometry, false, [call.x.shape, out], BAND_PIXELS);
     tasks(out.blocks(), out.n * out.area() * call.geometry.size, |block| {
-        let mut sums = vec![Lanes::<T>::default(); bands.taps[0].len()];
+        let mut sums = vec![Lanes::<T>::default(); call.d_weight.shape.h];
         with_buffers([bands.buffer_len(1), bands.rows * bands.pitch + CHAINS], |x, dy| {
             // What lies past the band is multiplied by zero, so it must be finite.
             x[bands.block_len()..].fill(Lanes::default());
