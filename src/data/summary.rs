@@ -107,6 +107,13 @@ struct PairSummary {
 }
 
 impl Summary {
+    /// Says that the split was given, if it came from a file of the user's.
+    #[must_use]
+    pub fn split_from_file(mut self, from_file: bool) -> Self {
+        self.split.given |= from_file;
+        self
+    }
+
     pub fn new(dataset: &Dataset, split: &Split, preprocessing: &Preprocessing) -> Self {
         let (contents, cases) = (&*dataset.0, dataset.cases());
         let voxels: usize = cases.iter().map(|case| case.grid.voxels()).sum();
@@ -236,7 +243,7 @@ impl fmt::Display for Summary {
         let channels = self.preprocessing.channels;
         let values = format!("{lowest} to {highest}{tops}, {channels} channel{}", if channels == 1 { "" } else { "s" });
         let SplitSummary { train, val, test, given, groups } = self.split;
-        let origin = if given { "following the dataset's own" } else { "seeded" };
+        let origin = if given { "as given" } else { "seeded" };
         let grouped = if groups < self.cases {
             format!(", in {groups} groups by patient or identical image")
         } else {

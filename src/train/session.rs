@@ -115,7 +115,7 @@ impl<'a> Session<'a> {
                 format!("activations are recomputed, for about {extra:.0}% more work and the same results"),
             ));
         }
-        say(Summary::new(&job.dataset, split, &preprocessing));
+        say(Summary::new(&job.dataset, split, &preprocessing).split_from_file(options.split.is_some()));
         page.facts.iter().for_each(|(name, value)| say(format!("{name:<10} {value}")));
         say(format!("run        {}", folder.path().display()));
         page.facts.push((
