@@ -148,7 +148,8 @@ impl Job {
         if steps.is_none() && !is_given && self.recipe.schedule == Schedule::Cosine {
             self.recipe.epochs = self.fitting_epochs(preprocessing)?;
         }
-        if self.recipe.length_adapts && self.options.validate_every.is_none() {
+        // Epochs or patience that the user counts are each validated.
+        if self.recipe.length_adapts && !is_given && self.options.validate_every.or(self.options.patience).is_none() {
             self.recipe.validate_every = self.recipe.suitable_validation();
         }
         Ok(())

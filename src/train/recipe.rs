@@ -117,6 +117,7 @@ impl Recipe {
                 length_adapts: true,
                 schedule: Schedule::Cosine,
                 batch_adapts: true,
+                validate_every: 1,
                 side: None,
                 ratios: Ratios::default(),
                 ..paper

@@ -127,14 +127,21 @@ fn the_planner_leaves_no_copy_and_no_pass_for_batch_statistics() {
 #[test]
 fn recomputing_saves_memory_and_changes_no_bit() {
     for architecture in [D2HU, DOUBLE] {
-        let full = blueprint::<f32>(architecture, TRAIN).footprint().bytes;
-        let [roomy, tight, least] = [full, full * 9 / 10, 0].map(|budget| {
+        let [full, smallest] =
+            [u64::MAX, 0].map(|budget| blueprint::<f32>(architecture, TRAIN).within(budget).footprint().bytes);
+        let between = full.midpoint(smallest);
+        let [roomy, tight, least] = [full, between, 0].map(|budget| {
             let blueprint = blueprint::<f32>(architecture, TRAIN).within(budget);
             let (footprint, mut model) = (blueprint.footprint(), blueprint.build(0).unwrap());
             (footprint, (["a", "b"].map(|batch| step(&mut model, batch)), model.weights::<f32>().unwrap()))
         });
         assert!(roomy.0.recomputed == 0.0 && tight.0.recomputed > 0.0, "{architecture:?}");
-        assert!(tight.0.bytes <= full * 9 / 10 && least.0.bytes <= tight.0.bytes, "{:?} {:?}", tight.0, least.0);
+        assert!(
+            between < full && tight.0.bytes <= between && least.0.bytes <= tight.0.bytes,
+            "{:?} {:?}",
+            tight.0,
+            least.0
+        );
         assert!(roomy.1 == tight.1 && roomy.1 == least.1, "{architecture:?}");
     }
 }
