@@ -27,6 +27,12 @@ pub struct Args {
     /// Where the dataset has several kinds of mask, such as one for each observer: the kinds to use
     #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
     masks: Vec<String>,
+    /// Make each kind of mask a class of its own, numbered from 1 as in training
+    #[arg(long)]
+    class_per_mask: bool,
+    /// Leave out files whose path inside the dataset matches this regular expression
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Option<String>,
     /// Read the dataset with the options in a file, or with the built-in recipe of a public dataset
     #[arg(long, value_name = "NAME|FILE")]
     dataset: Option<String>,
@@ -41,11 +47,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { predictions, truth, subset, tolerance, masks, dataset, labels, .. } = args;
+    let Args { predictions, truth, subset, tolerance, masks, class_per_mask, exclude, dataset, labels, .. } = args;
     usage(tolerance.is_finite() && tolerance >= 0.0, "--tolerance must be 0 or more")?;
     let positive = args.spacing.iter().all(|step| step.is_finite() && *step > 0.0);
     usage(positive && [0, 2, 3].contains(&args.spacing.len()), "--spacing takes two or three numbers above 0")?;
-    let reading = DataOptions { masks, dataset, labels, ..DataOptions::default() };
+    let reading = DataOptions { masks, class_per_mask, exclude, dataset, labels, ..DataOptions::default() };
     let evaluation = Comparison { reading, subset, tolerance, spacing: args.spacing }.evaluate(&predictions, &truth)?;
     if args.json {
         print(serde_json::to_string_pretty(&evaluation)?)

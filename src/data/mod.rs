@@ -72,7 +72,7 @@ pub use demo::write_demo;
 pub use grid::{Affine, Grid, MAX_CHANNELS, MAX_PIXELS, MAX_VOXELS};
 pub use intensity::{Modality, Normalization};
 pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES};
-pub use layout::LeftOut;
+pub use layout::{LeftOut, NoPairs};
 pub use mask::Mask;
 pub use options::{DataOptions, Fit, Size};
 pub use prediction::Prediction;

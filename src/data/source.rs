@@ -42,6 +42,18 @@ impl Source {
         &self.paths[0]
     }
 
+    /// The names that it may have, whichever of its folders is searched: `x`, `p1/x`, `data/p1/x` and so on.
+    pub fn possible_names(&self) -> Vec<String> {
+        let (path, own) = (self.path(), stem(self.path()));
+        let whole = match path.parent() {
+            Some(folder) if self.series => folder.to_owned(),
+            _ => {
+                path.with_file_name(own.strip_suffix("_0000").filter(|_| !self.name.ends_with("_0000")).unwrap_or(&own))
+            }
+        };
+        whole.ancestors().skip(1).map(|folder| composed(&relative(&whole, folder))).collect()
+    }
+
     /// Every file that is read for it, with the data files of headers such as `.mhd`.
     pub fn files(&self) -> Vec<PathBuf> {
         self.paths.iter().flat_map(|path| [Some(path.clone()), formats::data_file(path)]).flatten().collect()
@@ -159,7 +171,10 @@ pub(super) fn scans_among(files: &[PathBuf], folder: &Path) -> Vec<Source> {
             |paths: &Vec<PathBuf>| paths.iter().any(|path| positions.get(&**path) != positions.get(&*paths[0]));
         let (volumes, single): (Vec<_>, Vec<_>) = all.into_values().partition(stacked);
         sources.extend(single.iter().flatten().map(|path| Source::below(folder, path)));
-        let own_name = || stem(&std::path::absolute(folder).unwrap_or_default());
+        let own_name = || {
+            let path = if folder.file_name().is_some() { Ok(folder.into()) } else { folder.canonicalize() };
+            stem(&path.unwrap_or_default())
+        };
         let (name, several) =
             (composed(&if parent == folder { own_name() } else { relative(parent, folder) }), volumes.len() > 1);
         sources.extend(volumes.into_iter().map(|paths| Source {

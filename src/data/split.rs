@@ -205,7 +205,10 @@ impl Dataset {
         let (mut patients, mut images) = (HashMap::new(), HashMap::new());
         for (case, pair) in self.0.layout.pairs.iter().enumerate() {
             let patient = pair.group.as_ref().map(|group| *patients.entry(group).or_insert(case));
-            for other in patient.into_iter().chain([*images.entry(self.prepared(case).content).or_insert(case)]) {
+            // Blank slices give nothing away, and would tie all patients together.
+            let (content, [low, high]) = (self.prepared(case).content, self.prepared(case).intensities.range);
+            let copy = (low < high).then(|| *images.entry(content).or_insert(case));
+            for other in patient.into_iter().chain(copy) {
                 let (own, other) = (root(&mut parents, case), root(&mut parents, other));
                 parents[own.max(other)] = own.min(other);
             }

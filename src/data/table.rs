@@ -50,21 +50,23 @@ impl Row {
 impl Table {
     /// The header is the first row of several cells in which `is_heading` accepts one, [`simplified`]. Titles above it and
     /// empty rows are skipped. The separator is whichever of comma, semicolon and tab gives such a row.
+    /// Failing that, the table has one column.
     pub fn read(path: &Path, is_heading: impl Fn(&str) -> bool) -> Result<Self> {
         let text = read_text(path)?;
-        let parse = |separator: u8| -> Option<Self> {
+        let parse = |separator: u8, columns: usize| -> Option<Self> {
             let mut reader = csv::ReaderBuilder::new();
             let reader = reader.has_headers(false).flexible(true).delimiter(separator).from_reader(text.as_bytes());
             let mut records =
                 reader.into_records().flatten().filter(|cells| cells.iter().any(|cell| !cell.trim().is_empty()));
             let filled = |cells: &csv::StringRecord| cells.iter().filter(|cell| !cell.is_empty()).count();
-            let header =
-                records.find(|cells| filled(cells) > 1 && cells.iter().any(|cell| is_heading(&simplified(cell))))?;
+            let header = records
+                .find(|cells| filled(cells) >= columns && cells.iter().any(|cell| is_heading(&simplified(cell))))?;
             let row = |cells: csv::StringRecord| Row { line: cells.position().map_or(0, csv::Position::line), cells };
             let rows = records.filter(|cells| *cells != header).map(row).collect();
             Some(Self { headings: header.iter().map(simplified).collect(), rows })
         };
-        b",;\t".iter().copied().find_map(parse).context("it has no header row such as image,mask,split")
+        let table = b",;\t".iter().find_map(|&separator| parse(separator, 2)).or_else(|| parse(b',', 1));
+        table.context("it has no header row such as image,mask,split")
     }
 
     /// The first column in which every row passes `test`.
@@ -75,7 +77,9 @@ impl Table {
 
     /// The column under the first of `names` that the table has.
     pub fn column(&self, names: &[&str]) -> Option<usize> {
-        names.iter().find_map(|name| self.headings.iter().position(|heading| *heading == simplified(name)))
+        // A pattern such as `^([^_]+)` simplifies to nothing, and is not the unnamed index column that pandas writes.
+        let mut names = names.iter().map(|name| simplified(name)).filter(|name| !name.is_empty());
+        names.find_map(|name| self.headings.iter().position(|heading| *heading == name))
     }
 }
 

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::{case_scores, class_names};
 use crate::data::{Classes, DataOptions, Dataset, Label, LabelMode, LabelOptions, LabelRule, Mask, Source, find_scans};
-use crate::data::{MAX_CLASSES, all_or_refuse};
+use crate::data::{MAX_CLASSES, NoPairs, all_or_refuse};
 use crate::messages::say;
 use crate::metrics::{CaseScores, Evaluation};
 
@@ -38,9 +38,15 @@ enum Truth {
 
 impl Comparison {
     pub fn evaluate(&self, predictions: &Path, truth: &Path) -> Result<Evaluation> {
-        let predicted = masks_at(predictions)?;
+        let mut predicted = masks_at(predictions)?;
         // Only a dataset's layout knows which of its files are masks, and which belong together.
-        let dataset = Dataset::open(truth, &self.reading);
+        let dataset = match Dataset::open(truth, &self.reading) {
+            Err(error) if !error.is::<NoPairs>() => return Err(error),
+            dataset => dataset,
+        };
+        if let Ok(dataset) = &dataset {
+            name_after_cases(&mut predicted, dataset);
+        }
         let files = if dataset.is_ok() { Vec::new() } else { masks_at(truth)? };
         let names: Vec<String> = match &dataset {
             Ok(dataset) => dataset.cases().iter().map(|case| case.name.clone()).collect(),
@@ -67,7 +73,9 @@ impl Comparison {
             let (mut found, mut truth) = (rule.read(file.path())?, truth.mask(case)?);
             found.classes.iter_mut().for_each(|class| *class = table[usize::from(*class)]);
             let shown = file.path().display();
-            let own_spacing = found.grid.spacing.filter(|_| found.grid.shape == truth.grid.shape);
+            // NIfTI must give a spacing, so a volume that has none is written with ones and no position.
+            let is_known = found.grid.affine.is_some() || found.grid.spacing != Some([1.0; 3]);
+            let own_spacing = found.grid.spacing.filter(|_| is_known && found.grid.shape == truth.grid.shape);
             let found = found.onto(&truth.grid).with_context(|| format!("{shown} does not fit its true mask"))?;
             if truth.grid.spacing.or(own_spacing).is_none() && truth.grid.is_volume() {
                 ensure!(self.spacing.len() != 2, "{shown} is a volume, so --spacing needs three numbers");
@@ -141,7 +149,23 @@ impl Truth {
 fn masks_at(path: &Path) -> Result<Vec<Source>> {
     let masks = find_scans(path, 0)?;
     ensure!(!masks.is_empty(), "{} holds no mask in a format that can be read", path.display());
+    if let Some(series) = masks.iter().find(|mask| mask.paths.len() > 1) {
+        bail!("{} is part of a DICOM series, which cannot be scored; save the masks as NIfTI", series.path().display());
+    }
     Ok(masks)
+}
+
+/// `predict` names a mask after its image's path, such as `p1/ct` for the case `p1`. Where every prediction is named so,
+/// each takes its case's name. Any other file among them could mean that these are copies of the images.
+fn name_after_cases(predicted: &mut [Source], dataset: &Dataset) {
+    let mut owners = HashMap::<String, Vec<&str>>::new();
+    for case in dataset.cases() {
+        case.image.possible_names().into_iter().for_each(|name| owners.entry(name).or_default().push(&case.name));
+    }
+    let masks: Vec<_> = predicted.iter_mut().filter(|file| !super::files::is_extra(&file.name)).collect();
+    if masks.iter().all(|file| owners.get(&file.name).is_some_and(|cases| cases.len() == 1)) {
+        masks.into_iter().for_each(|file| file.name = owners[&file.name][0].to_owned());
+    }
 }
 
 fn index<T>(items: &[T], key: impl Fn(&T) -> String) -> HashMap<String, Vec<&T>> {
@@ -187,13 +211,18 @@ fn prediction_rule(paths: &[&Path], truth: &Truth, reading: &DataOptions) -> Res
             }
             LabelRule::decide(paths, &LabelOptions { foreground: values, ..options })
         }
+        Ok(rule) if is_yes(classes) && is_yes(&rule.classes) => Ok(rule),
         _ => LabelRule::decide(paths, &LabelOptions { rule: chosen.rule, ..options }).context("in the predictions"),
     }
 }
 
+/// Whether there is one class, with a value that stands for "yes".
+fn is_yes(classes: &Classes) -> bool {
+    classes.count() == 1 && classes.foreground[0].value.as_number().is_some_and(|value| FULL_SCALES.contains(&value))
+}
+
 /// The truth's classes and then any that only the predictions have, and for each predicted class its place there.
 fn joined_classes(truth: &Classes, predicted: &Classes) -> Result<(Classes, [u8; 256])> {
-    let is_yes = |classes: &Classes| matches!(&classes.foreground[..], [only] if only.value.as_number().is_some_and(|value| FULL_SCALES.contains(&value)));
     let (mut joined, mut table) = (truth.clone(), [0; 256]);
     for (class, place) in predicted.foreground.iter().zip(&mut table[1..]) {
         // A mask of 0 and 1 is the same as one of 0 and 255.

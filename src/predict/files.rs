@@ -69,7 +69,8 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
         let targets = outputs.targets(name, &scan.grid, classes);
         let view = |preprocessing: &Preprocessing| {
             let slices = preprocessing.slices(&scan)?;
-            outputs.check_memory(&slices, preprocessing, free_bytes).map(|()| slices)
+            outputs.check_memory(&slices, preprocessing, free_bytes)?;
+            check_scale(&slices).map(|()| slices)
         };
         let views = outputs.check(&targets, &protected).and_then(|()| preprocessings.iter().map(view).collect());
         let views = views.with_context(|| source.path().display().to_string())?;
@@ -91,6 +92,18 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
     bar.finish_and_clear();
     ensure!(count == 0, "{count} of the inputs failed; masks written to {}: {written}", outputs.out.display());
     Ok(written)
+}
+
+/// Refuses a scan in other units than the training images, such as 16 bits for 8, whose mask would be nonsense.
+fn check_scale(slices: &Slices) -> Result<()> {
+    const MOST_DEVIATIONS: f64 = 50.0;
+    let values = slices.get(slices.count() / 2)?;
+    let away = values.iter().map(|&value| f64::from(value.abs())).sum::<f64>() / values.len() as f64;
+    ensure!(
+        away <= MOST_DEVIATIONS,
+        "its values lie {away:.0} standard deviations from those of the training images; save it with their bit depth and units"
+    );
+    Ok(())
 }
 
 struct Failures {

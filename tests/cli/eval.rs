@@ -99,3 +99,28 @@ fn two_observers_beside_their_images_are_asked_about() {
     sandbox.refuses("eval found truth --subset", 1, "--masks");
     assert_eq!(sandbox.run_json("eval found truth --masks 2ndHO --json")["mean"]["dice"], 0.5);
 }
+
+#[test]
+fn naming_the_foreground_keeps_a_mask_of_ones_the_same_as_one_of_255() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "full.png", &[(5, 255)]);
+    squares(&sandbox, "ones.png", &[(7, 1)]);
+    for arguments in ["ones.png full.png --foreground 255", "full.png ones.png --foreground 1"] {
+        assert_eq!(sandbox.run_json(&format!("eval {arguments} --json"))["mean"]["dice"], 0.8);
+    }
+}
+
+#[test]
+fn predictions_named_after_the_images_in_case_folders_find_their_cases() {
+    let sandbox = Sandbox::new();
+    for case in ["p1", "p2"] {
+        squares(&sandbox, &format!("truth/{case}/ct.png"), &[(0, 90)]);
+        squares(&sandbox, &format!("truth/{case}/masks/liver.png"), &[(0, 255)]);
+        squares(&sandbox, &format!("truth/{case}/masks/spleen.png"), &[(20, 255)]);
+        squares(&sandbox, &format!("found/{case}/ct.png"), &[(0, 1), (25, 2)]);
+    }
+    // The images are not scored as true masks.
+    sandbox.refuses("eval found truth --subset", 1, "--class-per-mask");
+    let scores = sandbox.run_json("eval found truth --class-per-mask --json");
+    assert_eq!(json!([scores["cases"][0]["name"], scores["mean"]["dice"]]), json!(["p1", 0.75]));
+}

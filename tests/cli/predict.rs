@@ -108,3 +108,11 @@ fn an_ensemble_averages_logits_and_needs_the_same_classes() {
     });
     sandbox.refuses("predict fixture fixture/image.png --ensemble other --out none", 1, "cannot form an ensemble");
 }
+
+#[test]
+fn sixteen_bits_are_refused_by_a_model_that_was_trained_on_eight() {
+    let sandbox = Sandbox::with_data();
+    image::open(sandbox.path("data/images/case00.png")).unwrap().to_rgb16().save(sandbox.path("deep.png")).unwrap();
+    sandbox.refuses("predict fixture deep.png data/images/case00.png --out masks --device cpu", 1, "bit depth");
+    assert!(sandbox.path("masks/case00.png").exists() && !sandbox.path("masks/deep.png").exists());
+}

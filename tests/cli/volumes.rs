@@ -48,3 +48,11 @@ fn each_axis_has_its_own_spacing_however_the_prediction_is_stored() {
     write(&sandbox, "found.nii.gz", &flipped, |at| u8::from(at == [3, 16, 26]));
     assert_eq!(sandbox.run_json("eval found.nii.gz truth.nii.gz --json")["mean"]["mssd"], 13.0);
 }
+
+#[test]
+fn a_prediction_with_no_spacing_does_not_turn_pixels_into_millimetres() {
+    let sandbox = Sandbox::new();
+    image::GrayImage::from_fn(8, 8, |x, _| [u8::from(x < 4)].into()).save(sandbox.path("truth.png")).unwrap();
+    write(&sandbox, "found.nii.gz", &Grid::plain([8, 8, 1]), |[x, ..]| u8::from(x < 4));
+    assert_eq!(sandbox.run_json("eval found.nii.gz truth.png --json")["unit"], "px");
+}

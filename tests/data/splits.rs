@@ -92,3 +92,46 @@ fn a_written_split_reads_back_and_holds_no_formula() {
     folder.write("split.csv", text + "gone,,train\n");
     assert_mentions(&message(Split::read_csv(&path, &dataset)), &["no longer has", "gone"]);
 }
+
+#[test]
+fn slices_are_known_by_their_folder_or_name_and_blank_ones_tie_no_patients() {
+    let manifest = |folder: &Folder, names: &[String]| {
+        let rows = names.iter().enumerate().map(|(at, name)| format!("{at},images/{name}.png,masks/{name}.png\n"));
+        folder.write("manifest.csv", format!(",image,mask\n{}", rows.collect::<String>()));
+    };
+    for (pattern, flags, sizes) in [
+        ("P#/@", &[][..], [12, 4, 4]),
+        ("P#/visit@/a", &[], [12, 4, 4]),
+        ("P#/t@_slice0", &[], [12, 4, 4]),
+        ("case#_00@", &[], [12, 4, 4]),
+        ("x#y_slice@_t1", &[], [12, 4, 4]),
+        ("x#_@", &["--group", "^([^_]+)"], [12, 4, 4]),
+        ("fold#/@", &[], [14, 2, 4]),
+    ] {
+        let folder = Folder::new();
+        let name = |at: usize| pattern.replace('#', &(at / 4).to_string()).replace('@', &(at % 4).to_string());
+        let names: Vec<String> = (0..20).map(name).collect();
+        folder.pairs(&names);
+        for name in names.iter().step_by(4) {
+            folder.save(&format!("images/{name}.png"), grey(16, 16, |_, _| 0));
+        }
+        if !flags.is_empty() {
+            manifest(&folder, &names);
+        }
+        let split = folder.open(flags).split(Ratios::default(), 0).unwrap();
+        assert_eq!(Subset::ALL.map(|subset| split.cases(subset).len()), sizes, "{pattern}");
+        let together = (0..20).all(|case| split.subset_of(case) == split.subset_of(case / 4 * 4));
+        assert_eq!(together, !pattern.starts_with("fold"), "{pattern}");
+    }
+}
+
+#[test]
+fn a_list_of_test_cases_holds_them_out_and_the_rest_are_trained_on() {
+    for list in ["image\nb.png\nd.png\n", "image,note\nb.png,x\nd.png,y\n"] {
+        let folder = Folder::new();
+        folder.pairs(["a", "b", "c", "d", "e"]);
+        folder.write("test.csv", list);
+        let split = folder.open(&[]).split(Ratios::default(), 0).unwrap();
+        assert_eq!((split.train.len(), split.val.len(), split.test), (2, 1, vec![1, 3]));
+    }
+}

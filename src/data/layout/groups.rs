@@ -1,32 +1,30 @@
 //! Finds each case's patient, so that a split can keep a patient on one side.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
 
 use super::Pair;
+use super::names::is_side;
 use crate::data::options::DataOptions;
 
 /// Names that give their patient away: `patient001_frame01`, `sub-07/...`, or `case0005_slice012` with its volume.
 const PATIENT: &str = r"(?i)(?:^|[^a-z])(?:patient|subject|sub)[-_ ]?0*(\d+)";
 const SLICE: &str = r"(?i)[-_ /](?:slice|frame)[-_ ]?\d+$";
+/// A part of something larger: `case3_017`, `Smith_slice4_x`.
+const PART: &str =
+    r"(?i)^((?:.*[^a-z])?(?:case|volume|vol|video|sequence|seq)[-_ ]?\d+)[-_ ].*\d|^(.*[^/])[-_ ]slice[-_ ]?\d";
+/// Numbered folders that hold many patients.
+const COLLECTION: &str =
+    r"(?i)^(?:fold|part|batch|set|split|stage|class|grade|type|site|cent(?:er|re)|task|dataset)[-_ ]?\d";
+/// Fewer groups than this could not fill a split, and are more likely kinds of case than patients.
+const LEAST_GROUPS: usize = 3;
 
 /// Call this while the names are still whole paths. `has_column` is whether a table has given the groups.
 pub fn assign(options: &DataOptions, has_column: bool, pairs: &mut [Pair]) -> Result<()> {
     let Some(pattern) = options.group.as_deref().filter(|_| !has_column) else {
-        let [patient, slice] = [PATIENT, SLICE].map(|pattern| Regex::new(pattern).expect("the pattern is valid"));
-        for pair in pairs.iter_mut().filter(|pair| pair.group.is_none()) {
-            let name = &pair.image.name;
-            let volume = slice.find(name).map(|found| &name[..found.start()]);
-            // The folder is left out, or a volume's slices in `train/` and in `test/` would not be seen to be one.
-            let volume =
-                volume.and_then(|volume| volume.rsplit('/').next()).filter(|stem| stem.ends_with(char::is_numeric));
-            pair.group =
-                patient.captures(name).map(|found| format!("patient {}", &found[1])).or(volume.map(str::to_owned));
-        }
-        let sliced: std::collections::HashSet<String> = pairs.iter().filter_map(|pair| pair.group.clone()).collect();
-        for pair in pairs.iter_mut().filter(|pair| pair.group.is_none()) {
-            pair.group = pair.image.name.rsplit('/').next().filter(|stem| sliced.contains(*stem)).map(str::to_owned);
-        }
+        guess(has_column, pairs);
         return Ok(());
     };
     let regex = Regex::new(pattern)
@@ -45,4 +43,45 @@ pub fn assign(options: &DataOptions, has_column: bool, pairs: &mut [Pair]) -> Re
         "--group {pattern} is no column of a manifest, and does not match {count} cases, such as {examples}"
     );
     Ok(())
+}
+
+/// Finds patients by the names of files and folders. A table's word stands, but one patient may have several series.
+fn guess(has_column: bool, pairs: &mut [Pair]) {
+    let [patient, slice, part, collection] =
+        [PATIENT, SLICE, PART, COLLECTION].map(|pattern| Regex::new(pattern).expect("the pattern is valid"));
+    let names: Vec<String> = pairs.iter().map(|pair| pair.image.name.clone()).collect();
+    let numbered_folder = |name: &str, depth: usize| {
+        let end = name.match_indices('/').nth(depth)?.0;
+        let folder = name[..end].rsplit('/').next()?;
+        (folder.contains(char::is_numeric) && !collection.is_match(folder) && !is_side(folder)).then_some(end)
+    };
+    let deepest = names.iter().map(|name| name.matches('/').count()).max().unwrap_or(0);
+    let folders = (0..deepest).find_map(|depth| prefixes(&names, |name| numbered_folder(name, depth)));
+    let wholes = prefixes(&names, |name| Some(part.captures(name)?.iter().skip(1).flatten().next()?.end()));
+
+    for (at, (pair, name)) in pairs.iter_mut().zip(&names).enumerate() {
+        if has_column && pair.group.is_some() {
+            continue;
+        }
+        let volume = slice.find(name).map(|found| &name[..found.start()]);
+        // The folder is left out, or a volume's slices in `train/` and in `test/` would not be seen to be one.
+        let volume =
+            volume.and_then(|volume| volume.rsplit('/').next()).filter(|stem| stem.ends_with(char::is_numeric));
+        let own = |all: &Option<Vec<Option<&str>>>| all.as_ref()?[at].map(str::to_owned);
+        let named = patient.captures(name).map(|found| format!("patient {}", &found[1]));
+        // In `P1/t2_slice3`, the folder says more than the volume does.
+        let outranked = own(&folders).is_some_and(|folder| folder.rsplit('/').next() != volume);
+        let volume = volume.filter(|_| pair.group.is_none() && !outranked).map(str::to_owned);
+        pair.group = named.or(volume).or(own(&folders)).or(pair.group.take()).or(own(&wholes));
+    }
+    let sliced: HashSet<String> = pairs.iter().filter_map(|pair| pair.group.clone()).collect();
+    for pair in pairs.iter_mut().filter(|pair| pair.group.is_none()) {
+        pair.group = pair.image.name.rsplit('/').next().filter(|stem| sliced.contains(*stem)).map(str::to_owned);
+    }
+}
+
+/// Each name up to its `end`, if that makes enough groups.
+fn prefixes(names: &[String], end: impl Fn(&str) -> Option<usize>) -> Option<Vec<Option<&str>>> {
+    let prefixes: Vec<_> = names.iter().map(|name| Some(&name[..end(name)?])).collect();
+    (prefixes.iter().flatten().collect::<HashSet<_>>().len() >= LEAST_GROUPS).then_some(prefixes)
 }

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
-use super::{Layout, MaskFile, Pair};
+use super::{Layout, MaskFile, NoPairs, Pair};
 use crate::data::formats::Format;
 use crate::data::options::DataOptions;
 use crate::data::refuse_all;
@@ -113,7 +113,9 @@ impl Sheets {
         for path in files.iter().filter(|path| path.parent() == Some(folder)) {
             let lower = |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().to_lowercase();
             let is_table = ["csv", "tsv"].contains(&lower(path.extension()).as_str());
-            ensure!(!named || Format::of(path).is_none(), "{} is one scan; give the dataset's folder", path.display());
+            if named && Format::of(path).is_some() {
+                bail!(NoPairs(format!("{} is one scan; give the dataset's folder", path.display())));
+            }
             let meant = named || MEANT.contains(&lower(path.file_stem()).as_str());
             match (is_table || named).then(|| Sheet::read(path, meant, options)) {
                 Some(Ok(sheet)) => sheets.push(sheet),
@@ -225,8 +227,10 @@ impl Sheets {
             let unused = self.0.iter().find(|sheet| sheet.meant && sheet.mask.is_none() && sheet.split.is_some());
             return unused.map_or(Ok(()), |sheet| bail!("{} names none of the cases that were found", sheet.name));
         }
+        // Where only the held-out cases are listed, the others are for training.
+        let rest = Some(Subset::Train).filter(|_| !sides.contains(&Some(Subset::Train)));
         for (pair, subset) in std::mem::take(&mut layout.pairs).into_iter().zip(sides) {
-            match subset.or(pair.subset) {
+            match subset.or(pair.subset).or(rest) {
                 None => layout.leave_out(folder, pair.image.path(), "the split does not list it"),
                 subset => layout.pairs.push(Pair { subset, ..pair }),
             }

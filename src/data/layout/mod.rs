@@ -38,6 +38,18 @@ impl fmt::Display for LeftOut {
     }
 }
 
+/// The error for a path that is no dataset at all, as opposed to a dataset with a fault.
+#[derive(Debug)]
+pub struct NoPairs(String);
+
+impl fmt::Display for NoPairs {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NoPairs {}
+
 pub(super) struct MaskFile {
     pub path: PathBuf,
     /// The class of all its foreground, where each kind of mask is a class.
@@ -106,11 +118,11 @@ pub(super) fn discover(path: &Path, folder: &Path, options: &DataOptions) -> Res
     note_unused(&files, folder, &sheets, &mut layout);
     if layout.pairs.is_empty() {
         let examples: String = layout.left_out.iter().take(5).map(|file| format!("\n  {file}")).collect();
-        bail!(
+        bail!(NoPairs(format!(
             "{} holds no image with a mask. Put them in images/ and masks/ under equal names, name the masks' folder or \
              suffix with --masks, or list them in a manifest.csv with the columns image and mask{examples}",
             path.display()
-        );
+        )));
     }
 
     groups::assign(options, sheets.has_group_column(), &mut layout.pairs)?;

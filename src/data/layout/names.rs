@@ -104,6 +104,11 @@ fn folder_subset(name: &str) -> Option<Subset> {
     }
 }
 
+/// Whether a folder is named for a side of the split alone. `test_001` is on the test side, and the folder of a case.
+pub fn is_side(folder: &str) -> bool {
+    folder_subset(folder).is_some() && !folder.ends_with(|c: char| c.is_ascii_digit())
+}
+
 /// A path, taken apart.
 pub struct Name {
     /// What the innermost folder that says anything says.
@@ -143,10 +148,7 @@ impl Name {
             (name.folder_role, name.subset) = (role.or(name.folder_role), subset.or(name.subset));
             match role {
                 Some(Role::Mask) => name.mask_folders.push(folder.into()),
-                // `test_001` is on the test side, and still the folder of one case.
-                None if subset.is_none() || folder.ends_with(|c: char| c.is_ascii_digit()) => {
-                    name.context.push(folder.into())
-                }
+                None if !is_side(folder) => name.context.push(folder.into()),
                 _ => {}
             }
         }
