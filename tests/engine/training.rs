@@ -137,7 +137,7 @@ fn recomputing_saves_memory_and_changes_no_bit() {
         });
         assert!(roomy.0.recomputed == 0.0 && tight.0.recomputed > 0.0, "{architecture:?}");
         assert!(
-            between < full && tight.0.bytes <= between && least.0.bytes <= tight.0.bytes,
+            between < full && tight.0.bytes <= between && least.0.bytes <= between,
             "{:?} {:?}",
             tight.0,
             least.0

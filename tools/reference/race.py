@@ -42,7 +42,7 @@ ON_GPU = [
 ON_CPU = [
     Work("d2hu", 8, 64, False, NARROW),
     Work("double-unet-plus", 8, 64, False, B0),
-    Work("d2hu", 2, 512),
+    Work("d2hu", 1, 512),
     Work("double-unet-plus", 4, 256),
     Work("d2hu", 8, 64, True, NARROW),
     Work("double-unet-plus", 8, 64, True, B0),
