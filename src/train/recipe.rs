@@ -112,6 +112,7 @@ impl Recipe {
             // One split for every network, so that their test scores can be compared.
             RecipeName::Default => Self {
                 optimizer: OptimizerName::Muon,
+                augment: Augment::Shape,
                 rate: 1e-3,
                 weight_decay: 1e-2,
                 length_adapts: true,

@@ -136,12 +136,7 @@ fn recomputing_saves_memory_and_changes_no_bit() {
             (footprint, (["a", "b"].map(|batch| step(&mut model, batch)), model.weights::<f32>().unwrap()))
         });
         assert!(roomy.0.recomputed == 0.0 && tight.0.recomputed > 0.0, "{architecture:?}");
-        assert!(
-            between < full && tight.0.bytes <= between && least.0.bytes <= between,
-            "{:?} {:?}",
-            tight.0,
-            least.0
-        );
+        assert!(between < full && tight.0.bytes <= between && least.0.bytes <= between, "{:?} {:?}", tight.0, least.0);
         assert!(roomy.1 == tight.1 && roomy.1 == least.1, "{architecture:?}");
     }
 }

@@ -18,6 +18,8 @@ const BAND_LEN: usize = 8192;
 const SLABS_PER_TASK: usize = 4;
 /// Input blocks that one task of the weight gradient takes.
 const BLOCKS_PER_TASK: usize = 8;
+/// Tasks that a weight gradient is cut into, where its samples allow.
+const GRADIENT_TASKS: usize = 16;
 /// Pixels of `dy` that stay in L1 while every tap passes over them.
 const GRADIENT_RUN: usize = 160;
 /// Input channels of a master weight that are read or written in a row. Packing transposes them, and this is long
@@ -44,7 +46,10 @@ impl<T: Float> Packing<T> {
     }
 
     fn for_gradient(call: &ConvGradient) -> Self {
-        Self::new(call.x, call.dy, call.d_weight, call.x.shape.n)
+        let packing = Self::new(call.x, call.dy, call.d_weight, call.kernels());
+        // Samples that share a kernel are summed in as few parts as still give every core work.
+        let parts = GRADIENT_TASKS.div_ceil(packing.slabs * packing.blocks.div_ceil(BLOCKS_PER_TASK));
+        Self { samples: parts.clamp(packing.samples, call.x.shape.n), ..packing }
     }
 
     fn block_len(&self) -> usize {
@@ -220,7 +225,7 @@ pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {
         slab.par_chunks_mut(BLOCKS_PER_TASK * packing.block_len()).enumerate().for_each(|(group, kernel)| {
             let first = group * BLOCKS_PER_TASK;
             let blocks = first..first + kernel.len() / packing.block_len();
-            sample_gradient(
+            partial_gradient(
                 call,
                 memory,
                 &packing,
@@ -234,13 +239,13 @@ pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {
     unmix(call, memory, &packing, packed);
 }
 
-/// One sample's gradient of the kernel between some input blocks and one slab.
-fn sample_gradient<T: Float>(
+/// One part of the gradient of the kernel between some input blocks and one slab.
+fn partial_gradient<T: Float>(
     call: &ConvGradient,
     memory: &Memory<T>,
     packing: &Packing<T>,
     bands: &Bands,
-    (n, slab): (usize, usize),
+    (part, slab): (usize, usize),
     blocks: Range<usize>,
     kernel: &mut [T],
 ) {
@@ -249,7 +254,8 @@ fn sample_gradient<T: Float>(
     with_buffers([bands.buffer_len(blocks.len()), bands.rows * bands.pitch * spacing], |x, dy| {
         // The columns past the width, and the channels past the last, stay zero.
         dy.fill(Lanes::default());
-        for band in 0..bands.count() {
+        let samples = (part..call.x.shape.n).step_by(packing.samples);
+        for (n, band) in samples.flat_map(|n| (0..bands.count()).map(move |band| (n, band))) {
             bands.gather(memory, call.x, (n, band), blocks.clone(), x);
             for (lane_block, block) in packing.out_blocks(slab, call.dy.shape).enumerate() {
                 let rows = memory.rows(call.dy, &Rows { n, block, rows: bands.rows_of(band) });
