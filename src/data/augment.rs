@@ -9,18 +9,14 @@ use super::intensity::Normalization;
 use super::preprocessing::Preprocessing;
 use crate::backend::Distortion;
 
-/// A kind of augmentation beyond the papers' rotation, flip and enlargement.
+/// How much training samples are changed.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Augment {
-    /// Only the papers' own
+    /// The papers' rotation, flip and enlargement
     Paper,
     /// Also shrinking, shifts, shear and elastic bends
     Shape,
-    /// Also brightness, contrast, gamma, colour, blur and noise
-    Tone,
-    /// Both shape and tone
-    All,
 }
 
 /// How samples are distorted. Each further change is made to some of the samples only, so that many stay near the
@@ -33,10 +29,6 @@ pub struct Augmentation {
     pub flip: bool,
     /// The side of a sample in pixels, if shapes are changed.
     pub shape: Option<f32>,
-    /// How far tones are changed, from 0 to 1.
-    pub tone: f32,
-    /// Whether the channels are colours, which may change against each other.
-    pub colour: bool,
 }
 
 /// Things come out up to a quarter larger.
@@ -46,25 +38,18 @@ const UPRIGHT_ROTATION: f32 = PI / 6.0;
 
 impl Augmentation {
     /// D2HU-Net's recipe: any rotation, a flip, and enlargement.
-    pub const PAPER: Self = Self { rotation: PI, flip: true, shape: None, tone: 0.0, colour: false };
+    pub const PAPER: Self = Self { rotation: PI, flip: true, shape: None };
 
     /// The augmentation of that kind which suits the data.
     pub fn new(kind: Augment, preprocessing: &Preprocessing) -> Self {
-        // Only CT is windowed. Its patients all lie the same way, and its values are calibrated.
-        let is_ct =
-            preprocessing.normalization.iter().any(|rule| matches!(rule, Normalization::Fixed { window: Some(_), .. }));
-        let is_scan = is_ct || preprocessing.normalization.contains(&Normalization::PerScan);
+        // CT is windowed and MRI is normalized for each scan. Their patients all lie the same way.
+        let is_scan =
+            preprocessing.normalization.iter().any(|rule| !matches!(rule, Normalization::Fixed { window: None, .. }));
         // A flip or a half turn would also swap classes that are told apart by their side.
         let upright = !preprocessing.mirror || is_scan && kind != Augment::Paper;
         let side = (preprocessing.window().pixels() as f32).sqrt();
-        let tone = if is_ct { 0.3 } else { 1.0 };
-        Self {
-            rotation: if upright { UPRIGHT_ROTATION } else { PI },
-            flip: preprocessing.mirror,
-            shape: matches!(kind, Augment::Shape | Augment::All).then_some(side),
-            tone: if matches!(kind, Augment::Tone | Augment::All) { tone } else { 0.0 },
-            colour: preprocessing.channels == 3 && !is_scan,
-        }
+        let rotation = if upright { UPRIGHT_ROTATION } else { PI };
+        Self { rotation, flip: preprocessing.mirror, shape: (kind == Augment::Shape).then_some(side) }
     }
 
     /// One sample's distortion.
@@ -78,22 +63,7 @@ impl Augmentation {
         if let Some(side) = self.shape {
             change_shape(&mut distortion, side, random);
         }
-        if self.tone > 0.0 {
-            self.change_tone(&mut distortion, random);
-        }
         distortion
-    }
-
-    /// Values are normalized, so a shift counts standard deviations.
-    fn change_tone(&self, distortion: &mut Distortion, random: &mut impl Rng) {
-        let [contrast, brightness, gamma] = [0.3, 0.3, 0.3].map(|most| sometimes(0.5, most * self.tone, random));
-        let tint = if self.colour && random.random_bool(0.5) { 0.1 * self.tone } else { 0.0 };
-        distortion.gain.fill_with(|| (contrast + tint * signed(random)).exp());
-        distortion.shift.fill_with(|| brightness + tint * signed(random));
-        distortion.gamma = gamma.exp();
-        distortion.blur = sometimes(0.15, self.tone, random).abs();
-        distortion.noise = sometimes(0.15, 0.15 * self.tone, random).abs();
-        distortion.seed = random.random_range(0..1 << 24) as f32;
     }
 }
 

@@ -238,3 +238,15 @@ fn options_survive_a_config_file() {
     given.labels.names.insert("0".into(), "membrane".into());
     assert_eq!(toml::from_str::<DataOptions>(&toml::to_string(&given).unwrap()).unwrap(), given);
 }
+
+#[test]
+fn shape_augmentation_shrinks_shifts_and_bends_some_samples() {
+    let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
+    let augmentation = Augmentation { shape: Some(100.0), ..Augmentation::PAPER };
+    let drawn: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random)).collect();
+    let steps: Vec<f32> = drawn.iter().map(|warp| warp.affine[0].hypot(warp.affine[3])).collect();
+    assert!(steps.iter().all(|step| (0.7999..1.35).contains(step)) && steps.iter().any(|&step| step > 1.2));
+    assert!(drawn.iter().all(|warp| warp.affine[2].abs().max(warp.affine[5].abs()) <= 10.0));
+    assert!((430..570).contains(&drawn.iter().filter(|warp| warp.affine[2] != 0.0).count()));
+    assert!((240..360).contains(&drawn.iter().filter(|warp| warp.bend[1][3][3] != 0.0).count()));
+}
