@@ -47,7 +47,8 @@ fn onnx_holds_the_normalization_of_ct_and_mri() {
 #[test]
 #[ignore = "needs D2HU_PYTHON with torch and safetensors"]
 fn the_manuals_five_lines_load_a_checkpoint_into_pytorch() {
-    check(&trained("--max-width 32", [64, 64], &[255]), "pytorch");
+    // The last weights. After the first few steps, logits reach a million, and PyTorch's own fp32 is far from its fp64.
+    check(&trained("--max-width 32 --validate-every 99", [64, 64], &[255]), "pytorch");
 }
 
 #[test]
