@@ -12,8 +12,10 @@ fn check(sandbox: &Sandbox, name: &str) {
 fn trained(flags: &str, [width, height]: [u32; 2], values: &[u8]) -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write_dataset("data", [width, height], values);
-    let settings = format!("--size {width}x{height} --fit resize --batch 2 --epochs 4 --device cpu");
-    sandbox.run(&format!("train data --out run {settings} {flags}"));
+    let settings = format!("--size {width}x{height} --fit resize --batch 2 --epochs 20 --device cpu");
+    // Early running statistics lag so far behind that logits reach a million, where even PyTorch's fp32 is far from its
+    // fp64. So the run is long enough to settle, and its last weights are kept.
+    sandbox.run(&format!("train data --out run {settings} --validate-every 20 {flags}"));
     sandbox.run("predict run data/images --out masks --probabilities --device cpu");
     sandbox
 }
@@ -47,8 +49,7 @@ fn onnx_holds_the_normalization_of_ct_and_mri() {
 #[test]
 #[ignore = "needs D2HU_PYTHON with torch and safetensors"]
 fn the_manuals_five_lines_load_a_checkpoint_into_pytorch() {
-    // The last weights. After the first few steps, logits reach a million, and PyTorch's own fp32 is far from its fp64.
-    check(&trained("--max-width 32 --validate-every 99", [64, 64], &[255]), "pytorch");
+    check(&trained("--max-width 32", [64, 64], &[255]), "pytorch");
 }
 
 #[test]
