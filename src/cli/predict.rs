@@ -28,7 +28,7 @@ pub struct Args {
     /// Images or windows in one pass [default: as suits the device]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
-    /// auto, cpu or cuda[:N]
+    /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value_t)]
     device: DeviceChoice,
 }

@@ -39,7 +39,7 @@ pub struct Args {
     /// Foreground classes
     #[arg(long, value_name = "N", default_value_t = 1)]
     classes: usize,
-    /// auto, cpu or cuda[:N]
+    /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value_t)]
     device: DeviceChoice,
     /// The most device memory to take, such as 7GiB [default: what is free]
