@@ -109,6 +109,11 @@ impl Blueprint {
         &self.training.as_ref().unwrap_or(&self.inference).plan
     }
 
+    /// The plans share one block of memory, which is as large as the largest needs.
+    pub(super) fn bytes(&self) -> usize {
+        self.plan().bytes.max(self.inference.plan.bytes)
+    }
+
     /// What the model will cost.
     pub fn footprint(&self) -> Footprint {
         let steps = &self.plan().steps;
@@ -116,7 +121,7 @@ impl Blueprint {
         let seconds = |steps: &[&Step]| steps.iter().fold(0.0, |sum, step| sum + step.call.floor_seconds());
         Footprint {
             parameters: self.graph.parameters.iter().filter(|p| p.trained).map(|p| p.shape.count()).sum(),
-            bytes: self.plan().bytes.max(self.inference.plan.bytes) as u64,
+            bytes: self.bytes() as u64,
             gflop: firsts.iter().map(|step| step.call.flops()).sum::<usize>() as f64 / 1e9,
             kernels: steps.iter().map(|step| self.backend.kernel_count(step)).sum(),
             recomputed: seconds(&repeats) / (seconds(&repeats) + seconds(&firsts)),

@@ -34,7 +34,7 @@ pub struct Model {
 
 impl Model {
     pub(super) fn new(mut blueprint: Blueprint, seed: u64) -> Result<Self> {
-        let bytes = blueprint.footprint().bytes as usize;
+        let bytes = blueprint.bytes();
         let Blueprint { backend, inference, setup, training, .. } = &mut blueprint;
         backend.allocate(bytes)?;
         let (inference, training) =

@@ -283,7 +283,7 @@ impl Gpu for Driver {
             .with_context(|| format!("cannot launch {launch}"))?;
             finished.record(&self.stream)?;
         }
-        self.stream.synchronize().context("the GPU failed")?;
+        self.synchronize()?;
         events.windows(2).map(|pair| Ok(pair[0].elapsed_ms(&pair[1])?)).collect()
     }
 

@@ -18,7 +18,8 @@ pub enum Lifetime {
     Temporary,
     /// From its first write until another plan runs.
     Output,
-    /// Always. Such buffers come first in memory, in the order in which they were made.
+    /// Between runs, and within one unless the run overwrites them before it reads them. Such buffers come first in
+    /// memory, in the order in which they were made.
     Persistent,
 }
 
