@@ -14,3 +14,4 @@ pub mod nets;
 pub mod predict;
 pub mod report;
 pub mod train;
+pub mod verify;

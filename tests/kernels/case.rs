@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use d2hu::backend::{Activation, Element, IGNORED, LANES, Moments, Normalization, Planes, Shape, Term, View};
 use d2hu::engine::plan::{Lifetime, Program};
+use d2hu::verify::is_padding;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -255,10 +256,4 @@ impl Case {
 /// The shapes of a feature map's planes, each `depth` deep.
 pub fn planes(Shape { n, c, h, w }: Shape, depth: usize) -> Planes<Shape> {
     Planes { channels: (1, c), rows: (c, h), columns: (c, w), pixels: (h, w) }.map(|(h, w)| Shape::new(n, depth, h, w))
-}
-
-/// Whether a view's stored element lies in a channel past its last.
-pub fn is_padding(view: View, index: usize) -> bool {
-    let block = index % view.sample_len() / (LANES * view.shape.area());
-    view.element == Element::Map && block * LANES + index % LANES >= view.shape.c
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use d2hu::backend::cuda::Cuda;
 use d2hu::backend::{Backend, Plan};
+use d2hu::verify::{POISON, check_step};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
 
 use crate::case::{Case, TAPE_LEN};
-use crate::checked::{POISON, check_step};
 use crate::emulator::{Emulator, KERNELS, Path};
 use crate::table::{Line, TABLE};
 use crate::target::Target;

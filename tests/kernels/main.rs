@@ -19,11 +19,9 @@ macro_rules! on_every_target {
 }
 
 mod case;
-mod checked;
 #[path = "../emulator/mod.rs"]
 mod emulator;
 mod fuzz;
 mod networks;
 mod table;
 mod target;
-mod twin;

@@ -4,10 +4,10 @@ use d2hu::backend::cpu::Cpu;
 use d2hu::backend::{Backend, Distortion};
 use d2hu::engine::{Model, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use d2hu::verify::Checked;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::checked::Checked;
 use crate::emulator::Path;
 use crate::target::Target;
 

@@ -1,9 +1,12 @@
 //! A backend that runs each call alone, and compares it with its CPU twin.
 
-use anyhow::{Context, Result};
-use d2hu::backend::{Backend, Call, Loaded, Plan, Precision, Step, View};
+mod twin;
 
-use crate::twin::{self, Values};
+use anyhow::{Context, Result};
+
+use crate::backend::{Backend, Call, Loaded, Plan, Precision, Step, View};
+use twin::Values;
+pub use twin::is_padding;
 
 /// NaN as bf16 and as f32, and out of range as an index.
 pub const POISON: u8 = 0xff;

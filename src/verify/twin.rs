@@ -5,12 +5,11 @@
 //! A sum that cancels, or a ReLU at its kink, gets room in this way.
 
 use anyhow::{Result, bail, ensure};
-use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Backend, Call, Element, Shape, View};
-use d2hu::engine::plan::{Lifetime, Program};
 use half::bf16;
 
-use crate::case::is_padding;
+use crate::backend::cpu::{Cpu, Float};
+use crate::backend::{Backend, Call, Element, LANES, Shape, View};
+use crate::engine::plan::{Lifetime, Program};
 
 /// The relative change of an input: 32 of fp32's last places, for the many roundings within a kernel.
 const NUDGE: f64 = 1.0 / (1 << 18) as f64;
@@ -125,4 +124,10 @@ fn round_kernels(call: &mut Call, inputs: &mut Values) {
             inputs[1][index] = f64::from(bf16::from_f32((inputs[1][index] * scale) as f32)) / scale;
         }
     }
+}
+
+/// Whether a view's stored element lies in a channel past its last.
+pub fn is_padding(view: View, index: usize) -> bool {
+    let block = index % view.sample_len() / (LANES * view.shape.area());
+    view.element == Element::Map && block * LANES + index % LANES >= view.shape.c
 }
