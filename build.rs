@@ -36,7 +36,7 @@ fn main() {
             println!("cargo::rerun-if-env-changed=PATH");
             println!("cargo::rerun-if-env-changed=CUDA_HOME");
             println!(
-                "cargo::warning=no nvcc, so this binary is CPU-only. For a GPU, run tools/get-nvcc and build again."
+                "cargo::warning=no nvcc, so this binary is CPU-only. For a GPU, build again with nvcc on the PATH or in NVCC (docs/install.md)."
             );
         }
     }

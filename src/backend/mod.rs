@@ -76,6 +76,11 @@ pub trait Backend: Send {
     /// How many kernels a step launches.
     fn kernel_count(&self, step: &Step) -> usize;
 
+    /// Their names, where they have any.
+    fn kernel_names(&self, _step: &Step) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Replaces the memory with `bytes` zeros, and forgets all loaded plans.
     fn allocate(&mut self, bytes: usize) -> Result<()>;
 

@@ -4,6 +4,8 @@
 
 mod bench;
 mod compare;
+mod completions;
+mod doctor;
 mod eval;
 mod export;
 mod inspect;
@@ -42,6 +44,10 @@ enum Command {
     Compare(compare::Args),
     /// Time a training step, or inference
     Bench(bench::Args),
+    /// Show the GPU, its driver and the kernels built in, and test them against the CPU
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 fn run(command: Command) -> Result<()> {
@@ -53,6 +59,8 @@ fn run(command: Command) -> Result<()> {
         Command::Export(args) => export::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Completions(args) => completions::run(args),
     }
 }
 

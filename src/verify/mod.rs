@@ -1,25 +1,60 @@
-//! A backend that runs each call alone, and compares it with its CPU twin.
+//! Judging a backend by the CPU's results, for the kernel tests and for `d2hu doctor`.
 
+mod self_test;
+mod trial;
 mod twin;
+
+use std::fmt;
 
 use anyhow::{Context, Result};
 
 use crate::backend::{Backend, Call, Loaded, Plan, Precision, Step, View};
+pub use self_test::{Findings, self_test};
+pub use trial::Trial;
 use twin::Values;
 pub use twin::is_padding;
 
 /// NaN as bf16 and as f32, and out of range as an index.
 pub const POISON: u8 = 0xff;
 
+/// A backend that runs calls alone, and compares each with its CPU twin.
 pub struct Checked {
     inner: Box<dyn Backend>,
     plans: Vec<(Loaded, Plan)>,
+    choose: Box<Choice>,
 }
 
+/// Whether a step is to be compared.
+type Choice = dyn FnMut(&dyn Backend, &Step) -> bool + Send;
+
 impl Checked {
+    /// Compares every call.
     pub fn new(inner: Box<dyn Backend>) -> Self {
-        Self { inner, plans: vec![] }
+        Self::choosing(inner, |_, _| true)
     }
+
+    fn choosing(inner: Box<dyn Backend>, choose: impl FnMut(&dyn Backend, &Step) -> bool + Send + 'static) -> Self {
+        Self { inner, plans: vec![], choose: Box::new(choose) }
+    }
+}
+
+/// The step at which a [`Checked`] run failed, as the context of its error.
+#[derive(Debug)]
+struct Culprit(Step);
+
+impl fmt::Display for Culprit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {:?}", self.0.label, self.0.call)
+    }
+}
+
+/// Runs some of a plan's steps to their end, so that a fault in them is not laid on the next.
+fn run_steps(backend: &mut dyn Backend, plan: &Plan, steps: &[Step]) -> Result<()> {
+    if !steps.is_empty() {
+        let loaded = backend.load(&Plan { steps: steps.to_vec(), layout: plan.layout.clone(), bytes: plan.bytes })?;
+        backend.run(loaded)?;
+    }
+    backend.read(0, &mut [0])
 }
 
 /// Runs one step of a plan that `backend` has the memory for.
@@ -33,8 +68,7 @@ pub fn check_step(backend: &mut dyn Backend, plan: &Plan, step: &Step) -> Result
     for range in fresh.flat_map(|view| layout.ranges(view)).chain([step.scratch.clone()]) {
         backend.write(range.start, &vec![POISON; range.len()])?;
     }
-    let alone = backend.load(&Plan { steps: vec![step.clone()], layout: layout.clone(), bytes: plan.bytes })?;
-    backend.run(alone)?;
+    run_steps(backend, plan, std::slice::from_ref(step))?;
     twin::check(call, &inputs, &fetch(backend, call.writes())?)
 }
 
@@ -66,9 +100,15 @@ impl Backend for Checked {
 
     fn run(&mut self, loaded: Loaded) -> Result<()> {
         let (_, plan) = self.plans.iter().find(|(known, _)| *known == loaded).context("the plan is not loaded")?;
-        plan.steps.iter().try_for_each(|step| {
-            check_step(&mut *self.inner, plan, step).with_context(|| format!("{}: {:?}", step.label, step.call))
-        })
+        let (inner, mut done) = (&mut *self.inner, 0);
+        for (at, step) in plan.steps.iter().enumerate() {
+            if (self.choose)(inner, step) {
+                run_steps(inner, plan, &plan.steps[done..at])?;
+                check_step(inner, plan, step).with_context(|| Culprit(step.clone()))?;
+                done = at + 1;
+            }
+        }
+        run_steps(inner, plan, &plan.steps[done..])
     }
 
     fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {

@@ -3,6 +3,7 @@
 mod bench;
 mod checkpoints;
 mod compare;
+mod doctor;
 mod encoder;
 mod eval;
 mod predict;

@@ -19,6 +19,7 @@ macro_rules! on_every_target {
 }
 
 mod case;
+mod doctor;
 #[path = "../emulator/mod.rs"]
 mod emulator;
 mod fuzz;

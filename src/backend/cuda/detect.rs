@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::result::device;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
@@ -20,7 +21,7 @@ pub enum Unavailable {
 impl fmt::Display for Unavailable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let problem = match self {
-            Self::NoGpu => "no NVIDIA GPU was found. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES",
+            Self::NoGpu => "no NVIDIA GPU was found. `d2hu doctor` says why",
             Self::Unusable(problem) => problem,
         };
         write!(f, "{problem}. To use the CPU, pass --device cpu")
@@ -39,37 +40,88 @@ impl From<DriverError> for Unavailable {
     }
 }
 
-/// Opens GPU number `ordinal` and loads every kernel file into it.
-pub(super) fn open(ordinal: usize) -> Result<(Arc<CudaContext>, Vec<Arc<CudaModule>>), Unavailable> {
+/// How to get a binary with kernels.
+pub const REBUILD: &str = "For a GPU, install d2hu's wheel, or build it again with nvcc 12 or later on the PATH or in \
+    NVCC. In a checkout, tools/get-nvcc installs one";
+
+/// The release of the nvcc that compiled the kernels, if any are built in.
+pub fn nvcc_release() -> Option<Version> {
+    NVCC_RELEASE
+}
+
+/// Why no GPU is seen.
+#[derive(Clone, Copy, Debug)]
+pub enum Absence {
+    NoLibrary,
+    /// The CUDA toolkit has a library of the driver's name, which is only for linking.
+    StubLibrary,
+    NoDevice,
+}
+
+/// What the driver says before any GPU is opened.
+pub struct Survey {
+    /// The latest CUDA release that the driver supports.
+    pub driver: Version,
+    /// At least one, in CUDA's order.
+    pub cards: Vec<Card>,
+}
+
+/// One GPU.
+pub struct Card {
+    pub name: String,
+    pub capability: Version,
+    pub bytes: u64,
+}
+
+/// Lists the GPUs, and takes no memory on any. It fails where the driver does.
+pub fn survey() -> Result<Result<Survey, Absence>, Unavailable> {
     // SAFETY: this only tries to load NVIDIA's library. Every other cudarc call panics without it.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Unavailable::NoGpu);
+        return Ok(Err(Absence::NoLibrary));
     }
     let count = match CudaContext::device_count() {
-        Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY)) => {
-            return Err(Unavailable::NoGpu);
-        }
-        count => count? as usize,
+        Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Err(Absence::NoDevice)),
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => return Ok(Err(Absence::StubLibrary)),
+        count => count?,
     };
-    if ordinal >= count {
-        let last = count - 1;
-        return Err(Unavailable::Unusable(format!("there is no GPU cuda:{ordinal}. The last one is cuda:{last}")));
-    }
-    let context = CudaContext::new(ordinal)?;
     let mut driver = 0;
     // SAFETY: it writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
-    let driver = (driver / 1000, driver % 1000 / 10);
-    if let Some(problem) = obstacle(&context.name()?, context.compute_capability()?, driver, NVCC_RELEASE) {
+    let cards = (0..count).map(card).collect::<Result<_, _>>()?;
+    Ok(Ok(Survey { driver: (driver / 1000, driver % 1000 / 10), cards }))
+}
+
+fn card(ordinal: i32) -> Result<Card, DriverError> {
+    let handle = device::get(ordinal)?;
+    // SAFETY: the handle is the driver's own.
+    let (major, minor, bytes) = unsafe {
+        (
+            device::get_attribute(handle, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            device::get_attribute(handle, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            device::total_mem(handle)?,
+        )
+    };
+    Ok(Card { name: device::get_name(handle)?, capability: (major, minor), bytes: bytes as u64 })
+}
+
+/// Opens GPU number `ordinal` and loads every kernel file into it.
+pub(super) fn open(ordinal: usize) -> Result<(Arc<CudaContext>, Vec<Arc<CudaModule>>), Unavailable> {
+    let Survey { driver, cards } = survey()?.map_err(|_| Unavailable::NoGpu)?;
+    let Some(card) = cards.get(ordinal) else {
+        let last = cards.len() - 1;
+        return Err(Unavailable::Unusable(format!("there is no GPU cuda:{ordinal}. The last one is cuda:{last}")));
+    };
+    if let Some(problem) = obstacle(&card.name, card.capability, driver, NVCC_RELEASE) {
         return Err(Unavailable::Unusable(problem));
     }
+    let context = CudaContext::new(ordinal)?;
     let modules = FATBINS.iter().map(|image| context.load_module(Ptx::from_binary(image.to_vec())));
     let modules = modules.collect::<Result<_, _>>()?;
     Ok((context, modules))
 }
 
 /// Major and minor.
-type Version = (i32, i32);
+pub type Version = (i32, i32);
 
 /// What keeps kernels built by `nvcc` from running on this chip, under a driver for CUDA release `driver`.
 fn obstacle(name: &str, capability: Version, driver: Version, nvcc: Option<Version>) -> Option<String> {
@@ -80,10 +132,7 @@ fn obstacle(name: &str, capability: Version, driver: Version, nvcc: Option<Versi
         ));
     }
     let Some(nvcc) = nvcc else {
-        return Some(format!(
-            "this d2hu was built without nvcc, so it has no kernels for the {name}. \
-             Run tools/get-nvcc and build it again"
-        ));
+        return Some(format!("this d2hu was built without nvcc, so it has no kernels for the {name}. {REBUILD}"));
     };
     // Machine code runs on any driver of its major release. Later chips get PTX, which the driver must know in full.
     let needed = if capability <= (9, 0) { (nvcc.0, 0) } else { nvcc };

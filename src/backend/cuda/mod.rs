@@ -65,7 +65,11 @@ impl Backend for Cuda {
     }
 
     fn kernel_count(&self, step: &Step) -> usize {
-        self.rehearse(&step.call, step.part).finish().map_or(0, |launches| launches.len())
+        self.kernel_names(step).len()
+    }
+
+    fn kernel_names(&self, step: &Step) -> Vec<String> {
+        self.rehearse(&step.call, step.part).finish().into_iter().flatten().map(|launch| launch.kernel).collect()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {
