@@ -37,9 +37,6 @@ const ENLARGEMENT: f32 = 0.25;
 const UPRIGHT_ROTATION: f32 = PI / 6.0;
 
 impl Augmentation {
-    /// D2HU-Net's recipe: any rotation, a flip, and enlargement.
-    pub const PAPER: Self = Self { rotation: PI, flip: true, shape: None };
-
     /// The augmentation of that kind which suits the data.
     pub fn new(kind: Augment, preprocessing: &Preprocessing) -> Self {
         // CT is windowed and MRI is normalized for each scan. Their patients all lie the same way.

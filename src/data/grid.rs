@@ -57,7 +57,7 @@ impl Grid {
         self.shape[2] > 1
     }
 
-    /// The format that can hold a mask on this grid: `png`, or `nii.gz` for a volume or anything with a position.
+    /// The format that can hold this grid: `png`, or `nii.gz` for a volume or anything with a position.
     pub fn mask_extension(&self) -> &'static str {
         if self.is_volume() || self.affine.is_some() { "nii.gz" } else { "png" }
     }

@@ -20,7 +20,7 @@ pub struct Mask {
 
 impl Mask {
     /// Writes the user's label values: a PNG if `path` ends in `.png`, and NIfTI with the grid's affine if it ends in
-    /// `.nii` or `.nii.gz`. [`Grid::mask_extension`] names the one to use. The file appears whole or not at all.
+    /// `.nii` or `.nii.gz`. [`Classes::mask_extension`] names the one to use. The file appears whole or not at all.
     pub fn write(&self, path: &Path, classes: &Classes) -> Result<()> {
         write::write(path, &self.grid, Values::Classes(&self.classes, classes))
             .with_context(|| format!("cannot write {}", path.display()))

@@ -34,7 +34,7 @@
 //!     for index in 0..slices.count() {
 //!         prediction.set_slice(index, &network(&slices.get(index)?));
 //!     }
-//!     let name = format!("{}.{}", source.name, prediction.mask.grid.mask_extension());
+//!     let name = format!("{}.{}", source.name, preprocessing.classes.mask_extension(&prediction.mask.grid));
 //!     prediction.mask.write(name.as_ref(), &preprocessing.classes)?;
 //! }
 //! # Ok(()) }
@@ -72,7 +72,7 @@ pub use demo::write_demo;
 pub use grid::{Affine, Grid, MAX_CHANNELS, MAX_PIXELS, MAX_VOXELS};
 pub use intensity::{Modality, Normalization};
 pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES};
-pub use layout::{LeftOut, NoPairs};
+pub use layout::{LeftOut, NoPairs, masks_among};
 pub use mask::Mask;
 pub use options::{DataOptions, Fit, Size};
 pub use prediction::Prediction;

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::dataset::Dataset;
+use super::layout::Pair;
 use super::table::{Table, csv_safe};
 use super::{refuse_all, stable_hash};
 
@@ -194,6 +195,10 @@ impl Dataset {
 
     /// The sets of cases that must stay together: those of one patient, and those with identical images.
     pub fn units(&self) -> Vec<Vec<usize>> {
+        self.units_by(|pair| pair.group.as_ref().or(pair.likely_group.as_ref()))
+    }
+
+    fn units_by(&self, patient: impl Fn(&Pair) -> Option<&String>) -> Vec<Vec<usize>> {
         let mut parents: Vec<usize> = (0..self.cases().len()).collect();
         fn root(parents: &mut [usize], mut case: usize) -> usize {
             while parents[case] != case {
@@ -204,7 +209,7 @@ impl Dataset {
         }
         let (mut patients, mut images) = (HashMap::new(), HashMap::new());
         for (case, pair) in self.0.layout.pairs.iter().enumerate() {
-            let patient = pair.group.as_ref().map(|group| *patients.entry(group).or_insert(case));
+            let patient = patient(pair).map(|group| *patients.entry(group).or_insert(case));
             // Blank slices give nothing away, and would tie all patients together.
             let (content, [low, high]) = (self.prepared(case).content, self.prepared(case).intensities.range);
             let copy = (low < high).then(|| *images.entry(content).or_insert(case));
@@ -240,6 +245,6 @@ impl Dataset {
         };
         let heading = "the given split leaks. Correct it, give --resplit to make a new one, or say with --group who the patients \
             are. On more than one side are";
-        refuse_all(heading, self.units().into_iter().filter_map(leak))
+        refuse_all(heading, self.units_by(|pair| pair.group.as_ref()).into_iter().filter_map(leak))
     }
 }

@@ -85,6 +85,8 @@ struct SplitSummary {
     given: bool,
     /// How many sets of cases there are that share neither a patient nor an image.
     groups: usize,
+    /// Pairs of cases on two sides of a given split, whose names suggest one patient.
+    doubts: Vec<[String; 2]>,
 }
 
 #[derive(Serialize)]
@@ -131,14 +133,14 @@ impl Summary {
                 cases,
             });
         let shown = |path: &PathBuf| path.strip_prefix(&contents.folder).unwrap_or(path).display().to_string();
-        let pairs = cases.iter().enumerate().map(|(index, case)| PairSummary {
+        let pairs = cases.iter().zip(&contents.layout.pairs).enumerate().map(|(index, (case, own))| PairSummary {
             name: case.name.clone(),
             image: shown(&case.image.paths[0]),
             masks: case.masks.iter().map(shown).collect(),
             shape: case.grid.shape,
             spacing: case.grid.spacing,
             range: dataset.prepared(index).intensities.range,
-            group: contents.layout.pairs[index].group.clone(),
+            group: own.group.clone().or(own.likely_group.clone()),
             split: split.subset_of(index),
         });
         let pairs: Vec<PairSummary> = pairs.collect();
@@ -149,6 +151,13 @@ impl Summary {
         let spacings: Vec<_> = cases.iter().filter_map(|case| case.grid.spacing).collect();
         let (modality, modality_reason) = dataset.modalities();
         let [train, val, test] = Subset::ALL.map(|subset| split.cases(subset).len());
+        let units = dataset.units();
+        let doubt = |unit: &Vec<usize>| {
+            let mut placed = unit.iter().map(|&case| &pairs[case]).filter(|pair| pair.split.is_some());
+            let first = placed.next()?;
+            Some([first, placed.find(|other| other.split != first.split)?].map(|pair| pair.name.clone()))
+        };
+        let doubts = units.iter().filter_map(doubt).collect();
         Self {
             folder: contents.folder.display().to_string(),
             layout: contents.layout.description.clone(),
@@ -161,7 +170,7 @@ impl Summary {
             classes: classes.collect(),
             edge_values: contents.truths.rule.edge_values,
             empty_masks: contents.prepared.iter().filter(|case| case.extents.is_empty()).count(),
-            split: SplitSummary { train, val, test, given: dataset.has_own_split(), groups: dataset.units().len() },
+            split: SplitSummary { train, val, test, given: dataset.has_own_split(), groups: units.len(), doubts },
             preprocessing: preprocessing.clone(),
             reasons: Reasons {
                 fit: contents.sizing.1.clone(),
@@ -211,6 +220,20 @@ impl Summary {
         lines
     }
 
+    fn split_lines(&self) -> Vec<String> {
+        let SplitSummary { train, val, test, given, groups, doubts } = &self.split;
+        let sides = format!("{train} train, {val} val, {test} test, {}", if *given { "as given" } else { "seeded" });
+        match doubts.first() {
+            Some([one, other]) => vec![
+                sides,
+                format!("{one} and {other} lie on different sides. If they are of one patient, this split leaks"),
+                "a new split keeps such names together: give --resplit, or name the patients with --group".into(),
+            ],
+            None if *groups < self.cases => vec![format!("{sides}, in {groups} groups by patient or identical image")],
+            None => vec![sides],
+        }
+    }
+
     fn input_lines(&self) -> Vec<String> {
         let Preprocessing { sizing, normalization, mirror, .. } = &self.preprocessing;
         let fit = match (sizing.fit, sizing.spacing) {
@@ -242,13 +265,6 @@ impl fmt::Display for Summary {
             if highest > 2.0 * lowest_top { format!(" (the lowest maximum is {lowest_top})") } else { String::new() };
         let channels = self.preprocessing.channels;
         let values = format!("{lowest} to {highest}{tops}, {channels} channel{}", if channels == 1 { "" } else { "s" });
-        let SplitSummary { train, val, test, given, groups } = self.split;
-        let origin = if given { "as given" } else { "seeded" };
-        let grouped = if groups < self.cases {
-            format!(", in {groups} groups by patient or identical image")
-        } else {
-            String::new()
-        };
         let mut left_out: Vec<String> = self.left_out.iter().take(LISTED).map(LeftOut::to_string).collect();
         if self.left_out.len() > LISTED {
             left_out.push(format!("and {} more, which `d2hu inspect --json` lists", self.left_out.len() - LISTED));
@@ -261,7 +277,7 @@ impl fmt::Display for Summary {
             ("spacing", self.spacing.iter().map(|spacing| format!("{} mm", spacing.describe(axes))).collect()),
             ("values", vec![values]),
             ("classes", self.class_lines()),
-            ("split", vec![format!("{train} train, {val} val, {test} test, {origin}{grouped}")]),
+            ("split", self.split_lines()),
             ("input", self.input_lines()),
         ];
         let lines = sections.iter().flat_map(|(heading, lines)| {

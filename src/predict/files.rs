@@ -11,8 +11,8 @@ use rayon::prelude::*;
 use super::{Predictor, components, groups, overlay};
 use crate::atomic;
 use crate::backend::{Device, DeviceChoice};
-use crate::data::{Classes, Grid, Prediction, Preprocessing, Scan, Slices, Source, find_scans};
-use crate::messages::say;
+use crate::data::{Classes, Grid, Prediction, Preprocessing, Scan, Slices, Source, find_scans, masks_among};
+use crate::messages::{counted, say};
 
 /// A file's size is all that is known before it is read. Compression rarely packs a scan tighter than this.
 const VOXELS_PER_BYTE: usize = 4;
@@ -59,9 +59,10 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
     fs::create_dir_all(&outputs.out).with_context(|| format!("cannot make the folder {}", outputs.out.display()))?;
     let mut failures = Failures { bar: ProgressBar::no_length(), count: 0 };
     let found = inputs.iter().map(|input| scans_at(input, &outputs.out, *channel_files));
-    let jobs = named(failures.report(found).concat());
+    let found = failures.report(found);
     let protected: HashSet<PathBuf> =
-        jobs.iter().flat_map(|(source, _)| &source.paths).map(|path| real(path)).collect();
+        found.iter().flatten().flat_map(|source| &source.paths).map(|path| real(path)).collect();
+    let jobs = named(found.into_iter().flat_map(without_masks).collect());
     let free_bytes = Device::open(DeviceChoice::Cpu)?.free_bytes()?;
 
     let prepare = |(source, name): &(Source, String)| -> Result<(_, Vec<Slices>)> {
@@ -142,6 +143,18 @@ fn scans_at(input: &Path, out: &Path, channel_files: usize) -> Result<Vec<Source
     Ok(sources)
 }
 
+/// The folder of a dataset also holds its masks, which are no scans to predict on.
+fn without_masks(mut sources: Vec<Source>) -> Vec<Source> {
+    let masks = masks_among(&sources);
+    if let Some(first) = masks.first() {
+        let (count, first) = (counted(masks.len(), "mask"), first.path().display());
+        say(format!("left out   {count} of the scans, such as {first}; to predict on one, name the file itself"));
+    }
+    let masks: HashSet<&Path> = masks.iter().map(Source::path).collect();
+    sources.retain(|source| !masks.contains(source.path()));
+    sources
+}
+
 /// The path from the root. A link to a file stays a link, since its name is the one that the user knows.
 fn absolute(path: &Path) -> PathBuf {
     path.parent()
@@ -190,7 +203,7 @@ impl Outputs {
         let wanted = classes.foreground.iter().filter(|_| self.probabilities);
         let folder = |value: String| self.out.join(PROBABILITIES).join(value.trim_start_matches('#'));
         Targets {
-            mask: self.out.join(&file),
+            mask: self.out.join(format!("{name}.{}", classes.mask_extension(grid))),
             probabilities: wanted.map(|class| folder(class.value.to_string()).join(&file)).collect(),
             overlay: self.overlays.then(|| self.out.join(OVERLAYS).join(format!("{name}.png"))),
         }

@@ -220,5 +220,9 @@ fn splits(options: &Options, recipe: &Recipe, dataset: &Dataset, run: &Path) -> 
         path if path.exists() => Split::read_csv(&path, dataset).context("cannot resume"),
         _ => Ok(new),
     };
-    homes.into_iter().map(stored).collect()
+    let splits: Vec<Split> = homes.into_iter().map(stored).collect::<Result<_>>()?;
+    // Or the ensemble would be tested on cases that a fold has trained on.
+    let agree = splits.iter().all(|split| split.test == splits[0].test);
+    usage(agree, format!("the folds in {} began with other test cases; choose another --out", run.display()))?;
+    Ok(splits)
 }

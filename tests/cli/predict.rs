@@ -1,6 +1,6 @@
 use std::fs;
 
-use d2hu::data::Fit;
+use d2hu::data::{Fit, Label, Samples, Scan};
 use image::{RgbImage, imageops};
 
 use crate::sandbox::{Sandbox, largest_difference};
@@ -50,6 +50,34 @@ fn no_input_is_ever_replaced_and_no_other_file_unasked() {
     assert!(before == ["data/images/case00.png", "data/masks/case00.png"].map(|file| sandbox.bytes(file)));
     sandbox.run("predict fixture data/images --out data/masks --overwrite");
     assert_ne!(before[1], sandbox.bytes("data/masks/case00.png"));
+}
+
+#[test]
+fn the_masks_in_a_datasets_folder_are_not_predicted_on() {
+    let sandbox = Sandbox::new();
+    let scans = ["images/a", "b", "p7/t1", "label_free", "b_later", "segmentation_study/c"];
+    for name in scans.iter().chain(&["masks/a", "b_mask", "p7/seg"]) {
+        sandbox.copy("fixture/image.png", &format!("data/{name}.png"));
+    }
+    let printed = sandbox.run("predict fixture data --out found");
+    assert!(printed.out.contains("wrote 6 masks") && printed.err.contains("left out   3 masks"), "{}", printed.err);
+    assert!(scans.iter().all(|name| sandbox.path(&format!("found/{name}.png")).exists()));
+    assert!(sandbox.run("predict fixture data/masks data/b_mask.png --out named").out.contains("wrote 2 masks"));
+}
+
+#[test]
+fn label_values_that_no_png_holds_are_written_as_nifti() {
+    let sandbox = Sandbox::new();
+    sandbox.run("predict fixture fixture/image.png --out plain");
+    for value in [-3, 70_000] {
+        variant(&sandbox, "odd", |own| {
+            own.header.preprocessing.classes.foreground[0].value = Label::number(value).unwrap()
+        });
+        sandbox.run("predict odd fixture/image.png --out masks --probabilities --overwrite");
+        let wanted = sandbox.grey("plain/image.png").iter().map(|&grey| f32::from(grey / 255) * value as f32).collect();
+        assert!(Scan::read(&sandbox.path("masks/image.nii.gz")).unwrap().samples == Samples::F32(wanted));
+        assert!(sandbox.path(&format!("masks/probabilities/{value}/image.png")).exists());
+    }
 }
 
 #[test]

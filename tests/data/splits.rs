@@ -106,6 +106,9 @@ fn slices_are_known_by_their_folder_or_name_and_blank_ones_tie_no_patients() {
         ("case#_00@", &[], [12, 4, 4]),
         ("x#y_slice@_t1", &[], [12, 4, 4]),
         ("x#_@", &["--group", "^([^_]+)"], [12, 4, 4]),
+        ("1#_03@", &[], [12, 4, 4]),
+        ("liver-P#-z@", &[], [12, 4, 4]),
+        ("#_@_tile@", &[], [12, 4, 4]),
         ("fold#/@", &[], [14, 2, 4]),
     ] {
         let folder = Folder::new();
@@ -123,6 +126,28 @@ fn slices_are_known_by_their_folder_or_name_and_blank_ones_tie_no_patients() {
         let together = (0..20).all(|case| split.subset_of(case) == split.subset_of(case / 4 * 4));
         assert_eq!(together, !pattern.starts_with("fold"), "{pattern}");
     }
+}
+
+#[test]
+fn a_few_words_are_kinds_of_case_and_many_are_patients() {
+    for (words, flags, groups) in [(4, &[][..], 12), (10, &[], 10), (10, &["--group", ".*"], 30)] {
+        let folder = Folder::new();
+        folder.pairs(('a'..).take(words).flat_map(|letter| (0..3).map(move |at| format!("k{letter}_{at}"))));
+        assert_eq!(folder.open(flags).units().len(), groups);
+    }
+}
+
+#[test]
+fn a_given_split_that_parts_names_of_one_start_is_followed_and_questioned() {
+    let folder = Folder::new();
+    folder.pairs(["1_01", "1_02", "2_01", "2_02", "3_01", "3_02"]);
+    let path =
+        folder.write("split.csv", "case,split\n1_01,train\n1_02,test\n2_01,train\n2_02,train\n3_01,val\n3_02,val\n");
+    let (dataset, preprocessing) = folder.prepare(&[]);
+    let split = Split::read_csv(&path, &dataset).unwrap();
+    assert_eq!(split.test, [1]);
+    let summary = Summary::new(&dataset, &split, &preprocessing).to_string();
+    assert_mentions(&summary, &["1_01 and 1_02 lie on different sides", "--resplit"]);
 }
 
 #[test]

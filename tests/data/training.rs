@@ -4,6 +4,8 @@ use d2hu::data::*;
 
 use crate::folder::*;
 
+const PAPER: Augmentation = Augmentation { rotation: std::f32::consts::PI, flip: true, shape: None };
+
 #[test]
 fn the_demo_gives_batches_and_its_truth_comes_back() {
     let (folder, cache) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
@@ -63,10 +65,9 @@ fn batches_are_a_pure_function_and_an_epoch_sees_each_case_once() {
 #[test]
 fn warps_turn_flip_and_enlarge_within_their_ranges() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
-    for (augmentation, flips, half_turns) in [
-        (Augmentation::PAPER, 400..600, 400..600),
-        (Augmentation { rotation: 0.5, flip: false, ..Augmentation::PAPER }, 0..1, 0..1),
-    ] {
+    for (augmentation, flips, half_turns) in
+        [(PAPER, 400..600, 400..600), (Augmentation { rotation: 0.5, flip: false, ..PAPER }, 0..1, 0..1)]
+    {
         let warps: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random).affine).collect();
         assert!(flips.contains(&warps.iter().filter(|[a, b, _, c, d, _]| a * d - b * c < 0.0).count()));
         assert!(half_turns.contains(&warps.iter().filter(|warp| warp[4] < 0.0).count()));
@@ -242,7 +243,7 @@ fn options_survive_a_config_file() {
 #[test]
 fn shape_augmentation_shrinks_shifts_and_bends_some_samples() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
-    let augmentation = Augmentation { shape: Some(100.0), ..Augmentation::PAPER };
+    let augmentation = Augmentation { shape: Some(100.0), ..PAPER };
     let drawn: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random)).collect();
     let steps: Vec<f32> = drawn.iter().map(|warp| warp.affine[0].hypot(warp.affine[3])).collect();
     assert!(steps.iter().all(|step| (0.7999..1.35).contains(step)) && steps.iter().any(|&step| step > 1.2));

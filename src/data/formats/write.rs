@@ -74,6 +74,13 @@ impl Values<'_> {
     }
 }
 
+impl Classes {
+    /// The format for a mask on `grid`: [`Grid::mask_extension`], unless a PNG cannot hold these values.
+    pub fn mask_extension(&self, grid: &Grid) -> &'static str {
+        if Values::Classes(&[], self).storage() == Storage::I32 { "nii.gz" } else { grid.mask_extension() }
+    }
+}
+
 /// The ending of `path` picks the format. The file is written beside its place and then renamed.
 pub fn write(path: &Path, grid: &Grid, values: Values) -> Result<()> {
     let name = path.file_name().context("the path names no file")?.to_string_lossy().to_ascii_lowercase();

@@ -1,6 +1,6 @@
 //! Finds each case's patient, so that a split can keep a patient on one side.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
@@ -20,11 +20,16 @@ const COLLECTION: &str =
     r"(?i)^(?:fold|part|batch|set|split|stage|class|grade|type|site|cent(?:er|re)|task|dataset)[-_ ]?\d";
 /// Fewer groups than this could not fill a split, and are more likely kinds of case than patients.
 const LEAST_GROUPS: usize = 3;
+/// Words alone, as in `benign_7`, name kinds of case until there are this many.
+const LEAST_NAMED_GROUPS: usize = 10;
 
 /// Call this while the names are still whole paths. `has_column` is whether a table has given the groups.
 pub fn assign(options: &DataOptions, has_column: bool, pairs: &mut [Pair]) -> Result<()> {
     let Some(pattern) = options.group.as_deref().filter(|_| !has_column) else {
         guess(has_column, pairs);
+        if !has_column {
+            guess_by_start(pairs);
+        }
         return Ok(());
     };
     let regex = Regex::new(pattern)
@@ -78,6 +83,32 @@ fn guess(has_column: bool, pairs: &mut [Pair]) {
     for pair in pairs.iter_mut().filter(|pair| pair.group.is_none()) {
         pair.group = pair.image.name.rsplit('/').next().filter(|stem| sliced.contains(*stem)).map(str::to_owned);
     }
+}
+
+/// Takes names such as `12_034` or `smith_034` for a patient and a number. The shortest start that makes enough groups
+/// is the patient, so `liver_12_034` and `12_034_tile5` are both of patient 12.
+fn guess_by_start(pairs: &mut [Pair]) {
+    let mut open: Vec<&mut Pair> = pairs.iter_mut().filter(|pair| pair.group.is_none()).collect();
+    let stems: Vec<String> = open.iter().map(|pair| pair.image.name.rsplit('/').take(1).collect()).collect();
+    let ends = |stem: &str| {
+        let before_number = &stem[..stem.rfind(char::is_numeric).unwrap_or(0)];
+        before_number.match_indices(['_', '-', ' ']).map(|(at, _)| at).collect::<Vec<_>>()
+    };
+    let starts_at = |depth: usize| {
+        let end = |stem: &str| ends(stem).get(depth).copied();
+        let numbered = prefixes(&stems, |stem| end(stem).filter(|&end| stem[..end].contains(char::is_numeric)));
+        numbered.or_else(|| prefixes(&stems, end).filter(|starts| count_repeated(starts) >= LEAST_NAMED_GROUPS))
+    };
+    let deepest = stems.iter().map(|stem| ends(stem).len()).max().unwrap_or(0);
+    for (pair, start) in open.iter_mut().zip((0..deepest).find_map(starts_at).unwrap_or_default()) {
+        pair.likely_group = start.map(str::to_owned);
+    }
+}
+
+fn count_repeated(starts: &[Option<&str>]) -> usize {
+    let mut uses = HashMap::<&str, usize>::new();
+    starts.iter().flatten().for_each(|start| *uses.entry(start).or_default() += 1);
+    uses.values().filter(|&&count| count > 1).count()
 }
 
 /// Each name up to its `end`, if that makes enough groups.

@@ -175,7 +175,13 @@ impl Sheets {
                     true => Source { name: relative(&image, folder), ..Source::at(&image).context(line.clone())? },
                     false => Source::below(folder, &image),
                 };
-                let pair = pairs.entry(image).or_insert(Pair { image: source, masks: Vec::new(), group, subset });
+                let pair = pairs.entry(image).or_insert(Pair {
+                    image: source,
+                    masks: Vec::new(),
+                    group,
+                    likely_group: None,
+                    subset,
+                });
                 ensure!(pair.subset == subset, "{line}: {} is on two sides of the split", pair.image.name);
                 if !pair.masks.iter().any(|known| known.path == mask) {
                     pair.masks.push(MaskFile { path: mask, class: None });

@@ -17,6 +17,8 @@ use anyhow::{Context, Result, bail};
 use regex_lite::Regex;
 use serde::Serialize;
 
+pub use pairing::masks_among;
+
 use super::formats;
 use super::intensity::Modality;
 use super::labels::LabelOptions;
@@ -62,6 +64,8 @@ pub(super) struct Pair {
     pub masks: Vec<MaskFile>,
     /// The patient.
     pub group: Option<String>,
+    /// Failing that, what its name suggests. It shapes a new split, but is too weak a ground to refuse a given one.
+    pub likely_group: Option<String>,
     /// Its side of the dataset's own split.
     pub subset: Option<Subset>,
 }

@@ -96,13 +96,31 @@ pub fn add_pairs(files: &[PathBuf], folder: &Path, options: &DataOptions, layout
         }
         match masks.is_empty() {
             true => layout.leave_out(folder, image.source.path(), "it has no mask"),
-            false => {
-                layout.pairs.push(Pair { image: image.source, masks, group: image.series, subset: image.name.subset })
-            }
+            false => layout.pairs.push(Pair {
+                image: image.source,
+                masks,
+                group: image.series,
+                likely_group: None,
+                subset: image.name.subset,
+            }),
         }
     }
     layout.description = "paired by name".into();
     Ok(())
+}
+
+/// Those of a folder's scans that are called masks, and have their image among the others.
+pub fn masks_among(sources: &[Source]) -> Vec<Source> {
+    let (vocabulary, shared) = (Vocabulary::new(&[]), shared_folders(sources.iter().map(|own| own.name.as_str())));
+    let entry = |source: Source| Entry { name: Name::new(&source.name, shared, &vocabulary), source, series: None };
+    let (images, masks) = separate(sources.iter().cloned().map(entry).collect(), &vocabulary);
+    let matcher = Matcher::new(&images, &vocabulary, false);
+    // An error means that it has several images.
+    let has_image = |Entry { name, source, .. }: &Entry| {
+        !matches!(matcher.by_name(name, source.path(), Path::new("")), Ok(None))
+            || !name.context.is_empty() && matcher.by_folder(name).is_some()
+    };
+    masks.into_iter().filter(has_image).map(|mask| mask.source).collect()
 }
 
 /// The images and the masks. A mask's name among the images marks a mask, unless a masks' folder has that very name.
