@@ -30,6 +30,15 @@ impl std::error::Error for Interrupted {}
 
 /// From now on the signals no longer end the process, unless Ctrl-C comes a second time.
 pub fn listen() -> Result<()> {
+    start(|| say("stopping after this step; Ctrl-C again stops without saving"))
+}
+
+/// As [`listen`], in a process that leaves the talking to another.
+pub fn listen_quietly() -> Result<()> {
+    start(|| {})
+}
+
+fn start(acknowledge: fn()) -> Result<()> {
     if LISTENING.set(()).is_err() {
         return Ok(());
     }
@@ -37,7 +46,7 @@ pub fn listen() -> Result<()> {
     thread::spawn(move || {
         for signal in &mut signals {
             if REQUESTED.set(Instant::now()).is_ok() {
-                say("stopping after this step; Ctrl-C again stops without saving");
+                acknowledge();
             } else if signal == SIGINT && REQUESTED.wait().elapsed() > ONE_REQUEST {
                 process::exit(128 + signal);
             }

@@ -272,6 +272,13 @@ calls! {
         with { bce_weight: f64 }
     }
 
+    /// Sums dense tensors over all ranks: each of `parts` into its place in `sums`, or with no parts, `sums` in place.
+    /// Only the backend of a [`Collective`](super::Collective) runs it.
+    AllReduce {
+        reads { parts: Vec<View> }
+        writes { sums: Vec<View> }
+    }
+
     /// Sets `finite` to 1 and counts the step if the loss, gradients and statistics are all finite, else to 0.
     Verdict {
         reads { loss: View, gradients: View, observed: View }
@@ -319,6 +326,13 @@ impl Adam {
     /// The decay that is added to the gradient, and the decay that is applied to the weight.
     pub fn decays(&self) -> [f64; 2] {
         if self.decoupled { [0.0, self.weight_decay] } else { [self.weight_decay, 0.0] }
+    }
+}
+
+impl AllReduce {
+    /// Each tensor of this rank, and where its sum goes.
+    pub fn pairs(&self) -> impl Iterator<Item = (View, View)> {
+        self.sums.iter().enumerate().map(|(index, &sum)| (self.parts.get(index).copied().unwrap_or(sum), sum))
     }
 }
 
@@ -379,6 +393,7 @@ impl Call {
     /// Those of [`Call::writes`] that the call updates in place.
     pub fn updates(&self) -> Vec<View> {
         match self {
+            Self::AllReduce(call) if call.parts.is_empty() => call.sums.clone(),
             Self::Verdict(call) => vec![call.steps],
             Self::Momentum(call) => vec![call.velocity],
             Self::Adam(_) | Self::MuonUpdate(_) | Self::Commit(_) => self.writes(),

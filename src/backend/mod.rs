@@ -1,12 +1,14 @@
 //! The list of kernel calls, and the two backends that run it. Nothing here knows of graphs or networks.
 
 pub mod call;
+mod collective;
 pub mod cpu;
 pub mod cuda;
 mod device;
 mod distortion;
 mod geometry;
 mod operand;
+mod stand_in;
 mod view;
 
 use std::ops::Range;
@@ -16,10 +18,12 @@ use half::bf16;
 use num_traits::AsPrimitive;
 
 pub use call::Call;
-pub use device::{Device, DeviceChoice};
+pub use collective::{Collective, Rank};
+pub use device::{Device, DeviceChoice, Gpus};
 pub use distortion::Distortion;
 pub use geometry::Geometry;
 pub use operand::{Activation, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
+pub use stand_in::StandIn;
 pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};
 
 /// How much of its call a step does. A convolution first packs its kernel into its scratch, so where the kernel does
@@ -66,6 +70,11 @@ pub struct Loaded(usize);
 pub trait Backend: Send {
     /// The sizes of this backend's numbers.
     fn precision(&self) -> Precision;
+
+    /// Its place among the ranks, if it can run an [`AllReduce`](call::AllReduce).
+    fn rank(&self) -> Option<Rank> {
+        None
+    }
 
     /// Whether calls that use different bytes may run at the same time.
     fn overlaps_calls(&self) -> bool;

@@ -38,6 +38,8 @@ type Order = Arc<[SliceId]>;
 pub struct Sampler {
     /// At first the papers', as far as the data allows it.
     pub augmentation: Augmentation,
+    /// The samples of each batch that are filled. At first, all.
+    pub samples: Range<usize>,
     dataset: Dataset,
     cases: Vec<(usize, Slices)>,
     /// What one epoch visits: each slice once for every patch that it would take to cover it.
@@ -73,6 +75,7 @@ impl Sampler {
         }
         Ok(Self {
             augmentation: Augmentation::new(Augment::Paper, preprocessing),
+            samples: 0..batch,
             dataset: dataset.clone(),
             cases,
             visits,
@@ -91,15 +94,15 @@ impl Sampler {
 
     /// Sizes and fills `batch`. The result depends on the arguments and the data alone. `step` counts within the epoch.
     pub fn fill(&self, seed: u64, epoch: usize, step: usize, batch: &mut Batch) -> Result<()> {
-        let pixels = self.window.pixels();
-        batch.images.resize(self.batch * self.channels * pixels, 0.0);
-        batch.labels.resize(self.batch * pixels, 0);
-        batch.warps.resize(self.batch, Distortion::NONE);
+        let (pixels, count) = (self.window.pixels(), self.samples.len());
+        batch.images.resize(count * self.channels * pixels, 0.0);
+        batch.labels.resize(count * pixels, 0);
+        batch.warps.resize(count, Distortion::NONE);
         let order = self.order([seed, epoch as u64]);
         let images = batch.images.par_chunks_mut(self.channels * pixels);
         let samples = images.zip(batch.labels.par_chunks_mut(pixels)).zip(&mut batch.warps);
         samples.enumerate().try_for_each(|(sample, ((image, labels), warp))| {
-            let position = step * self.batch + sample;
+            let position = step * self.batch + self.samples.start + sample;
             let mut random = ChaCha8Rng::seed_from_u64(stable_hash(&(seed, epoch, position)));
             *warp = self.augmentation.draw(&mut random);
             self.fill_sample(order[position % order.len()], &mut random, image, labels)

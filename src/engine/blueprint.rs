@@ -61,6 +61,7 @@ impl Blueprint {
         objective: Option<Objective>,
         backend: Box<dyn Backend>,
     ) -> Self {
+        assert!(graph.whole_batch.is_none() || backend.rank().is_some(), "a shard needs a backend that has a rank");
         let mut program = Program::default();
         let state = State::new(&graph, objective.as_ref().map(|objective| objective.optimizer), &mut program);
         let finish = |mut lowering: Lowering, wanted: &[TensorId]| {
@@ -70,7 +71,10 @@ impl Blueprint {
                 assert!(view.element != Element::Map, "a feature map must be made dense to be an output");
                 lowering.program.keep(view);
             }
-            let program = lowering.program.fused();
+            let mut program = lowering.program.fused();
+            if let Some(training) = lowering.training.filter(|_| graph.whole_batch.is_some()) {
+                program = program.with_summed(training.gradients);
+            }
             Pass { plan: program.place(&*backend), program, results }
         };
         let mut inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use super::ops::Op;
+use super::ops::{BceDice, Op};
 use super::{Init, Parameter, Tensor, TensorId};
 use crate::backend::{Element, Shape};
 
@@ -29,9 +29,16 @@ pub struct Recording {
     pub parameters: Vec<Parameter>,
     /// The tensors that the caller fills.
     pub inputs: Vec<TensorId>,
+    /// For a [`Graph::shard`], the samples of all ranks together.
+    pub whole_batch: Option<usize>,
 }
 
 impl Recording {
+    /// The ops that compute a loss.
+    pub fn losses(&self) -> impl Iterator<Item = &BceDice> {
+        self.nodes.iter().filter_map(|node| if let Op::BceDice(loss) = &node.op { Some(loss) } else { None })
+    }
+
     /// The length of the flat buffer of all trained parameters, or of all statistics.
     pub(super) fn flat_len(&self, trained: bool) -> usize {
         let own = self.parameters.iter().filter(|parameter| parameter.trained == trained);
@@ -47,6 +54,19 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// A graph for one rank's part of a batch of `whole_batch` samples. Its training step sums batch statistics, losses
+    /// and gradients over all ranks, so each must record the same ops: see [`Tensor::whole_batch`].
+    pub fn shard(whole_batch: usize) -> Self {
+        Self {
+            recording: Recording { whole_batch: Some(whole_batch), ..Recording::default() }.into(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn whole_batch(&self) -> Option<usize> {
+        self.recording.borrow().whole_batch
+    }
+
     /// The scope that all names start from.
     pub fn root(&self) -> Scope<'_> {
         Scope { graph: self, path: String::new() }

@@ -2,6 +2,7 @@
 
 use super::plan::{Lifetime, Program};
 use super::{Optimizer, Parameter, Recording, TensorId};
+use crate::backend::call::AllReduce;
 use crate::backend::{Call, Element, Moments, Shape, View};
 
 /// The buffers that outlive a run. Every plan of a model has them at the same addresses.
@@ -111,6 +112,22 @@ impl<'a> Lowering<'a> {
         let view = self.fresh(id);
         self.bind(id, view);
         view
+    }
+
+    /// The sums over all ranks of this rank's `parts`. For a rank alone, and in inference, those are the parts themselves.
+    pub fn over_ranks<const N: usize>(&mut self, parts: [View; N]) -> [View; N] {
+        if self.training.is_none() || self.graph.whole_batch.is_none() {
+            return parts;
+        }
+        let sums = parts.map(|part| self.program.buffer(Element::Real, part.shape, Lifetime::Temporary));
+        self.emit(AllReduce { parts: parts.into(), sums: sums.into() });
+        sums
+    }
+
+    /// [`Lowering::over_ranks`] for a batch norm's two sums.
+    pub fn moments_over_ranks(&mut self, own: Moments) -> Moments {
+        let [first, second] = self.over_ranks([own.first, own.second]);
+        Moments { first, second }
     }
 
     pub fn emit(&mut self, call: impl Into<Call>) {

@@ -22,6 +22,11 @@ pub struct Tensor<'g> {
 }
 
 impl<'g> Tensor<'g> {
+    /// The samples of all ranks together. A choice between ops must rest on this, and never on `shape.n`.
+    pub fn whole_batch(self) -> usize {
+        self.graph.whole_batch().unwrap_or(self.shape.n)
+    }
+
     pub(super) fn is_map(self) -> bool {
         self.element == Element::Map
     }

@@ -112,7 +112,7 @@ fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
     let exchange = scope.at("exchange").kernel(1, [quarter; 2], 1);
     let merge = scope.at("merge").kernel(1, [channels; 2], 1).reshaped([channels, 4, 1, quarter]);
     let mixing = (merge + merge.remixed(4, |_, _| 1.0).matmul(exchange)).reshaped([1, channels, 1, channels]);
-    let [out] = if x.shape.n * x.shape.area() > FOLD_ABOVE * channels {
+    let [out] = if x.whole_batch() * x.shape.area() > FOLD_ABOVE * channels {
         dynamic_conv_bn(&scope.at("second"), groups, Some(mixing), channels)
     } else {
         dynamic_conv_bn(

@@ -12,7 +12,7 @@ pub use d2hu_net::D2huNet;
 pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
 
-use crate::backend::{Backend, IGNORED, Shape};
+use crate::backend::{Backend, IGNORED, Rank, Shape};
 use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
 
 /// Sides and widths are multiples of this: five halvings stay whole, and so does a quarter's last channel block.
@@ -80,7 +80,17 @@ impl Network {
     /// Records the network and its loss, or says which setting is out of range.
     pub fn trace(&self, shape: BatchShape) -> Result<Traced> {
         self.check(shape)?;
-        let graph = Graph::default();
+        self.record(Graph::default(), shape)
+    }
+
+    /// As [`Network::trace`], for one rank's samples of the whole batch `shape`.
+    fn trace_shard(&self, shape: BatchShape, rank: Rank) -> Result<Traced> {
+        self.check(shape)?;
+        ensure!(shape.batch >= rank.count, "a batch of {} cannot be shared among {} ranks", shape.batch, rank.count);
+        self.record(Graph::shard(shape.batch), BatchShape { batch: rank.samples(shape.batch).len(), ..shape })
+    }
+
+    fn record(&self, graph: Graph, shape: BatchShape) -> Result<Traced> {
         let (image, labels) = graph.batch(Shape::new(shape.batch, self.channels, shape.height, shape.width));
         let (heads, bce_weight) = match self.architecture {
             Architecture::D2hu(net) => (net.heads(&graph.root(), image, self.classes), 0.5),
@@ -95,14 +105,21 @@ impl Network {
         Ok(Traced { graph, heads, loss })
     }
 
-    /// Compiles the network for `backend`. The model's one output is the prediction's logits.
+    /// Compiles the network for `backend`. The model's first output is the prediction's logits.
+    ///
+    /// On a backend that has a rank, a model that trains takes only that rank's samples of the batch. Its further
+    /// outputs are the sums of each loss, from which the loss of more samples than that can be worked out.
     pub fn blueprint(&self, shape: BatchShape, purpose: Purpose, backend: Box<dyn Backend>) -> Result<Blueprint> {
-        let Traced { graph, heads, loss } = self.trace(shape)?;
+        let rank = backend.rank().filter(|_| purpose != Purpose::Infer);
+        let Traced { graph, heads, loss } =
+            rank.map_or_else(|| self.trace(shape), |rank| self.trace_shard(shape, rank))?;
+        let sums = graph.losses().filter(|_| rank.is_some()).map(|loss| loss.sums);
+        let outputs: Vec<_> = [heads[0]].into_iter().chain(sums).collect();
         let objective = match purpose {
             Purpose::Infer => None,
             Purpose::Train(optimizer) => Some(Objective { loss, optimizer, watched: Vec::new() }),
         };
-        Ok(Blueprint::new(graph, &heads[..1], objective, backend))
+        Ok(Blueprint::new(graph, &outputs, objective, backend))
     }
 
     fn check(&self, shape: BatchShape) -> Result<()> {

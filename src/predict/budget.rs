@@ -61,6 +61,8 @@ impl Workload<'_> {
 
     /// The plan that comes nearest to `room`, and the bytes that a run with it needs.
     fn plan(&self, batch: usize, room: u64) -> Result<(Blueprint, u64)> {
+        // A search may try fewer samples than there are ranks, where each still needs room for one.
+        let batch = if self.purpose == Purpose::Infer { batch } else { batch.max(self.device.rank().count) };
         let shape = BatchShape { batch, height: self.window.height, width: self.window.width };
         // Planning fails only for a setting that is out of range.
         let whole = self

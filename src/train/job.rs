@@ -11,7 +11,7 @@ use super::model_options::{ModelOptions, describe, spelling};
 use super::page::Page;
 use super::recipe::{Recipe, Schedule};
 use super::start::Start;
-use super::{Options, Stopwatch};
+use super::{Options, Team};
 use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
 use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
@@ -35,6 +35,9 @@ pub struct Job {
     pub architecture: Architecture,
     pub start: Start,
     pub device: Device,
+    pub team: Team,
+    /// Where the dataset is.
+    pub data: PathBuf,
     pub dataset: Dataset,
     /// One, or one for each fold that is to be trained.
     pub splits: Vec<Split>,
@@ -43,9 +46,9 @@ pub struct Job {
 
 impl Job {
     /// `stored` holds the settings of the run that is resumed.
-    pub fn new(mut options: Options, stored: Option<&Options>, folder: &RunFolder) -> Result<Self> {
+    pub fn new(mut options: Options, stored: Option<&Options>, folder: &RunFolder, team: Team) -> Result<Self> {
         let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-        let device = Device::open(options.device.unwrap_or_default())?;
+        let device = team.device(options.device)?;
         for path in [&mut options.data, &mut options.init, &mut options.encoder_weights, &mut options.split]
             .into_iter()
             .flatten()
@@ -65,6 +68,7 @@ impl Job {
         };
         let recipe = options.recipe_for(architecture);
         // What no data could make possible is refused before the data is prepared, which can take minutes.
+        team.check_batch(recipe.batch)?;
         let window = options.reading.size.unwrap_or(Size::square(1)).padded();
         let least = Network { channels: 1, classes: 1, architecture };
         Workload {
@@ -75,13 +79,19 @@ impl Job {
             device: &device,
         }
         .blueprint(1)?;
-        let dataset = open_dataset(&options, &recipe, folder)?;
+        let data = options.data.clone().unwrap_or_else(|| folder.file(DEMO_DATA));
+        let dataset = open_dataset(&data, &options, &recipe, folder)?;
         (options.network, options.reading) = (ModelOptions::of(architecture), dataset.resolved_options());
         let splits = splits(&options, &recipe, &dataset, folder.path())?;
 
-        let mut job = Self { options, recipe, architecture, start, device, dataset, splits, deadline };
+        let mut job = Self { options, recipe, architecture, start, device, team, data, dataset, splits, deadline };
         let preprocessing = job.start.preprocessing(&job.dataset, &job.splits[0])?;
         job.recipe.batch = job.fitting_batch(&preprocessing)?;
+        if job.recipe.batch < job.device.rank().count {
+            // Where memory is the cause, its refusal has the right remedy.
+            job.workload(job.network(&preprocessing), &preprocessing).blueprint(job.recipe.batch)?;
+            job.team.check_batch(job.recipe.batch)?;
+        }
         job.choose_length(&preprocessing)?;
         job.options.record(&job.recipe);
         stored.map_or(Ok(()), |stored| job.options.check_continues(stored))?;
@@ -135,6 +145,7 @@ impl Job {
     pub fn sampler(&self, split: &Split, preprocessing: &Preprocessing) -> Result<Sampler> {
         let mut sampler = Sampler::new(&self.dataset, &split.train, preprocessing, self.recipe.batch)?;
         sampler.augmentation = Augmentation::new(self.recipe.augment, preprocessing);
+        sampler.samples = self.device.samples(self.recipe.batch);
         Ok(sampler)
     }
 
@@ -167,11 +178,10 @@ impl Job {
     /// A cosine that the time limit cut off would end at a high rate, so the run is made as long as fits.
     fn fitting_epochs(&self, preprocessing: &Preprocessing) -> Result<usize> {
         let Some(deadline) = self.deadline else { return Ok(self.recipe.epochs) };
-        let (split, batch) = (&self.splits[0], self.recipe.batch);
+        let split = &self.splits[0];
         let pace = self.pace(split, &self.sampler(split, preprocessing)?, None);
         let left = || deadline.saturating_duration_since(Instant::now());
-        let mut stopwatch = Stopwatch::new(self.workload(self.network(preprocessing), preprocessing), batch)?;
-        let step = stopwatch.median(5, Duration::from_secs(2).min(left() / 20))?;
+        let step = self.team.time(self, preprocessing, 5, Duration::from_secs(2).min(left() / 20))?;
         let epoch = step * (pace.steps * self.splits.len()) as f64 * (1.0 + pace.validation);
         let epochs = ((TIME_SHARE * left().as_secs_f64() / epoch) as usize).clamp(1, self.recipe.epochs);
         say(format!("planning {} for the time limit; --epochs sets another number", counted(epochs, "epoch")));
@@ -179,10 +189,9 @@ impl Job {
     }
 }
 
-fn open_dataset(options: &Options, recipe: &Recipe, folder: &RunFolder) -> Result<Dataset> {
-    let path = options.data.clone().unwrap_or_else(|| folder.file(DEMO_DATA));
+fn open_dataset(path: &Path, options: &Options, recipe: &Recipe, folder: &RunFolder) -> Result<Dataset> {
     if options.demo {
-        write_demo(&path)?;
+        write_demo(path)?;
     }
     let inside = |data: PathBuf| folder.path().canonicalize().is_ok_and(|run| run.starts_with(data));
     ensure!(
@@ -191,7 +200,7 @@ fn open_dataset(options: &Options, recipe: &Recipe, folder: &RunFolder) -> Resul
         folder.path().display()
     );
     let reading = options.reading.clone();
-    Dataset::open(&path, &recipe.side.map_or(reading.clone(), |side| reading.or_resize_to(side)))
+    Dataset::open(path, &recipe.side.map_or(reading.clone(), |side| reading.or_resize_to(side)))
 }
 
 /// New splits, or those that the run folder has: a later release may deal the cases differently.

@@ -20,11 +20,13 @@ mod recipe;
 mod saver;
 mod session;
 mod start;
+mod team;
 mod timing;
 
 pub use model_options::{Backbone, ModelName, ModelOptions, Part, describe, spelling};
 pub use options::Options;
 pub use recipe::{Recipe, RecipeName, Schedule};
+pub use team::Company;
 pub use timing::Stopwatch;
 
 use std::num::NonZeroUsize;
@@ -39,6 +41,7 @@ use crate::nets::{Architecture, D2huNet};
 use folder::{CONFIG, RunFolder};
 pub(crate) use job::Job;
 use session::Session;
+use team::Team;
 
 /// How a run ended.
 pub struct Outcome {
@@ -58,18 +61,39 @@ pub fn default_architecture() -> Architecture {
 /// Trains in the folder `out`, or in a new one under `runs/`. Returns `None` if a signal stopped and saved the run.
 ///
 /// With `resume`, a run that is already there continues, and its settings fill in what `options` leave unset.
-pub fn train(mut options: Options, out: Option<PathBuf>, resume: bool) -> Result<Option<Outcome>> {
+pub fn train(options: Options, out: Option<PathBuf>, resume: bool) -> Result<Option<Outcome>> {
+    train_among(Company::Found { rendezvous: None }, options, out, resume)
+}
+
+/// [`train`], with a say in how its ranks meet. All but rank 0 return `None`.
+pub fn train_among(
+    company: Company,
+    mut options: Options,
+    out: Option<PathBuf>,
+    resume: bool,
+) -> Result<Option<Outcome>> {
     // `d2hu train RUN --resume` names the run in place of its data.
     let out = out.or_else(|| {
         options.data.take_if(|data| resume && data.join(CONFIG).exists() && data.join(folder::LOCK).exists())
     });
     let out = out.unwrap_or_else(|| folder::numbered(&default_folder(&options), resume));
-    let folder = RunFolder::take(&out, resume)?;
+    // Settings that cannot be read are reported once the folder is taken.
+    let stored = resume.then(|| Options::read(&out.join(CONFIG)).ok()?.device).flatten();
+    let team = Team::form(company, options.device, stored)?;
+    if !team.leads() {
+        return team.follow().map(|()| None);
+    }
+    lead(&team, options, &out, resume).inspect(|_| team.finish())
+}
+
+/// The work of rank 0, or of a process alone.
+fn lead(team: &Team, options: Options, out: &Path, resume: bool) -> Result<Option<Outcome>> {
+    let folder = RunFolder::take(out, resume)?;
     if resume && !folder.file(CONFIG).exists() {
         usage(options.demo || options.data.is_some(), format!("{} holds no run to resume", out.display()))?;
         say(format!("{} holds no run yet, so this one starts from the beginning", out.display()));
     }
-    match train_in(&folder, options) {
+    match plan_for(team.clone(), &folder, options).and_then(|job| run(&job, &folder)) {
         Err(error) if error.is::<Interrupted>() => {
             say(format!("saved in {}; the same command with --resume continues", out.display()));
             Ok(None)
@@ -80,16 +104,23 @@ pub fn train(mut options: Options, out: Option<PathBuf>, resume: bool) -> Result
 
 /// Starts or continues the run in `folder`. A signal saves it and fails with [`Interrupted`].
 pub(crate) fn train_in(folder: &RunFolder, options: Options) -> Result<Outcome> {
-    let job = plan(folder, options)?;
+    run(&plan(folder, options)?, folder)
+}
+
+fn run(job: &Job, folder: &RunFolder) -> Result<Outcome> {
     interrupt::listen()?;
     match &job.splits[..] {
-        [split] => Session::open(&job, &job.options, split, folder, job.deadline).and_then(Session::run),
-        _ => folds::cross_validate(&job, folder),
+        [split] => Session::open(job, &job.options, split, folder, job.deadline).and_then(Session::run),
+        _ => folds::cross_validate(job, folder),
     }
 }
 
 /// Decides or refuses the run in `folder`, and trains nothing.
-pub(crate) fn plan(folder: &RunFolder, mut options: Options) -> Result<Job> {
+pub(crate) fn plan(folder: &RunFolder, options: Options) -> Result<Job> {
+    plan_for(Team::default(), folder, options)
+}
+
+fn plan_for(team: Team, folder: &RunFolder, mut options: Options) -> Result<Job> {
     let stored = folder.file(CONFIG).exists().then(|| Options::read(&folder.file(CONFIG))).transpose()?;
     if let Some(stored) = &stored {
         // A time limit is for one sitting.
@@ -99,7 +130,7 @@ pub(crate) fn plan(folder: &RunFolder, mut options: Options) -> Result<Job> {
     if options.demo {
         options = with_demo_defaults(options);
     }
-    Job::new(options, stored.as_ref(), folder)
+    Job::new(options, stored.as_ref(), folder, team)
 }
 
 /// A network and a run that two cores finish in well under a minute.

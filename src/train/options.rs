@@ -36,7 +36,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "data")]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub demo: bool,
-    /// auto, cpu, cuda or cuda:N [default: auto]
+    /// auto, cpu, cuda, cuda:N, or to train on several GPUs, cuda:0,1,2,3 [default: auto]
     #[arg(long)]
     #[serde(with = "as_text", skip_serializing_if = "Option::is_none")]
     pub device: Option<DeviceChoice>,

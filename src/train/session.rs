@@ -15,7 +15,7 @@ use super::page::Page;
 use super::prefetch::Prefetch;
 use super::recipe::Schedule;
 use super::saver::Saver;
-use super::{Options, Outcome};
+use super::{Options, Outcome, team};
 use crate::checkpoint::{BEST, Checkpoint, Header, LAST};
 use crate::data::{Batch, Sampler, Split, Summary};
 use crate::interrupt::{self, Interrupted};
@@ -123,7 +123,11 @@ impl<'a> Session<'a> {
             format!("{} train, {} val, {} test", split.train.len(), split.val.len(), split.test.len()),
         ));
 
-        let mut model = blueprint.build(job.seed())?;
+        let sampler = job.sampler(split, &preprocessing)?;
+        let pace = job.pace(split, &sampler, deadline);
+        let first = done * pace.steps + progress.current.steps;
+        job.team.assign(job, split, &preprocessing, first)?;
+        let mut model = job.team.build(blueprint, job.seed())?;
         if let Some(Checkpoint { arrays, .. }) = stored {
             let restored = model.set_weights(&arrays).and_then(|()| model.set_optimizer_state(&arrays));
             restored.with_context(|| format!("cannot resume from {}", last.display()))?;
@@ -131,12 +135,11 @@ impl<'a> Session<'a> {
         } else if let Some(note) = job.start.apply(&mut model)? {
             say(format!("start      {note}"));
         }
+        job.team.share(&mut model, first)?;
         folder.write(CONFIG, &page.config)?;
         folder.write(SPLIT, split.to_csv(&job.dataset)?)?;
 
-        let sampler = job.sampler(split, &preprocessing)?;
-        let pace = job.pace(split, &sampler, deadline);
-        let batches = Prefetch::start(sampler, job.seed(), done * pace.steps + progress.current.steps);
+        let (batch, batches) = (sampler.samples.len(), Prefetch::start(sampler, job.seed(), first));
         let (learner, saver, saved) = (Member { model, preprocessing, batch }, Saver::default(), Instant::now());
         Ok(Self { job, split, folder, network, learner, progress, pace, batches, page, saver, saved, assessed: None })
     }
@@ -206,7 +209,8 @@ impl<'a> Session<'a> {
             if !fed {
                 self.batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
             }
-            model.start_step(self.job.recipe.rate_at(history, (current.steps + 1) as f64 / self.pace.steps as f64))?;
+            let rate = self.job.recipe.rate_at(history, (current.steps + 1) as f64 / self.pace.steps as f64);
+            self.job.team.start_step(model, rate)?;
             // The next batch travels while this step runs. Not across epochs, since validation uses the same input.
             fed = current.steps + 1 < self.pace.steps;
             if fed {
@@ -266,15 +270,13 @@ impl<'a> Session<'a> {
 
     /// The training loss in inference mode, over the same unwarped validation batches every time.
     fn validation_loss(&mut self) -> Result<Option<f64>> {
-        let Member { model, preprocessing, batch } = &mut self.learner;
+        let Member { model, preprocessing, batch: samples } = &mut self.learner;
         let (sampler, mut batch) =
-            (Sampler::new(&self.job.dataset, &self.split.val, preprocessing, *batch)?, Batch::default());
+            (Sampler::new(&self.job.dataset, &self.split.val, preprocessing, self.job.recipe.batch)?, Batch::default());
         let losses = (0..sampler.steps_per_epoch()).map(|step| {
             interrupt::check()?;
             sampler.fill(self.job.seed(), 0, step, &mut batch)?;
-            model.feed(&batch.images, &batch.labels, &batch.warps)?;
-            model.infer::<f32>()?;
-            model.loss()
+            team::validation_loss(model, *samples, &batch)
         });
         Ok(mean(losses.collect::<Result<Vec<_>>>()?).filter(|loss| loss.is_finite()))
     }

@@ -38,6 +38,7 @@ impl Bench {
             reads: std::iter::once(from..from + 4 * input.len() as u64).collect(),
             writes: std::iter::once(to..to + 4 * output_words as u64).collect(),
             label: "a label".into(),
+            ..Launch::default()
         };
         Self { gpu, launch }
     }

@@ -107,6 +107,7 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::LossSums(call) => loss::sums(call, memory),
         Call::LossValue(call) => loss::value(call, memory),
         Call::LossGradient(call) => loss::gradient(call, memory),
+        Call::AllReduce(_) => unreachable!("a plan is cut at its all-reduces before it comes here"),
         Call::Verdict(call) => optimizer::verdict(call, memory),
         Call::Adam(call) => optimizer::adam(call, memory),
         Call::Momentum(call) => muon::momentum(call, memory),

@@ -11,6 +11,8 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaModule, CudaStrea
 
 use super::detect::{self, Unavailable};
 use super::gpu::{Chip, Gpu, Launch, LaunchList, TensorMapSpec};
+use super::nccl::{Captured, Communicator};
+use crate::backend::{Collective, Rank};
 
 const STAGING_PAGES: usize = 4;
 const STAGING_PAGE_BYTES: usize = 16 << 20;
@@ -43,6 +45,7 @@ pub struct Driver {
     blocks: Vec<u64>,
     lists: Vec<Option<Prepared>>,
     staging: Staging,
+    communicator: Option<Arc<Communicator>>,
 }
 
 impl Driver {
@@ -57,13 +60,29 @@ impl Driver {
             shared_bytes: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         };
         let (stream, staging) = (context.new_stream()?, Staging::new(&context)?);
-        Ok(Self { chip, context, stream, modules, functions: HashMap::new(), blocks: vec![], lists: vec![], staging })
+        Ok(Self {
+            chip,
+            context,
+            stream,
+            modules,
+            functions: HashMap::new(),
+            blocks: vec![],
+            lists: vec![],
+            staging,
+            communicator: None,
+        })
     }
 
     /// Makes a Hopper card take the sm_80 path, within the shared memory of an RTX card.
     pub fn without_wgmma(mut self) -> Self {
         self.chip.has_wgmma = false;
         self.chip.shared_bytes = self.chip.shared_bytes.min(99 << 10);
+        self
+    }
+
+    /// Lets it run all-reduces.
+    pub(super) fn among(mut self, communicator: Arc<Communicator>) -> Self {
+        self.communicator = Some(communicator);
         self
     }
 
@@ -146,6 +165,10 @@ impl Gpu for Driver {
         &self.chip
     }
 
+    fn rank(&self) -> Option<Rank> {
+        self.communicator.as_ref().map(|communicator| communicator.rank())
+    }
+
     fn free_bytes(&self) -> Result<u64> {
         self.bound_stream()?;
         Ok(self.context.mem_get_info()?.0 as u64)
@@ -219,9 +242,8 @@ impl Gpu for Driver {
     fn prepare(&mut self, launches: Vec<Launch>, waits_for: Vec<Vec<usize>>) -> Result<LaunchList> {
         ensure!(launches.len() == waits_for.len(), "each launch needs its list of launches to wait for");
         let stream = self.bound_stream()?;
-        let mut graph = Graph { template: null_mut(), executable: null_mut() };
-        // SAFETY: it writes one handle.
-        unsafe { sys::cuGraphCreate(&mut graph.template, 0) }.result()?;
+        let mut collectives = Captured::new(self.communicator.as_deref(), &launches, stream)?;
+        let mut graph = Graph { template: collectives.graph, executable: null_mut() };
         let mut nodes = Vec::with_capacity(launches.len());
         for (launch, mut earlier) in launches.iter().zip(waits_for) {
             // The driver refuses an edge that is given twice.
@@ -229,9 +251,10 @@ impl Gpu for Driver {
             earlier.dedup();
             let after: Option<Vec<_>> = earlier.iter().map(|&index| nodes.get(index).copied()).collect();
             let after = after.with_context(|| format!("{launch} waits for a later launch"))?;
-            nodes.push(
-                self.add_node(graph.template, launch, &after).with_context(|| format!("cannot launch {launch}"))?,
-            );
+            let is_kernel = launch.reductions.is_empty();
+            let node =
+                if is_kernel { self.add_node(graph.template, launch, &after) } else { collectives.connect(&after) };
+            nodes.push(node.with_context(|| format!("cannot launch {launch}"))?);
         }
         // SAFETY: both handles are alive. The upload spares the first run that work.
         unsafe {
@@ -257,6 +280,7 @@ impl Gpu for Driver {
 
     fn run_timed(&mut self, list: LaunchList) -> Result<Vec<f32>> {
         let (stream, launches) = (self.bound_stream()?, &self.list(list)?.launches);
+        ensure!(launches.iter().all(|launch| launch.reductions.is_empty()), "all-reduces cannot be timed one by one");
         let events = (0..=launches.len()).map(|_| self.context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT)));
         let events = events.collect::<Result<Vec<_>, _>>()?;
         events[0].record(&self.stream)?;

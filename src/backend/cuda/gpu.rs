@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+use crate::backend::Rank;
+
 /// One kernel launch. Addresses are the device's.
 #[derive(Clone, Debug, Default)]
 pub struct Launch {
@@ -24,6 +26,16 @@ pub struct Launch {
     pub writes: Vec<Range<u64>>,
     /// The layer that this launch belongs to, for profiles and errors.
     pub label: String,
+    /// If there are any, the launch is these and no kernel of ours.
+    pub reductions: Vec<Reduction>,
+}
+
+/// Sums `len` numbers over all ranks, from the address `part` to the address `sum`, which may be the same.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Reduction {
+    pub part: u64,
+    pub sum: u64,
+    pub len: usize,
 }
 
 impl fmt::Display for Launch {
@@ -67,6 +79,11 @@ pub struct LaunchList(pub usize);
 /// Dropping it frees its memory and its lists.
 pub trait Gpu: Send {
     fn chip(&self) -> &Chip;
+
+    /// Its place among the ranks, if it can run [`Launch::reductions`].
+    fn rank(&self) -> Option<Rank> {
+        None
+    }
 
     fn free_bytes(&self) -> Result<u64>;
 

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::gpu::{Chip, Gpu, Launch, TensorMapSpec};
+use super::gpu::{Chip, Gpu, Launch, Reduction, TensorMapSpec};
+use crate::backend::call::AllReduce;
 use crate::backend::{Element, LANES, Layout, Part, Precision, Shape, Step, View};
 
 /// `THREADS` in `cuda/common.cuh`.
@@ -13,6 +14,8 @@ pub const THREADS: usize = 256;
 pub const WARPS: usize = THREADS / 32;
 /// The buffer of a view that lies in the step's scratch.
 const SCRATCH: usize = usize::MAX;
+/// No memory. Every all-reduce claims to write it, which keeps them in the plan's order, and so in one on all ranks.
+const COMMUNICATOR: Range<u64> = u64::MAX - 1..u64::MAX;
 
 /// Where a step is to run.
 #[derive(Clone, Copy)]
@@ -65,6 +68,17 @@ impl<'a> Launcher<'a> {
             ..Launch::default()
         };
         Args { launcher: self, launch, alignment: 1, writing: false, error: None }
+    }
+
+    pub fn all_reduce(&mut self, call: &AllReduce) {
+        let address = |view| self.ranges(view).first().map_or(0, |range| range.start);
+        let reduction =
+            |(part, sum): (View, View)| Reduction { part: address(part), sum: address(sum), len: sum.stored_len() };
+        let reductions = call.pairs().map(reduction).collect();
+        let mut args = self.kernel("ncclAllReduce", [1; 3]).pointers(call.parts.clone()).outputs(call.sums.clone());
+        args.launch.reductions = reductions;
+        args.launch.writes.push(COMMUNICATOR);
+        args.launch();
     }
 
     pub fn finish(self) -> Result<Vec<Launch>> {

@@ -6,11 +6,12 @@ pub mod driver;
 pub mod gpu;
 mod kernels;
 mod launcher;
+pub mod nccl;
 mod order;
 
 use anyhow::{Context, Result};
 
-use super::{Backend, Call, Loaded, Part, Plan, Precision, Step};
+use super::{Backend, Call, Loaded, Part, Plan, Precision, Rank, Step};
 use gpu::{Chip, Gpu, LaunchList};
 use launcher::{Launcher, Place};
 
@@ -54,6 +55,10 @@ impl Cuda {
 impl Backend for Cuda {
     fn precision(&self) -> Precision {
         Precision::GPU
+    }
+
+    fn rank(&self) -> Option<Rank> {
+        self.gpu.as_ref()?.rank()
     }
 
     fn overlaps_calls(&self) -> bool {

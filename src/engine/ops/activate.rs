@@ -30,6 +30,7 @@ impl Operation for Activate {
         if let Some(sums) = self.norm.and_then(|norm| norm.create_sums(pass)) {
             let activation = Activation::Identity;
             pass.emit(call::ActivateSums { x, dy: x, norm: None, share: None, sums, d_share: None, activation });
+            self.norm.inspect(|norm| norm.complete_sums(pass, sums));
         }
         let (norm, observed) = (self.norm.map(|n| n.operand(pass, 0, x)), self.norm.and_then(|n| n.observed(pass, 0, x)));
         pass.emit(call::Activate { x, norm, share, out, observed, activation: self.activation });
@@ -41,7 +42,8 @@ impl Operation for Activate {
         let [first, second, d_share] = [(); 3].map(|()| pass.program.buffer(Element::Real, Shape::SCALAR, Lifetime::Temporary));
         let sums = Moments { first, second };
         pass.emit(call::ActivateSums { x, dy, norm, share, sums, d_share: Some(d_share), activation });
-        pass.contribute(self.x, |out| call::ActivateGradient { x, dy, norm, share, sums: norm.and(Some(sums)), out, activation });
+        let whole = norm.map(|_| pass.moments_over_ranks(sums));
+        pass.contribute(self.x, |out| call::ActivateGradient { x, dy, norm, share, sums: whole, out, activation });
         self.share.inspect(|&share| pass.accumulate(share, d_share));
         self.norm?.accumulate(pass, sums);
         Some(())

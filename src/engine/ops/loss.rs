@@ -11,7 +11,8 @@ pub struct BceDice {
     pub labels: TensorId,
     pub bce_weight: f64,
     pub out: TensorId,
-    sums: TensorId,
+    /// The [`LOSS_SUMS`] of each class.
+    pub sums: TensorId,
 }
 
 impl Tensor<'_> {
@@ -30,6 +31,8 @@ impl Operation for BceDice {
     fn forward(&self, pass: &mut Lowering) {
         let (sums, out) = (pass.create(self.sums), pass.create(self.out));
         pass.emit(call::LossSums { logits: pass.value(self.logits), labels: pass.value(self.labels), sums });
+        let [sums] = pass.over_ranks([sums]);
+        pass.bind(self.sums, sums);
         pass.emit(call::LossValue { sums, addend: None, out, bce_weight: self.bce_weight });
     }
 

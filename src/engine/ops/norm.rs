@@ -37,10 +37,17 @@ impl BatchNorm {
         Some(Moments { first, second })
     }
 
+    /// Once a call has filled those `sums`, puts the whole batch's in their place.
+    pub(super) fn complete_sums(&self, pass: &mut Lowering, sums: Moments) {
+        let Moments { first, second } = pass.moments_over_ranks(sums);
+        pass.bind(self.sums[0], first);
+        pass.bind(self.sums[1], second);
+    }
+
     /// The operand that normalizes `x`, which is the channels from `start` on.
     pub(super) fn operand(&self, pass: &Lowering, start: usize, x: View) -> Normalization {
         let part = |id| pass.value(id).part(start, Shape::vector(x.shape.c));
-        let count = pass.training.map(|_| x.shape.n * x.shape.area());
+        let count = pass.training.map(|_| pass.graph.whole_batch.unwrap_or(x.shape.n) * x.shape.area());
         let [first, second] = if count.is_some() { self.sums } else { [self.running_mean, self.running_var] }.map(part);
         Normalization { weight: part(self.weight), bias: part(self.bias), moments: Moments { first, second }, count, epsilon: self.epsilon }
     }
@@ -109,6 +116,7 @@ impl Operation for Norm {
         let whole = pass.value(self.x);
         if let Some(sums) = self.norm.and_then(|norm| norm.create_sums(pass)) {
             pass.emit(call::ChannelSums { x: whole, dy: whole, norm: None, sums, activation: Activation::Identity });
+            self.norm.inspect(|norm| norm.complete_sums(pass, sums));
         }
         for (part, start, x) in self.slices(whole) {
             let (norm, observed) = (self.norm.map(|n| n.operand(pass, start, x)), self.norm.and_then(|n| n.observed(pass, start, x)));
@@ -127,6 +135,7 @@ impl Operation for Norm {
             if let Some(sums) = sums {
                 pass.emit(call::ChannelSums { x, dy, norm, sums, activation });
             }
+            let sums = sums.map(|own| pass.moments_over_ranks(own));
             pass.emit(call::NormGradient { x, dy, norm, sums, out, activation });
         }
         pass.accumulate(self.x, dx);

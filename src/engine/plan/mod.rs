@@ -1,6 +1,7 @@
 //! From a list of calls over unplaced buffers to a [`Plan`]: fusion, then one arena.
 
 mod arena;
+mod buckets;
 mod fuse;
 mod recompute;
 

@@ -51,6 +51,7 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::LossSums(call) => loss::sums(call, launcher),
         Call::LossValue(call) => loss::value(call, launcher),
         Call::LossGradient(call) => loss::gradient(call, launcher),
+        Call::AllReduce(call) => launcher.all_reduce(call),
         Call::Verdict(call) => optimizer::verdict(call, launcher),
         Call::Adam(call) => optimizer::adam(call, launcher),
         Call::Momentum(call) => muon::momentum(call, launcher),

@@ -1,0 +1,168 @@
+//! Data-parallel training. Rank 0 runs the job as it would alone, and the others only take steps with it: they read
+//! no run folder and decide nothing, so a run resumes on any number of them.
+
+mod follower;
+mod launch;
+mod loss;
+mod roll;
+mod watchdog;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Job, Stopwatch};
+use crate::backend::{Call, Collective, Device, DeviceChoice, Plan};
+use crate::data::{Preprocessing, Split};
+use crate::engine::{Arrays, Blueprint, Model};
+use crate::interrupt::Interrupted;
+use crate::messages::usage;
+use follower::{Assignment, Task};
+use launch::{Children, Place};
+pub use loss::validation_loss;
+use roll::{Meeting, Order, Roll};
+
+/// Weights travel this many at a time.
+const CHUNK: usize = 1 << 20;
+
+/// How a run finds its other ranks.
+pub enum Company {
+    /// From a launcher's variables, or from a device that names several GPUs. In the second case this program is
+    /// started again for each further GPU, with the same arguments. Once a rank is lost, the process exits.
+    Found {
+        /// Where rank 0 listens, as `HOST:PORT`.
+        rendezvous: Option<String>,
+    },
+    /// The caller's own group, such as a [`StandIn`](crate::backend::StandIn).
+    Given(Arc<dyn Collective>),
+}
+
+/// The ranks of a job, as one of them sees them. By default it is alone, and each method does just what its name says.
+#[derive(Clone, Default)]
+pub struct Team(Option<Arc<Ranks>>);
+
+struct Ranks {
+    roll: Roll,
+    device: DeviceChoice,
+    /// Dropped after the roll, which tells them to end.
+    _children: Children,
+}
+
+impl Team {
+    /// `stored` is the device of a run that is resumed.
+    pub fn form(company: Company, device: Option<DeviceChoice>, stored: Option<DeviceChoice>) -> Result<Self> {
+        let (device, (roll, _children)) = match company {
+            Company::Given(group) => (device.unwrap_or_default(), (Roll::new(group, None), Children::default())),
+            Company::Found { rendezvous } => match Place::find(device, stored, rendezvous)? {
+                Some(place) => (DeviceChoice::Cuda(place.gpu), place.join()?),
+                None => return Ok(Self(None)),
+            },
+        };
+        Ok(Self(Some(Arc::new(Ranks { roll, device, _children }))))
+    }
+
+    fn roll(&self) -> Option<&Roll> {
+        self.0.as_ref().map(|ranks| &ranks.roll)
+    }
+
+    pub fn leads(&self) -> bool {
+        self.roll().is_none_or(|roll| roll.collective().rank().index == 0)
+    }
+
+    /// This rank's device, or without a team, the one that is `chosen`.
+    pub fn device(&self, chosen: Option<DeviceChoice>) -> Result<Device> {
+        let Some(ranks) = &self.0 else { return Device::open(chosen.unwrap_or_default()) };
+        Ok(Device::open(ranks.device)?.among(ranks.roll.collective().clone()))
+    }
+
+    /// Refuses a batch that would leave a rank with nothing.
+    pub fn check_batch(&self, batch: usize) -> Result<()> {
+        let count = self.roll().map_or(1, |roll| roll.collective().rank().count);
+        let remedy = format!("give --batch {count} or more, or use fewer GPUs");
+        usage(batch >= count, format!("a batch of {batch} cannot be shared among {count} GPUs; {remedy}"))
+    }
+
+    /// Has the other ranks prepare to train on `split` from the run's step `first`. [`Team::build`] comes next.
+    pub fn assign(&self, job: &Job, split: &Split, preprocessing: &Preprocessing, first: usize) -> Result<()> {
+        let task = Task::Train { cases: split.train.clone(), first };
+        self.roll().map_or(Ok(()), |roll| Assignment::new(job, preprocessing, task).send(roll))
+    }
+
+    /// Builds the model on every rank.
+    pub fn build(&self, blueprint: Blueprint, seed: u64) -> Result<Model> {
+        let Some(roll) = self.roll() else { return blueprint.build(seed) };
+        roll.meet(Order::default(), |meeting| {
+            let rank = roll.collective().rank();
+            let mut plans = vec![0.0; rank.count];
+            plans[rank.index] = collectives_digest(blueprint.plan());
+            meeting.sum(&mut plans)?;
+            ensure!(
+                plans.iter().all(|&plan| plan == plans[0]),
+                "the ranks have planned different steps; use one release of d2hu, and a --batch that divides among them"
+            );
+            blueprint.build(seed)
+        })
+    }
+
+    /// Gives every rank the weights of rank 0, and its optimizer state unless the `first` step is the run's first.
+    pub fn share(&self, model: &mut Model, first: usize) -> Result<()> {
+        let Some(roll) = self.roll() else { return Ok(()) };
+        let mut arrays = model.weights()?;
+        if first > 0 {
+            arrays.append(&mut model.optimizer_state()?);
+        }
+        roll.meet(Order::default(), |meeting| broadcast(meeting, &mut arrays))?;
+        model.set_weights(&arrays)?;
+        if first > 0 { model.set_optimizer_state(&arrays) } else { Ok(()) }
+    }
+
+    /// Starts a step on every rank, or fails with [`Interrupted`] if a signal has reached any of them.
+    pub fn start_step(&self, model: &mut Model, rate: f64) -> Result<()> {
+        let Some(roll) = self.roll() else { return model.start_step(rate) };
+        let started = roll.meet(Order { rate, bytes: 0 }, |meeting| step_unless_stopped(meeting, model))?;
+        if started { Ok(()) } else { Err(Interrupted.into()) }
+    }
+
+    /// The median seconds of `steps` training steps. A rank alone takes only as many as start within `patience`.
+    pub fn time(&self, job: &Job, preprocessing: &Preprocessing, steps: usize, patience: Duration) -> Result<f64> {
+        let (workload, batch) = (job.workload(job.network(preprocessing), preprocessing), job.recipe.batch);
+        let Some(roll) = self.roll() else { return Stopwatch::new(workload, batch)?.median(steps, patience) };
+        if self.leads() {
+            Assignment::new(job, preprocessing, Task::Time { steps }).send(roll)?;
+        }
+        let (model, own) = (self.build(workload.blueprint(batch)?, 0)?, job.device.samples(batch).len());
+        roll.meet(Order::default(), |_| Stopwatch::of(model, workload, own)?.median(steps, Duration::MAX))
+    }
+
+    /// Tells the other ranks that all went well. Without this, they fail once the team is dropped.
+    pub fn finish(&self) {
+        self.roll().into_iter().for_each(Roll::finish);
+    }
+}
+
+/// Returns whether the step was started.
+fn step_unless_stopped(meeting: &Meeting, model: &mut Model) -> Result<bool> {
+    if meeting.stop { Ok(false) } else { model.start_step(meeting.order.rate).map(|()| true) }
+}
+
+fn broadcast(meeting: &Meeting, arrays: &mut Arrays) -> Result<()> {
+    let mut values = arrays.values_mut().flat_map(|array| &mut array.values).peekable();
+    while values.peek().is_some() {
+        let places: Vec<&mut f32> = values.by_ref().take(CHUNK).collect();
+        let mut chunk: Vec<f64> = places.iter().map(|value| f64::from(**value)).collect();
+        meeting.broadcast(&mut chunk)?;
+        places.into_iter().zip(chunk).for_each(|(place, value)| *place = value as f32);
+    }
+    Ok(())
+}
+
+/// A hash of what a plan sums, in order. NCCL would hang on ranks that differ in this, or add unrelated numbers.
+fn collectives_digest(plan: &Plan) -> f64 {
+    let sums = plan.steps.iter().filter(|step| matches!(step.call, Call::AllReduce(_))).map(|step| {
+        let places: Vec<_> = step.call.writes().iter().map(|view| (view.offset, view.stored_len())).collect();
+        format!("{} {places:?}", step.label)
+    });
+    f64::from(xxh3_64(sums.collect::<String>().as_bytes()) as u32)
+}
