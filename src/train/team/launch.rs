@@ -2,6 +2,7 @@
 
 use std::env;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::parent_id;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -161,7 +162,10 @@ impl Place {
     fn watch(&self, limit: Duration, children: Started, joined: Arc<OnceLock<Arc<Communicator>>>) -> Watchdog {
         let (index, address, (watched, communicator)) =
             (self.rank.index, self.address.clone(), (children.clone(), joined.clone()));
-        let probe = move || watched.failure().or_else(|| Some(communicator.get()?.failure()?.to_string()));
+        let parent = own_variable(GPU_VARIABLE).map(|_| parent_id());
+        let orphaned = move || parent.filter(|&parent| parent != parent_id()).map(|_| "rank 0 has ended".to_owned());
+        let probe =
+            move || watched.failure().or_else(orphaned).or_else(|| Some(communicator.get()?.failure()?.to_string()));
         Watchdog::start(limit, probe, move |cause| {
             say(match joined.get() {
                 Some(_) => {
