@@ -6,7 +6,8 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 
-use crate::backend::cuda::detect::{self, Absence};
+use crate::backend::cuda::detect::{self, Absence, Unavailable};
+use crate::backend::cuda::nccl::Nccl;
 use crate::backend::{Device, DeviceChoice};
 use crate::messages::{duration, print};
 use crate::verify::{Findings, self_test};
@@ -19,28 +20,41 @@ const CPU_REMEDY: &str = "Do not train with this binary. Install it again, with 
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to test: auto, cpu or cuda[:N]. With cuda, a missing GPU is a failure
+    /// What to test: auto, cpu, cuda, cuda:N or cuda:0,1. With cuda, a missing GPU is a failure
     #[arg(long, default_value_t)]
     device: DeviceChoice,
 }
 
-/// Succeeds if `train` with the same `--device` would run, and compute the right values.
+/// Succeeds if the devices that `train` would take, with the same `--device`, compute the right values.
 pub fn run(Args { device }: Args) -> Result<()> {
     line("d2hu", env!("CARGO_PKG_VERSION"))?;
     line("kernels", kernels())?;
     show_gpus()?;
-    let device = Device::open(device)?;
-    line("device", format!("{device}, {} free", ByteSize(device.free_bytes()?).display().iec()))?;
+    let choices = match device {
+        DeviceChoice::Several(gpus) => {
+            line("NCCL", format!("{}. The links between GPUs are not tested", Nccl::load()?.release()?))?;
+            gpus.iter().map(DeviceChoice::Cuda).collect()
+        }
+        one => vec![one],
+    };
+    let mut on_gpu = false;
+    for choice in choices {
+        let device = Device::open(choice).map_err(|error| match error.downcast_ref() {
+            Some(Unavailable::NoGpu) => anyhow!("--device {device} needs a GPU, and there is none, as said above"),
+            _ => error,
+        })?;
+        test(&device)?;
+        on_gpu = device.is_gpu();
+    }
+    print(if on_gpu { "d2hu is ready, on the GPU." } else { "d2hu is ready, on the CPU. No GPU kernel was tested." })
+}
 
+fn test(device: &Device) -> Result<()> {
+    line("device", format!("{device}, {} free", ByteSize(device.free_bytes()?).display().iec()))?;
     let (start, remedy) = (Instant::now(), if device.is_gpu() { GPU_REMEDY } else { CPU_REMEDY });
     let findings =
         self_test(|| device.backend()).map_err(|fault| anyhow!("the self-test failed on {fault:#}\n{remedy}"))?;
-    line("self-test", format!("passed in {}\n{}", duration(start.elapsed().as_secs_f64()), describe(&findings)))?;
-    print(if device.is_gpu() {
-        "d2hu is ready, on the GPU."
-    } else {
-        "d2hu is ready, on the CPU. No GPU kernel was tested."
-    })
+    line("self-test", format!("passed in {}\n{}", duration(start.elapsed().as_secs_f64()), describe(&findings)))
 }
 
 /// Lines after the first are set below it.

@@ -17,7 +17,7 @@ fn doctor(sandbox: &Sandbox, [init, major, version]: [u32; 3], flags: &str) -> C
     compiler.args(["-shared", "-fPIC", "-o", "libcuda.so"]).args(defines);
     finish(compiler.arg(repository("tests/cli/fake_driver.cpp")), 0);
     let mut command = sandbox.d2hu(&format!("doctor {flags}"));
-    command.env("LD_LIBRARY_PATH", sandbox.path(".")).env_remove("CUDA_VISIBLE_DEVICES");
+    command.env("LD_LIBRARY_PATH", sandbox.path(".")).env("D2HU_NCCL", "absent.so").env_remove("CUDA_VISIBLE_DEVICES");
     command
 }
 
@@ -39,12 +39,13 @@ fn with_no_gpu_it_says_why_and_tests_the_cpu() {
 fn a_gpu_that_is_missing_when_asked_for_or_unusable_fails_with_its_remedy() {
     let sandbox = Sandbox::new();
     for (driver, flags, phrases) in [
-        ([NO_DEVICE, 9, 13000], "--device cuda", ["none: the NVIDIA driver shows no GPU", "nvidia-smi -L"]),
+        ([NO_DEVICE, 9, 13000], "--device cuda", ["none: the NVIDIA driver shows no GPU", "needs a GPU"]),
         ([STUB_LIBRARY, 9, 13000], "--device cuda", ["toolkit's stub", "LD_LIBRARY_PATH"]),
         ([DRIVER_MISMATCH, 9, 13000], "", ["SYSTEM_DRIVER_MISMATCH", "reboot"]),
         ([SUCCESS, 7, 12040], "", ["cuda:1, Fake card, sm_70, 16.0 GiB", "sm_80 or later"]),
         ([SUCCESS, 8, 11080], "", ["for CUDA 11.8", "error: "]),
         ([SUCCESS, 9, 13000], "--device cuda:2", ["sm_90", "The last one is cuda:1"]),
+        ([SUCCESS, 9, 13000], "--device cuda:0,1", ["several GPUs need NCCL", "pip install nvidia-nccl"]),
     ] {
         let printed = finish(&mut doctor(&sandbox, driver, flags), 1);
         assert_says(&(printed.out + &printed.err), &phrases);
