@@ -7,8 +7,15 @@
 #define DEVICE __device__ __forceinline__
 // A loop over i from 0 to count that is unrolled, so that the arrays it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-// Every kernel but the tensor-core ones has blocks of THREADS.
-#define KERNEL(name, Args) extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Args args)
+// A kernel with blocks of THREADS, and few enough registers that `per_sm` of them share an SM.
+#define SHARING_KERNEL(name, Args, per_sm)                                                                \
+  DEVICE void name##_body(const Args& args);                                                              \
+  extern "C" __global__ void __launch_bounds__(THREADS, per_sm) name(const __grid_constant__ Args args) { \
+    await_earlier_kernels();                                                                              \
+    name##_body(args);                                                                                    \
+  }                                                                                                       \
+  DEVICE void name##_body(const Args& args)
+#define KERNEL(name, Args) SHARING_KERNEL(name, Args, 4)
 
 constexpr int LANES = 8;
 constexpr int WARP = 32;
@@ -55,6 +62,8 @@ DEVICE Lanes unpack(uint4 pixel) {
   return {{low_half(pixel.x), high_half(pixel.x), low_half(pixel.y), high_half(pixel.y), low_half(pixel.z),
            high_half(pixel.z), low_half(pixel.w), high_half(pixel.w)}};
 }
+
+DEVICE float lane_of(uint4 pixel, int lane) { return unpack(pixel)[lane]; }
 
 DEVICE uint4 pack(const Lanes& v) {
   return make_uint4(pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7]));
@@ -122,15 +131,26 @@ struct Moments {
   float *first, *second;
 };
 
+// Where a kernel leaves one value for each sample and channel, in parts: [sample][channel][part]. Samples are `stride`
+// channels apart. `data` is null where none is wanted.
+struct SampleSums {
+  float* data;
+  int stride;
+  float factor;
+
+  DEVICE void store(int sample, int channel, int part, int parts, float sum) const {
+    data[(size_t(sample) * stride + channel) * parts + part] = sum * factor;
+  }
+
+  // Sums a thread's lanes across the threads, as the part of a grid that is (part, channel block, sample).
+  DEVICE void store_block(const Lanes& sums, int channels) const {
+    const float total = block_sums<LANES>(sums.values);
+    const int channel = blockIdx.y * LANES + threadIdx.x;
+    if (threadIdx.x < LANES && channel < channels) store(blockIdx.z, channel, blockIdx.x, gridDim.x, total);
+  }
+};
+
 // A grid whose x covers pixels and whose z covers samples leaves one part of a sum for each pair of the two.
 DEVICE void store_part(float* sums, int row, float value) {
   sums[(size_t(row) * gridDim.z + blockIdx.z) * gridDim.x + blockIdx.x] = value;
-}
-
-// Sums a thread's two values for each lane of `block` across the threads, and stores them as one part.
-DEVICE void store_moments(const Moments& moments, const float (&sums)[2 * LANES], int block, int channels) {
-  const float total = block_sums<2 * LANES>(sums);
-  const int channel = block * LANES + threadIdx.x % LANES;
-  if (threadIdx.x < 2 * LANES && channel < channels)
-    store_part(threadIdx.x < LANES ? moments.first : moments.second, channel, total);
 }

@@ -1,13 +1,12 @@
 // Convolution and its transpose on tensor cores: pixels are M, output channels N, and input channels K.
 //
-// A tile is 16 rows by 8 * ACROSS columns by N channels, and a warp owns two of its rows. A stage is 16 input
-// channels of one window: a box with its halo, which serves every tap by moving the operand's start, and the
+// A tile is 16 rows by 8 * ACROSS columns by N channels, and a warp owns two of its rows. A stage is DEPTH blocks
+// of input channels of one window: a box with its halo, which serves every tap by moving the operand's start, and the
 // weights, which conv_weights.cu packs so that they are one contiguous copy.
 #include "pipeline.cuh"
 #include "windows.cuh"
 
 constexpr int TILE_ROWS = 2 * WARPS;
-constexpr int STAGE_BLOCKS = 2;
 
 // A unit of work is a run of tiles for one sample, phase and slab of N channels. It leaves one part of the
 // moments for each warp, so their order depends on the shape alone and not on the grid.
@@ -35,15 +34,21 @@ struct Unit {
   }
 };
 
-template <int WINDOW, int N, int ACROSS>
+template <int WINDOW, int N, int ACROSS, int DEPTH>
 struct ConvLoads {
   static constexpr int ROWS = TILE_ROWS + WINDOW - 1, COLUMNS = 8 * ACROSS + WINDOW - 1;
-  static constexpr int LINE = COLUMNS * PIXEL, ROW = STAGE_BLOCKS * LINE, BOX = ROWS * ROW;
-  static constexpr int TAP = STAGE_BLOCKS * N * PIXEL, WEIGHTS = WINDOW * WINDOW * TAP;
+  static constexpr int LINE = COLUMNS * PIXEL, ROW = DEPTH * LINE, BOX = ROWS * ROW;
+  static constexpr int PRODUCTS = ceil_div(WINDOW * WINDOW * DEPTH, 2), WEIGHTS = PRODUCTS * 2 * N * PIXEL;
   static constexpr int LOADED = BOX + WEIGHTS, STAGE = aligned(BOX) + WEIGHTS;
 
   static constexpr bool MN_MAJOR = false;
-  static constexpr int A_M = ROW, A_K = LINE, A_STEP = CORE, B_N = CORE, B_K = N * PIXEL;
+  static constexpr int A_M = ROW, A_STEP = CORE, B_N = CORE, B_K = N * PIXEL;
+
+  // Where in the box a product's first or second block of channels starts.
+  DEVICE static int start(int product, int half) {
+    const int core = stage_core(WINDOW, DEPTH, 2 * product + half), tap = core / DEPTH;
+    return tap / WINDOW * ROW + tap % WINDOW * PIXEL + core % DEPTH * LINE;
+  }
 
   const ConvArgs& args;
   int index, tile, group = 0, chunk = 0;
@@ -69,7 +74,7 @@ struct ConvLoads {
 
   template <class Copier>
   DEVICE void issue(const Copier& copier, uint32_t stage) const {
-    copier.template box<ROWS, STAGE_BLOCKS, COLUMNS>(stage, args.x, n, chunk * STAGE_BLOCKS, top, left);
+    copier.template box<ROWS, DEPTH, COLUMNS>(stage, args.x, n, chunk * DEPTH, top, left);
     copier.template bytes<WEIGHTS>(stage + aligned(BOX),
                                    args.weights + size_t(first_stage + chunk) * (WEIGHTS / PIXEL));
   }
@@ -116,11 +121,10 @@ struct Place {
     EACH (block, N / LANES) each(block < blocks, at, pair(sums, pixel, block)), at += 4 * out.area();
   }
 
-  template <class Function>
-  DEVICE void store(float (&sums)[ACROSS][N / 2], Function function) const {
+  DEVICE void store(float (&sums)[ACROSS][N / 2]) const {
     EACH (pixel, PIXELS)
       for_pairs(out, sums, pixel, [&](bool there, uint32_t* at, const float* own) {
-        if (there) *at = pack_bf16(function(own[0]), function(own[1]));
+        if (there) *at = pack_bf16(own[0], own[1]);
       });
   }
 };
@@ -146,8 +150,13 @@ DEVICE void start_sums(const ConvArgs& args, const Place<N, ACROSS>& place, floa
   if (args.mean_gradient) shift(args.mean_gradient + place.n * args.out.c, __fdividef(1, args.out.area()));
 }
 
-// Batch norm's sums over a unit's tiles. Eight lanes hold the same channels, so each of them keeps one of the eight
-// sums that two blocks have between them: lane / 4 is 4 * block + 2 * moment + channel.
+template <Activation ACTIVATION, int TILES, int COUNT>
+DEVICE void activate(float (&sums)[TILES][COUNT]) {
+  EACH (i, TILES * COUNT) sums[i / COUNT][i % COUNT] = activated(ACTIVATION, sums[i / COUNT][i % COUNT]);
+}
+
+// The result's sums and sums of squares over a unit's tiles. Eight lanes hold the same channels, so each of them keeps
+// one of the eight sums that two blocks have between them: lane / 4 is 4 * block + 2 * moment + channel.
 template <int N>
 struct UnitMoments {
   float totals[ceil_div(N, 2 * LANES)] = {};
@@ -173,14 +182,14 @@ struct UnitMoments {
 #pragma unroll
     for (int first = 0; first < N; first += 2 * LANES) {
       const int own = first + lane / 16 * LANES + lane % 4 * 2 + lane / 4 % 2, channel = index % args.slabs * N + own;
-      if (own < N && channel < args.out.c) out[size_t(channel) * parts + part] = totals[first / (2 * LANES)];
+      if (out && own < N && channel < args.out.c) out[size_t(channel) * parts + part] = totals[first / (2 * LANES)];
     }
   }
 };
 
-template <template <class, int, int> class Chip, int WINDOW, int N, int ACROSS, int PER_SM>
+template <template <class, int, int> class Chip, int WINDOW, int N, int ACROSS, int DEPTH, int PER_SM>
 DEVICE void conv(const ConvArgs& args) {
-  using Loads = ConvLoads<WINDOW, N, ACROSS>;
+  using Loads = ConvLoads<WINDOW, N, ACROSS, DEPTH>;
   Chip<Loads, THREADS, PER_SM> chip{Loads(args)};
   if (!chip.start()) return;
   const int stages = args.windows.groups * args.windows.groups * args.chunks;
@@ -195,18 +204,18 @@ DEVICE void conv(const ConvArgs& args) {
 #pragma unroll 1
       for (int i = 0; i < stages; i++) {
         const uint32_t stage = chip.acquire(), pixels = stage + chip.warp() / 4 * (TILE_ROWS / 2) * Loads::ROW;
-        EACH (tap, WINDOW * WINDOW)
-          chip.template multiply<Loads>(sums, pixels, tap / WINDOW * Loads::ROW + tap % WINDOW * PIXEL,
-                                        stage + aligned(Loads::BOX), tap * Loads::TAP);
+        EACH (product, Loads::PRODUCTS)
+          chip.template multiply<Loads>(sums, pixels, Loads::start(product, 0),
+                                        Loads::start(product, 1) - Loads::start(product, 0),
+                                        stage + aligned(Loads::BOX), product * 2 * Loads::B_K);
         chip.release();
       }
       chip.drain(sums);
-      if (args.moments.first) moments.add(place, sums);
+      if (args.activation == RELU) activate<RELU>(sums);
       // A wider tile has no registers to spare for SiLU, and is never chosen for it.
-      if (N <= 32 && args.activation == SILU)
-        place.store(sums, [](float z) { return activated(SILU, z); });
-      else
-        place.store(sums, [&](float z) { return args.activation == RELU && z < 0 ? 0 : z; });
+      if (N <= 32 && args.activation == SILU) activate<SILU>(sums);
+      if (args.moments.first) moments.add(place, sums);
+      place.store(sums);
     }
     if (args.moments.first) moments.store(args, index, chip.warp());
   }
@@ -214,21 +223,23 @@ DEVICE void conv(const ConvArgs& args) {
 
 // Two blocks share an SM where registers allow, so that one multiplies while the other stores. kernels/conv.rs has
 // the same table.
-#define CONV_FOR(chip, Chip, threads, per_sm, WINDOW, N, ACROSS)              \
-  extern "C" __global__ void __launch_bounds__(threads, per_sm)               \
-      conv_w##WINDOW##_n##N##_##chip(const __grid_constant__ ConvArgs args) { \
-    conv<Chip, WINDOW, N, ACROSS, per_sm>(args);                              \
+#define CONV_FOR(chip, Chip, threads, per_sm, WINDOW, N, ACROSS, DEPTH)                              \
+  extern "C" __global__ void __launch_bounds__(threads, per_sm)                                      \
+      conv_w##WINDOW##_n##N##_a##ACROSS##_d##DEPTH##_##chip(const __grid_constant__ ConvArgs args) { \
+    conv<Chip, WINDOW, N, ACROSS, DEPTH, per_sm>(args);                                              \
   }
-#define CONV(WINDOW, N, ACROSS, per_sm80, per_sm90)          \
-  CONV_FOR(sm80, Sm80, THREADS, per_sm80, WINDOW, N, ACROSS) \
-  IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, per_sm90, WINDOW, N, ACROSS))
-#define CONV_TILES(WINDOW)  \
-  CONV(WINDOW, 8, 4, 2, 2)  \
-  CONV(WINDOW, 16, 4, 2, 2) \
-  CONV(WINDOW, 32, 2, 2, 2) \
-  CONV(WINDOW, 64, 2, 1, 2) \
-  CONV(WINDOW, 128, 2, 1, 1)
+#define CONV(WINDOW, N, ACROSS, DEPTH, per_sm80, per_sm90)          \
+  CONV_FOR(sm80, Sm80, THREADS, per_sm80, WINDOW, N, ACROSS, DEPTH) \
+  IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, per_sm90, WINDOW, N, ACROSS, DEPTH))
+#define CONV_TILES(WINDOW, DEPTH, SMALL_TILE_DEPTH) \
+  CONV(WINDOW, 8, 4, DEPTH, 2, 2)                   \
+  CONV(WINDOW, 16, 4, DEPTH, 2, 2)                  \
+  CONV(WINDOW, 32, 1, SMALL_TILE_DEPTH, 2, 2)       \
+  CONV(WINDOW, 32, 2, DEPTH, 2, 2)                  \
+  CONV(WINDOW, 64, 2, DEPTH, 1, 2)                  \
+  CONV(WINDOW, 128, 2, DEPTH, 1, 1)
 
-CONV_TILES(1)
-CONV_TILES(2)
-CONV_TILES(3)
+CONV_TILES(1, 4, 8)
+CONV_TILES(2, 2, 4)
+CONV_TILES(3, 2, 2)
+CONV(3, 8, 4, 1, 2, 2)

@@ -1,20 +1,21 @@
 // A convolution's weight gradient on tensor cores: input channels are M, output channels N, and pixels K.
 //
-// A stage is 8 x 16 pixels of dy, and the box of x under them. Each warpgroup takes one column of the window.
+// A stage is some rows of 16 pixels of dy, and the box of x under them. Each warpgroup takes one column of the window.
 // A box lies as [row][channel block][column], so M runs through a row's BLOCKS and on into the rows below: the
 // window's rows fill M = 64 even where there are few channels. Rows past the window are computed and dropped.
+// So that fewer are, a narrow tile's N runs through STACK rows of dy, each of which leaves its own part of the sum.
 #include "pipeline.cuh"
 #include "windows.cuh"
 
-constexpr int TILE_ROWS = 8, TILE_COLUMNS = 16;
+constexpr int TILE_COLUMNS = 16;
 
 // A set is the samples that share a kernel: one, or all. A unit of work sums a run of a set's tiles for one window
-// and one slab of each side's channels. `out` is [part][set][output][tap][input].
+// and one slab of each side's channels. `out` is [row of the stack][part][set][output][tap][input].
 struct ConvGradientArgs {
   Source x, dy;
   float* out;
   Windows windows;
-  int in_slabs, out_slabs, sets, tiles_across, tiles, set_tiles, run, units;
+  int in_slabs, out_slabs, parts, sets, tiles_across, tiles, set_tiles, run, units;
 };
 
 // Slabs and windows vary fastest, so that blocks which run together share their pixels in L2.
@@ -33,17 +34,19 @@ struct Unit {
   }
 };
 
-template <int WINDOW, int BLOCKS, int N>
+template <int WINDOW, int BLOCKS, int N, int STACK>
 struct GradientLoads {
+  // The narrower a tile, the more rows it needs for a stage to be worth its barriers.
+  static constexpr int TILE_ROWS = BLOCKS * LANES + N <= 16 ? 32 : BLOCKS * LANES + N <= 48 ? 16 : 8;
   static constexpr int ROWS = TILE_ROWS + WINDOW - 1, COLUMNS = TILE_COLUMNS + WINDOW - 1;
   static constexpr int LINE = COLUMNS * PIXEL, ROW = BLOCKS * LINE, BOX = ROWS * ROW;
   static constexpr int DY_LINE = TILE_COLUMNS * PIXEL, DY_ROW = N / LANES * DY_LINE, DY = TILE_ROWS * DY_ROW;
   static constexpr int LOADED = BOX + DY, STAGE = aligned(BOX) + DY;
-  static constexpr int TILES = ceil_div(WINDOW * BLOCKS, 8);
-  static_assert((TILE_ROWS - 1) * ROW + 8 * TILES * LINE <= STAGE, "the dropped rows must lie within the stage");
+  static constexpr int TILES = ceil_div((WINDOW + STACK - 1) * BLOCKS, 8);
+  static_assert((TILE_ROWS - STACK) * ROW + 8 * TILES * LINE <= STAGE, "the dropped rows must lie within the stage");
 
   static constexpr bool MN_MAJOR = true;
-  static constexpr int A_M = LINE, A_K = CORE, A_STEP = 8 * LINE, B_N = DY_LINE, B_K = CORE;
+  static constexpr int A_M = LINE, A_STEP = 8 * LINE, B_N = DY_LINE, B_K = CORE;
 
   const ConvGradientArgs& args;
   int index;
@@ -70,9 +73,9 @@ struct GradientLoads {
   }
 };
 
-template <template <class, int, int> class Chip, int WINDOW, int BLOCKS, int N>
+template <template <class, int, int> class Chip, int WINDOW, int BLOCKS, int N, int STACK>
 DEVICE void conv_gradient(const ConvGradientArgs& args) {
-  using Loads = GradientLoads<WINDOW, BLOCKS, N>;
+  using Loads = GradientLoads<WINDOW, BLOCKS, N, STACK>;
   using Pipeline = Chip<Loads, WINDOW * WARPGROUP, 1>;
   Pipeline chip{Loads(args)};
   if (!chip.start()) return;
@@ -80,14 +83,14 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
   const int output_stride = args.windows.size * args.windows.size * inputs;
   for (int index = blockIdx.x; index < args.units; index += gridDim.x) {
     const Unit unit(args, index);
-    float sums[Loads::TILES][N / 2] = {};
+    float sums[Loads::TILES][STACK * N / 2] = {};
     chip.begin(sums);
 #pragma unroll 1
     for (int tile = unit.first_tile; tile < unit.end_tile; tile++) {
       const uint32_t stage = chip.acquire();
 #pragma unroll Pipeline::UNROLLED
-      for (int row = 0; row < TILE_ROWS; row++)
-        chip.template multiply<Loads>(sums, stage + column * PIXEL, row * Loads::ROW, stage + aligned(Loads::BOX),
+      for (int row = 0; row < Loads::TILE_ROWS; row += STACK)
+        chip.template multiply<Loads>(sums, stage + column * PIXEL, row * Loads::ROW, CORE, stage + aligned(Loads::BOX),
                                       row * Loads::DY_ROW);
       chip.release();
     }
@@ -95,15 +98,17 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
 
     // Eight lanes hold one block's input channels, which are one 32-byte sector of the result.
     const int first_output = unit.out_slab * N + lane_index() % 4 * 2;
-    float* out = args.out + (size_t(unit.part_and_set) * outputs + first_output) * output_stride;
-    EACH (half, 2 * Loads::TILES) {
-      const int core = half / 2 * 8 + chip.warp() % 4 * 2 + half % 2, row = core / BLOCKS;
+    EACH (i, STACK * 2 * Loads::TILES) {
+      const int stacked = i / (2 * Loads::TILES), half = i % (2 * Loads::TILES);
+      const int core = half / 2 * 8 + chip.warp() % 4 * 2 + half % 2, row = core / BLOCKS - stacked;
       const int input = (unit.in_slab * BLOCKS + core % BLOCKS) * LANES + lane_index() / 4;
-      const int tap = row < WINDOW && input < inputs ? args.windows.tap(unit.down, unit.across, row, column) : -1;
-      const int left = tap < 0 ? 0 : outputs - first_output;
-      float* at = out + tap * inputs + input;
+      const int tap =
+          unsigned(row) < WINDOW && input < inputs ? args.windows.tap(unit.down, unit.across, row, column) : -1;
+      const int left = tap < 0 ? 0 : outputs - first_output,
+                copy = stacked * args.parts * args.sets + unit.part_and_set;
+      float* at = args.out + (size_t(copy) * outputs + first_output) * output_stride + tap * inputs + input;
       EACH (block, N / LANES) {
-        const float* pair = sums[half / 2] + 4 * block + half % 2 * 2;
+        const float* pair = sums[half / 2] + stacked * (N / 2) + 4 * block + half % 2 * 2;
         if (block * LANES < left) at[0] = pair[0];
         if (block * LANES + 1 < left) at[output_stride] = pair[1];
         at += LANES * output_stride;
@@ -113,21 +118,23 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
 }
 
 // kernels/conv_gradient.rs chooses among these.
-#define GRADIENT_FOR(chip, Chip, producers, WINDOW, BLOCKS, N)                                             \
+#define GRADIENT_FOR(chip, Chip, producers, WINDOW, BLOCKS, N, STACK)                                      \
   extern "C" __global__ void __launch_bounds__(producers + WINDOW * WARPGROUP, 1)                          \
       conv_gradient_w##WINDOW##_b##BLOCKS##_n##N##_##chip(const __grid_constant__ ConvGradientArgs args) { \
-    conv_gradient<Chip, WINDOW, BLOCKS, N>(args);                                                          \
+    conv_gradient<Chip, WINDOW, BLOCKS, N, STACK>(args);                                                   \
   }
-#define GRADIENT(WINDOW, BLOCKS, N)              \
-  GRADIENT_FOR(sm80, Sm80, 0, WINDOW, BLOCKS, N) \
-  IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, WINDOW, BLOCKS, N))
-#define GRADIENT_TILES(WINDOW) \
-  GRADIENT(WINDOW, 2, 16)      \
-  GRADIENT(WINDOW, 4, 32)      \
-  GRADIENT(WINDOW, 8, 32)      \
-  GRADIENT(WINDOW, 8, 64)
+#define GRADIENT(WINDOW, BLOCKS, N, STACK)              \
+  GRADIENT_FOR(sm80, Sm80, 0, WINDOW, BLOCKS, N, STACK) \
+  IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, WINDOW, BLOCKS, N, STACK))
+#define GRADIENT_TILES(WINDOW, STACK) \
+  GRADIENT(WINDOW, 2, 16, STACK)      \
+  GRADIENT(WINDOW, 4, 32, STACK)      \
+  GRADIENT(WINDOW, 8, 32, 1)          \
+  GRADIENT(WINDOW, 8, 64, 1)
 
-GRADIENT_TILES(1)
-GRADIENT_TILES(2)
-GRADIENT_TILES(3)
-IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, 1, 16, 128))
+GRADIENT_TILES(1, 1)
+GRADIENT_TILES(2, 1)
+GRADIENT_TILES(3, 2)
+GRADIENT(3, 1, 8, 4)
+GRADIENT(3, 1, 32, 2)
+IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, 1, 16, 128, 1))

@@ -1,9 +1,9 @@
-// Small dense fp32 tensors: matrix products, channel mixes and softmax.
-#include "common.cuh"
+// Dense fp32 tensors that are too large for per_sample.cu, or that sum over the samples.
+#include "dense.cuh"
+#include "jobs.cuh"
 
-// These products are too small to fill the card, so their time is latency. A small tile of outputs makes many
-// blocks, and a deep one makes few rounds of loads.
-constexpr int SIDE = 16, DEPTH = 256;
+// A block takes SIDE x SIDE outputs, and a thread EDGE x EDGE of them.
+constexpr int SIDE = 64, EDGE = 4, DEPTH = 32;
 
 // Element (i, k) of either factor, where k is the axis that is summed.
 struct Factor {
@@ -12,109 +12,79 @@ struct Factor {
   Activation activation;
 };
 
+// Each `run` of the depth leaves a whole copy of `out`.
 struct MatmulArgs {
   Factor a, b;
   const float *bias, *slope_at;
   float *out, *row_sums;
-  int rows, columns, depth;
+  int rows, columns, depth, run;
   Activation slope_of;
 };
 
-// Four floats of padding keep a warp's 16-byte reads in different banks.
-using Staged = float[SIDE][DEPTH + 4];
+using Staged = float[DEPTH][SIDE + EDGE];
 
-DEVICE void stage(const Factor& factor, int first, int count, int start, int depth, Staged& staged) {
-  constexpr int ROUNDS = SIDE * DEPTH / THREADS;
-  // Neighbouring threads follow whichever axis is contiguous.
-  const auto place = [&](int round, int& i, int& k) {
+// A thread's share of one factor's tile. Neighbouring threads follow whichever axis is contiguous.
+struct Fetched {
+  static constexpr int COUNT = SIDE * DEPTH / THREADS;
+  float values[COUNT];
+
+  DEVICE static int2 place(const Factor& factor, int round) {
     const int index = round * THREADS + threadIdx.x;
-    i = factor.depth_stride == 1 ? index / DEPTH : index % SIDE,
-    k = factor.depth_stride == 1 ? index % DEPTH : index / SIDE;
-    return first + i < count && start + k < depth;
-  };
-  float values[ROUNDS];
-  int i, k;
-  EACH (round, ROUNDS)
-    values[round] =
-        place(round, i, k) ? factor.values[(first + i) * factor.stride + (start + k) * factor.depth_stride] : 0;
-  EACH (round, ROUNDS) {
-    const bool inside = place(round, i, k);
-    staged[i][k] = inside ? activated(factor.activation, values[round]) : 0;
+    return factor.depth_stride == 1 ? make_int2(index / DEPTH, index % DEPTH) : make_int2(index % SIDE, index / SIDE);
   }
-}
 
-KERNEL(matmul, MatmulArgs) {
-  __shared__ __align__(16) Staged a, b;
-  const int i = threadIdx.x / SIDE, j = threadIdx.x % SIDE, row = blockIdx.x * SIDE + i, column = blockIdx.y * SIDE + j;
-  float sum = 0, row_sum = 0;
-  for (int start = 0; start < args.depth; start += DEPTH) {
-    __syncthreads();
-    stage(args.a, blockIdx.x * SIDE, args.rows, start, args.depth, a);
-    stage(args.b, blockIdx.y * SIDE, args.columns, start, args.depth, b);
-    __syncthreads();
-    const int depth = min(DEPTH, args.depth - start);
-#pragma unroll 4
-    for (int k = 0; k < depth; k += 4) {
-      const float4 p = *reinterpret_cast<const float4*>(&a[i][k]), q = *reinterpret_cast<const float4*>(&b[j][k]);
-      sum += (p.x * q.x + p.y * q.y) + (p.z * q.z + p.w * q.w);
-      row_sum += (p.x + p.y) + (p.z + p.w);
+  DEVICE Fetched(const Factor& factor, int first, int count, int start, int end) {
+    EACH (round, COUNT) {
+      const int i = first + place(factor, round).x, k = start + place(factor, round).y;
+      values[round] = i < count && k < end ? factor.values[i * factor.stride + k * factor.depth_stride] : 0;
     }
   }
-  if (row >= args.rows || column >= args.columns) return;
-  if (args.bias) sum += args.bias[column];
-  if (args.slope_at) sum *= slope(args.slope_of, args.slope_at[row * args.columns + column]);
-  args.out[row * args.columns + column] = sum;
-  if (args.row_sums && column == 0) args.row_sums[row] = row_sum;
-}
 
-constexpr int MOST_REMIX = 4;
-
-// A thread takes all channels of one of `count` pixels, which come in samples of `area`.
-struct RemixArgs {
-  const float *x, *addend;
-  float* out;
-  int count, area, inputs, outputs;
-  float weights[MOST_REMIX][MOST_REMIX], constant;
+  DEVICE void stage(const Factor& factor, Staged& staged) const {
+    EACH (round, COUNT)
+      staged[place(factor, round).y][place(factor, round).x] = activated(factor.activation, values[round]);
+  }
 };
 
-DEVICE size_t channel_at(int pixel, int area, int channels, int channel) {
-  return (size_t(pixel / area) * channels + channel) * area + pixel % area;
+SHARING_KERNEL(matmul, Jobs<MatmulArgs>, 2) {
+  __shared__ __align__(16) Staged a, b;
+  const auto [job, block] = args.own();
+  const int across = ceil_div(job.columns, SIDE), down = ceil_div(job.rows, SIDE), part = block / (across * down);
+  const int top = block / across % down * SIDE, left = block % across * SIDE,
+            end = min((part + 1) * job.run, job.depth);
+  // A thread's rows are neighbours. Its columns are not, so that a warp's stores are.
+  const int i = threadIdx.x / (SIDE / EDGE) * EDGE, j = threadIdx.x % (SIDE / EDGE);
+  float sums[EDGE][EDGE] = {}, row_sums[EDGE] = {};
+  for (int start = part * job.run; start < end; start += DEPTH) {
+    const Fetched rows(job.a, top, job.rows, start, end), columns(job.b, left, job.columns, start, end);
+    __syncthreads();
+    rows.stage(job.a, a), columns.stage(job.b, b);
+    __syncthreads();
+    const int depth = min(DEPTH, end - start);
+#pragma unroll 4
+    for (int k = 0; k < depth; k++) {
+      const float4 four = *reinterpret_cast<const float4*>(&a[k][i]);
+      const float own[EDGE] = {four.x, four.y, four.z, four.w};
+      EACH (y, EDGE) {
+        row_sums[y] += own[y];
+        EACH (x, EDGE) sums[y][x] += own[y] * b[k][j + x * (SIDE / EDGE)];
+      }
+    }
+  }
+  EACH (k, EDGE * EDGE) {
+    const int row = top + i + k / EDGE, column = left + j + k % EDGE * (SIDE / EDGE);
+    if (row >= job.rows || column >= job.columns) continue;
+    float sum = sums[k / EDGE][k % EDGE] + (job.bias ? job.bias[column] : 0);
+    if (job.slope_at) sum *= slope(job.slope_of, job.slope_at[row * job.columns + column]);
+    job.out[(size_t(part) * job.rows + row) * job.columns + column] = sum;
+    if (job.row_sums && column == 0) job.row_sums[row] = row_sums[k / EDGE];
+  }
 }
 
 KERNEL(remix, RemixArgs) {
-  const int pixel = thread_in_grid();
-  if (pixel >= args.count) return;
-  float x[MOST_REMIX];
-  EACH (j, MOST_REMIX) x[j] = j < args.inputs ? args.x[channel_at(pixel, args.area, args.inputs, j)] : 0;
-  EACH (i, MOST_REMIX) {
-    if (i >= args.outputs) return;
-    const size_t at = channel_at(pixel, args.area, args.outputs, i);
-    float sum = args.constant + (args.addend ? args.addend[at] : 0);
-    EACH (j, MOST_REMIX) sum += args.weights[i][j] * x[j];
-    args.out[at] = sum;
-  }
+  if (thread_in_grid() < args.count) args.run(thread_in_grid());
 }
-
-// For the gradient, `x` is the softmax's result.
-struct SoftmaxArgs {
-  const float *x, *dy;
-  float* out;
-  int count, area, channels;
-
-  DEVICE size_t at(int channel) const { return channel_at(thread_in_grid(), area, channels, channel); }
-};
 
 KERNEL(softmax, SoftmaxArgs) {
-  if (thread_in_grid() >= args.count) return;
-  float largest = -INFINITY, total = 0;
-  for (int c = 0; c < args.channels; c++) largest = max(largest, args.x[args.at(c)]);
-  for (int c = 0; c < args.channels; c++) total += expf(args.x[args.at(c)] - largest);
-  for (int c = 0; c < args.channels; c++) args.out[args.at(c)] = expf(args.x[args.at(c)] - largest) / total;
-}
-
-KERNEL(softmax_gradient, SoftmaxArgs) {
-  if (thread_in_grid() >= args.count) return;
-  float expected = 0;
-  for (int c = 0; c < args.channels; c++) expected += args.x[args.at(c)] * args.dy[args.at(c)];
-  for (int c = 0; c < args.channels; c++) args.out[args.at(c)] = args.x[args.at(c)] * (args.dy[args.at(c)] - expected);
+  if (thread_in_grid() < args.count) args.run(thread_in_grid());
 }

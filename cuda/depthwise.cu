@@ -3,6 +3,15 @@
 
 constexpr int MOST_SIZE = 5;
 
+// Eight threads work out the affines of the grid's channel block for all. The padding's are zero.
+DEVICE const Affine* block_affines(const Normalization& norm, int channels) {
+  __shared__ Affine affines[LANES];
+  const int channel = blockIdx.y * LANES + threadIdx.x;
+  if (threadIdx.x < LANES) affines[threadIdx.x] = channel < channels ? affine_of(norm, channel) : Affine{};
+  __syncthreads();
+  return affines;
+}
+
 // The stride is 1 << shift.
 struct Footprint {
   int size, shift, padding;
@@ -15,6 +24,7 @@ struct DepthwiseArgs {
   Normalization norm;
   Map addend, out;
   Moments moments;
+  SampleSums means;
   Footprint footprint;
   int transposed;
   Activation activation;
@@ -28,16 +38,16 @@ struct DepthwiseArgs {
   }
 };
 
-KERNEL(depthwise, DepthwiseArgs) {
+SHARING_KERNEL(depthwise, DepthwiseArgs, 3) {
   __shared__ Lanes weights[MOST_SIZE * MOST_SIZE];
   const int size = args.footprint.size, channel = blockIdx.y * LANES + threadIdx.x % LANES,
             own_tap = threadIdx.x / LANES;
   if (own_tap < size * size)
     weights[own_tap][threadIdx.x % LANES] = channel < args.x.c ? args.weight[own_tap * args.x.c + channel] : 0;
   // This has the barrier for the weights too.
-  const Affine* affines = block_affines(args.norm, {}, args.x.c);
+  const Affine* affines = block_affines(args.norm, args.x.c);
 
-  float sums[2 * LANES] = {};
+  Lanes sums = {}, squares = {};
   for (int n = blockIdx.z; n < args.out.n; n += gridDim.z)
     for (int pixel = thread_in_grid(); pixel < args.out.area(); pixel += gridDim.x * THREADS) {
       const Lanes addend = unpack(load_if(args.addend.data, args.addend.plane(n, blockIdx.y), pixel));
@@ -57,13 +67,17 @@ KERNEL(depthwise, DepthwiseArgs) {
           }
       }
       EACH (i, LANES) out[i] = affines[i].z(out[i]) + addend[i];
-      EACH (i, LANES) sums[i] += out[i], sums[LANES + i] += out[i] * out[i];
       specialize(args.activation, [&](Activation activation) {
         EACH (i, LANES) out[i] = activated(activation, out[i]);
       });
+      EACH (i, LANES) sums[i] += out[i], squares[i] += out[i] * out[i];
       args.out.plane(n, blockIdx.y)[pixel] = pack(out);
     }
-  if (args.moments.first) store_moments(args.moments, sums, blockIdx.y, args.x.c);
+  if (args.means.data) args.means.store_block(sums, args.x.c);
+  if (!args.moments.first) return;
+  const float first = block_sums<LANES>(sums.values), second = block_sums<LANES>(squares.values);
+  if (threadIdx.x < LANES && channel < args.x.c)
+    store_part(args.moments.first, channel, first), store_part(args.moments.second, channel, second);
 }
 
 // The grid is (pixels, channel block and kernel row, sample), and `out` is [tap][channel][part].
@@ -73,7 +87,7 @@ struct DepthwiseGradientArgs {
   Footprint footprint;
 };
 
-KERNEL(depthwise_gradient, DepthwiseGradientArgs) {
+SHARING_KERNEL(depthwise_gradient, DepthwiseGradientArgs, 3) {
   const int size = args.footprint.size, block = blockIdx.y / size, down = blockIdx.y % size;
   float sums[MOST_SIZE][LANES] = {};
   for (int n = blockIdx.z; n < args.dy.n; n += gridDim.z)

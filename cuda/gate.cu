@@ -13,77 +13,107 @@ struct CombineArgs {
   Term terms[MOST_TERMS];
   Unpooling unpooling;
   Map out;
+  SampleSums means;
 };
 
-// For one row or column: what each of its pixels gets from the means, and what one of them gets from the maxima.
-struct Line {
-  Lanes mean, max, position;
+// For each row and column of a tile: what each of its pixels gets from the means, and what one of them gets from the
+// maxima.
+struct StagedUnpooling {
+  float4 row_mean[LANES][WARPS], row_max[LANES][WARPS], row_position[LANES][WARPS];
+  float4 columns[LANES][TILE];
+
+  DEVICE void fill(const Unpooling& from, const Tile& tile) {
+    const Planes<const float>& gradients = from.gradients;
+    const int n = tile.n, maxima = 2 * n, means = 2 * n + 1;
+    // A channel's first maximum is also the first of its row, so its gradient joins that row's.
+    const int in_row = tile.entry(from.positions.channels, n, 1, 0) - (tile.top + lane_index()) * tile.w;
+    const float of_channel = tile.entry(gradients.channels, maxima, 1, 0);
+    const float mean = __fdividef(tile.entry(gradients.rows, means, tile.h, tile.top), tile.w) +
+                       __fdividef(tile.entry(gradients.channels, means, 1, 0), tile.h * tile.w);
+    const float max =
+        tile.entry(gradients.rows, maxima, tile.h, tile.top) + (unsigned(in_row) < unsigned(tile.w) ? of_channel : 0);
+    const float position = tile.entry(from.positions.rows, n, tile.h, tile.top);
+    columns[warp_index()][lane_index()] =
+        make_float4(__fdividef(tile.entry(gradients.columns, means, tile.w, tile.left), tile.h),
+                    tile.entry(gradients.columns, maxima, tile.w, tile.left),
+                    tile.entry(from.positions.columns, n, tile.w, tile.left), 0);
+    own_entry(row_mean) = mean, own_entry(row_max) = max, own_entry(row_position) = position;
+  }
 };
 
-DEVICE void add_unpooling(const Unpooling& from, const Tile& tile, Lanes (&out)[TILE_ROWS]) {
-  __shared__ Line rows[TILE], columns[TILE];
-  const Planes<const float>& gradients = from.gradients;
-  const int n = tile.n, maxima = 2 * n, means = 2 * n + 1, lane = warp_index();
-  // A channel's first maximum is also the first of its row, so its gradient joins that row's.
-  const bool holds_maximum = tile.entry(from.positions.channels, n, 1, 0) / tile.w == tile.top + lane_index();
-  Line &row = rows[lane_index()], &column = columns[lane_index()];
-  row.mean[lane] = tile.entry(gradients.rows, means, tile.h, tile.top) / tile.w +
-                   tile.entry(gradients.channels, means, 1, 0) / (tile.h * tile.w);
-  row.max[lane] = tile.entry(gradients.rows, maxima, tile.h, tile.top) +
-                  (holds_maximum ? tile.entry(gradients.channels, maxima, 1, 0) : 0);
-  row.position[lane] = tile.entry(from.positions.rows, n, tile.h, tile.top);
-  column.mean[lane] = tile.entry(gradients.columns, means, tile.w, tile.left) / tile.h;
-  column.max[lane] = tile.entry(gradients.columns, maxima, tile.w, tile.left);
-  column.position[lane] = tile.entry(from.positions.columns, n, tile.w, tile.left);
+// What a thread's pixels get from the pooling across channels.
+struct UnpooledPixels {
+  float mean[TILE_ROWS], max[TILE_ROWS];
+  int max_lane[TILE_ROWS];
+
+  DEVICE UnpooledPixels(const Unpooling& from, const Tile& tile) {
+    EACH (j, TILE_ROWS) {
+      mean[j] = __fdividef(tile.at(from.gradients.pixels, 2 * tile.n + 1, j), tile.c);
+      max[j] = tile.at(from.gradients.pixels, 2 * tile.n, j);
+      max_lane[j] = tile.at(from.positions.pixels, tile.n, j) - tile.block * LANES;
+    }
+  }
+
+  DEVICE void add_to(float (&out)[TILE_ROWS], const StagedUnpooling& staged, const Tile& tile, int i) const {
+    const float4 means = staged.row_mean[i][warp_index()], maxima = staged.row_max[i][warp_index()];
+    const float4 positions = staged.row_position[i][warp_index()], column = staged.columns[i][lane_index()];
+    EACH (j, TILE_ROWS) {
+      out[j] += of_row(means, j) + column.x + mean[j];
+      if (of_row(positions, j) == tile.left + lane_index()) out[j] += of_row(maxima, j);
+      if (column.z == tile.top + tile.row(j)) out[j] += column.y;
+      if (max_lane[j] == i) out[j] += max[j];
+    }
+  }
+};
+
+template <bool UNPOOLS>
+DEVICE void combine_tile(const CombineArgs& args) {
+  __shared__ StagedTerm staged[MOST_TERMS];
+  __shared__ StagedUnpooling lines;
+  const Tile tile(args.out, blockIdx.y);
+  const TermPixels terms[MOST_TERMS] = {{args.terms[0], tile}, {args.terms[1], tile}};
+  const UnpooledPixels unpooled(UNPOOLS ? args.unpooling : Unpooling{}, tile);
+  EACH (k, MOST_TERMS) staged[k].fill(args.terms[k], tile);
+  if (UNPOOLS) lines.fill(args.unpooling, tile);
   __syncthreads();
 
-  const Line own = column;
-  EACH (j, TILE_ROWS) {
-    const Line across = rows[tile.row(j)];
-    const float x = tile.left + lane_index(), y = tile.top + tile.row(j);
-    const float mean = tile.at(gradients.pixels, means, j) / tile.c, max = tile.at(gradients.pixels, maxima, j);
-    const int max_lane = tile.at(from.positions.pixels, n, j) - tile.block * LANES;
-    EACH (i, LANES)
-      out[j][i] += across.mean[i] + own.mean[i] + mean + (across.position[i] == x ? across.max[i] : 0) +
-                   (own.position[i] == y ? own.max[i] : 0) + (max_lane == i ? max : 0);
+  Lanes out[TILE_ROWS];
+  EACH (i, LANES) {
+    float values[TILE_ROWS] = {};
+    EACH (k, MOST_TERMS) terms[k].add_to(values, staged[k], i);
+    if (UNPOOLS) unpooled.add_to(values, lines, tile, i);
+    EACH (j, TILE_ROWS) out[j][i] = tile.block * LANES + i < tile.c ? values[j] : 0;
   }
+  uint4* first = args.out.plane(tile.n, tile.block) + tile.pixel(0);
+  Lanes sums = {};
+  EACH (j, TILE_ROWS)
+    if (tile.inside(j)) first[j * tile.w] = pack(out[j]), sums.add(out[j]);
+  if (!UNPOOLS && args.means.data) args.means.store_block(sums, tile.c);
 }
 
-KERNEL(combine, CombineArgs) {
-  const Tile tile(args.out, blockIdx.y);
-  Lanes out[TILE_ROWS] = {};
-  EACH (k, MOST_TERMS)
-    if (args.terms[k].map.data) add_term(args.terms[k], tile, out);
-  if (args.unpooling.positions.pixels) add_unpooling(args.unpooling, tile, out);
-  EACH (j, TILE_ROWS) {
-    out[j].keep(tile.c - tile.block * LANES);
-    if (tile.inside(j)) args.out.plane(tile.n, tile.block)[tile.pixel(j)] = pack(out[j]);
-  }
-}
+SHARING_KERNEL(combine, CombineArgs, 3) { combine_tile<false>(args); }
+SHARING_KERNEL(combine_and_unpool, CombineArgs, 2) { combine_tile<true>(args); }
 
-// `out` is [n][c][tile].
 struct DotArgs {
   Term term;
   Map other;
-  float* out;
-  float factor;
+  SampleSums out;
 };
 
 KERNEL(dot, DotArgs) {
+  __shared__ StagedTerm staged;
   const Tile tile(args.term.map, blockIdx.y);
-  uint4 others[TILE_ROWS] = {};
-  if (args.other.data) {
-    EACH (j, TILE_ROWS) others[j] = tile.load(args.other, j);
+  const TermPixels term(args.term, tile);
+  uint4 others[TILE_ROWS];
+  EACH (j, TILE_ROWS) others[j] = tile.load(args.other, j);
+  staged.fill(args.term, tile);
+  __syncthreads();
+  Lanes sums = {};
+  EACH (i, LANES) {
+    float values[TILE_ROWS] = {};
+    term.add_to(values, staged, i);
+    EACH (j, TILE_ROWS)
+      if (tile.inside(j)) sums[i] += values[j] * (args.other.data ? lane_of(others[j], i) : 1);
   }
-  Lanes values[TILE_ROWS] = {}, sums = {};
-  add_term(args.term, tile, values);
-  EACH (j, TILE_ROWS) {
-    const Lanes other = unpack(others[j]);
-    EACH (i, LANES)
-      if (tile.inside(j)) sums[i] += values[j][i] * (args.other.data ? other[i] : 1);
-  }
-  const float total = block_sums<LANES>(sums.values);
-  const int channel = tile.block * LANES + threadIdx.x;
-  if (threadIdx.x < LANES && channel < tile.c)
-    args.out[(size_t(tile.n) * tile.c + channel) * gridDim.x + blockIdx.x] = total * args.factor;
+  args.out.store_block(sums, tile.c);
 }

@@ -22,7 +22,7 @@ struct LossArgs {
   }
 };
 
-KERNEL(loss_sums, LossArgs) {
+SHARING_KERNEL(loss_sums, LossArgs, 3) {
   const int first = blockIdx.y * LANES;
   float sums[SUMS][LANES] = {};
   for (int n = blockIdx.z; n < args.logits.n; n += gridDim.z) {

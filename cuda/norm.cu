@@ -1,137 +1,186 @@
-// Batch norm with its activation, for feature maps and for dense planes. Backward recomputes the activation from
-// the input, so nothing else is kept.
+// Batch norm with its activation, for feature maps. Backward recomputes the activation from the input, so nothing else
+// is kept.
+//
+// Each way takes two sums for each channel, and then applies them. The kernel that applies them also adds up their
+// parts. A small map's channel block is one block's work, which then does both in one launch.
 #include "norm.cuh"
+#include "sweep.cuh"
 
-// Pixels or values that a thread loads before it uses any, which keeps enough bytes in flight.
-constexpr int BATCH = 4;
-
-DEVICE void observe(const Normalization& norm, const Affine& affine, const Moments& observed, int channel) {
-  observed.first[channel] = affine.mean;
-  observed.second[channel] = affine.variance * (norm.count / max(norm.count - 1, 1.f));
-}
-
-// A thread's BATCH pixels of a plane, a block's width apart, from run number `run`.
-struct Pixels {
-  uint4 raw[BATCH];
-
-  DEVICE static int index(int run, int j) { return (run * BATCH + j) * THREADS + threadIdx.x; }
-
-  DEVICE Pixels(const Map& map, int n, int run) {
-    const uint4* plane = map.plane(n, blockIdx.y);
-    EACH (j, BATCH) raw[j] = load_if(map.data && index(run, j) < map.area(), plane, index(run, j));
-  }
-};
-
-struct ChannelSumsArgs {
-  Map x, dy;
-  Normalization norm;
-  Moments sums;
-  Activation activation;
-};
-
-KERNEL(channel_sums, ChannelSumsArgs) {
-  const Affine* affines = block_affines(args.norm, {}, args.x.c);
-  float sums[2 * LANES] = {};
-  specialize(args.activation, [&](Activation activation) {
-    for (int n = blockIdx.z; n < args.x.n; n += gridDim.z)
-      for (int run = blockIdx.x; run * BATCH * THREADS < args.x.area(); run += gridDim.x) {
-        const Pixels xs(args.x, n, run), dys(args.dy, n, run);
-        EACH (j, BATCH) {
-          const Lanes x = unpack(xs.raw[j]), dy = unpack(dys.raw[j]);
-          EACH (i, LANES) {
-            const float dz = affines[i].dz(activation, x[i], dy[i]);
-            sums[i] += dz;
-            sums[LANES + i] += dz * affines[i].standard(x[i]);
-          }
-        }
-      }
-  });
-  store_moments(args.sums, sums, blockIdx.y, args.x.c);
-}
-
-// For `norm`, `other` is the addend and `moments` are observed. For `norm_gradient`, they are dy and its sums.
+// The forward kernels use only the addend of `dy`. `parts` is [channel][count], and their totals go to `sums`, where
+// that is not null. `channel_sums` writes its parts there.
 struct NormArgs {
-  Map x, other;
+  Map x;
+  Blend dy;
   Normalization norm;
-  Moments moments;
+  Moments parts, sums, observed;
   Map out;
-  Activation activation;
-};
-
-template <bool GRADIENT>
-DEVICE void normalize(const NormArgs& args) {
-  const Pixels xs(args.x, blockIdx.z, blockIdx.x), others(args.other, blockIdx.z, blockIdx.x);
-  const Affine* affines = block_affines(args.norm, GRADIENT ? args.moments : Moments{}, args.x.c);
-  const int channels = args.x.c - blockIdx.y * LANES;
-  specialize(args.activation, [&](Activation activation) {
-    EACH (j, BATCH) {
-      Lanes x = unpack(xs.raw[j]);
-      const Lanes other = unpack(others.raw[j]);
-      EACH (i, LANES)
-        x[i] =
-            GRADIENT ? affines[i].dx(activation, x[i], other[i]) : activated(activation, affines[i].z(x[i])) + other[i];
-      if (activation == SIGMOID) x.keep(channels);
-      const int index = Pixels::index(blockIdx.x, j);
-      if (index < args.x.area()) args.out.plane(blockIdx.z, blockIdx.y)[index] = pack(x);
-    }
-  });
-  if (!GRADIENT && args.moments.first && blockIdx.x == 0 && blockIdx.z == 0 && int(threadIdx.x) < min(LANES, channels))
-    observe(args.norm, affines[threadIdx.x], args.moments, blockIdx.y * LANES + threadIdx.x);
-}
-
-KERNEL(norm_forward, NormArgs) { normalize<false>(args); }
-KERNEL(norm_gradient, NormArgs) { normalize<true>(args); }
-
-// The dense kernels. `moments` are observed by `activate`, written by `activate_sums` and read by `activate_gradient`.
-// `out` is the share's gradient for `activate_sums`.
-struct ActivateArgs {
-  const float *x, *dy, *share;
-  Normalization norm;
-  Moments moments;
-  float* out;
+  SampleSums means;
   int count;
   Activation activation;
 };
 
-// Calls `each(index, x, dy)` for this thread's values.
-template <class Each>
-DEVICE void for_values(const ActivateArgs& args, Each each) {
-  for (int run = blockIdx.x; run * BATCH * THREADS < args.count; run += gridDim.x) {
-    float x[BATCH], dy[BATCH];
-    EACH (j, BATCH) {
-      const int index = min(Pixels::index(run, j), args.count - 1);
-      x[j] = args.x[index], dy[j] = args.dy ? args.dy[index] : 0;
-    }
-    EACH (j, BATCH)
-      if (Pixels::index(run, j) < args.count) each(Pixels::index(run, j), x[j], dy[j]);
+// For the affines and the sums, each warp takes one channel of the block.
+DEVICE int own_channel() { return blockIdx.x * LANES + warp_index(); }
+
+// The padding's affines are zero.
+DEVICE Affine own_affine(const NormArgs& args) {
+  return own_channel() < args.x.c ? affine_of(args.norm, own_channel()) : Affine{};
+}
+
+DEVICE void publish(Affine* affines, const Affine& own) {
+  if (lane_index() == 0) affines[warp_index()] = own;
+  __syncthreads();
+}
+
+DEVICE float2 across_warp(float first, float second) {
+  const float own[2] = {first, second}, total = warp_sums<2>(own);
+  return make_float2(shuffle(total, 0), shuffle(total, WARP / 2));
+}
+
+DEVICE float2 total_of_parts(const NormArgs& args) {
+  const int count = own_channel() < args.x.c ? args.count : 0;
+  float first = 0, second = 0;
+#pragma unroll 4
+  for (int i = lane_index(); i < count; i += WARP) {
+    const float2 part = pair_at(args.parts, own_channel() * count + i);
+    first += part.x, second += part.y;
   }
+  return across_warp(first, second);
 }
 
-KERNEL(activate_sums, ActivateArgs) {
-  const Affine affine = *block_affines(args.norm, {}, 1);
-  const float share = args.share ? *args.share : 1;
-  float sums[4] = {};
-  for_values(args, [&](int, float x, float dy) {
-    const float dz = affine.dz(args.activation, x, dy * share);
-    sums[0] += dz;
-    sums[1] += dz * affine.standard(x);
-    sums[2] += dy * activated(args.activation, affine.z(x));
+// Σ dz and Σ dz·x̂ over this block's turns. Without GRADIENT, Σ x and Σ x².
+template <bool GRADIENT>
+DEVICE float2 total_of_pixels(const NormArgs& args, const Blend& blend, Affine* affines) {
+  __shared__ float of_warps[2 * LANES][WARPS];
+  float sums[2 * LANES] = {};
+  sweep<REVERSE>(args.x, [&](const Turn& turn, bool is_first) {
+    uint4 xs[SLOTS];
+    turn.load(args.x, xs);
+    if constexpr (GRADIENT) {
+      const BlendPixels pixels(blend, turn);
+      if (is_first) publish(affines, own_affine(args));
+      Lanes dy[SLOTS];
+      pixels.evaluate(blend, turn, dy);
+      specialize(args.activation, [&](Activation activation) {
+        EACH (i, LANES) {
+          const Affine affine = affines[i];
+          EACH (j, SLOTS) {
+            const float x = lane_of(xs[j], i), dz = affine.dz(activation, x, dy[j][i]);
+            sums[i] += dz, sums[LANES + i] += dz * (x - affine.mean);
+          }
+        }
+      });
+    } else {
+      EACH (k, SLOTS * LANES) {
+        const float x = lane_of(xs[k / LANES], k % LANES);
+        sums[k % LANES] += x, sums[LANES + k % LANES] += x * x;
+      }
+    }
   });
-  const float total = block_sums<4>(sums);
-  float* out = threadIdx.x == 0 ? args.moments.first : threadIdx.x == 1 ? args.moments.second : args.out;
-  if (threadIdx.x < 3 && out) store_part(out, 0, total);
+  const float of_warp = warp_sums<2 * LANES>(sums), spread = GRADIENT ? affines[warp_index()].inverse_deviation : 1;
+  if (lane_index() % 2 == 0) of_warps[lane_index() / 2][warp_index()] = of_warp;
+  __syncthreads();
+  float first = 0, second = 0;
+  EACH (warp, WARPS) first += of_warps[warp_index()][warp], second += of_warps[LANES + warp_index()][warp];
+  return make_float2(first, second * spread);
 }
 
-KERNEL(activate, ActivateArgs) {
-  const Affine affine = *block_affines(args.norm, {}, 1);
-  const float share = args.share ? *args.share : 1;
-  for_values(args,
-             [&](int index, float x, float) { args.out[index] = share * activated(args.activation, affine.z(x)); });
-  if (args.moments.first && thread_in_grid() == 0) observe(args.norm, affine, args.moments, 0);
+DEVICE bool speaks_for_channel(const NormArgs& args) { return lane_index() == 0 && own_channel() < args.x.c; }
+
+DEVICE void store_totals(const NormArgs& args, float2 totals) {
+  if (args.sums.first && blockIdx.y == 0 && speaks_for_channel(args))
+    args.sums.first[own_channel()] = totals.x, args.sums.second[own_channel()] = totals.y;
 }
 
-KERNEL(activate_gradient, ActivateArgs) {
-  const Affine affine = *block_affines(args.norm, args.moments, 1);
-  const float share = args.share ? *args.share : 1;
-  for_values(args, [&](int index, float x, float dy) { args.out[index] = affine.dx(args.activation, x, dy * share); });
+template <bool GRADIENT>
+DEVICE void store_parts(const NormArgs& args, const Blend& blend) {
+  __shared__ Affine affines[LANES];
+  const float2 totals = total_of_pixels<GRADIENT>(args, blend, affines);
+  const int index = own_channel() * gridDim.y + blockIdx.y;
+  if (speaks_for_channel(args)) args.sums.first[index] = totals.x, args.sums.second[index] = totals.y;
+}
+
+SHARING_KERNEL(channel_moments, NormArgs, 3) { store_parts<false>(args, {}); }
+SHARING_KERNEL(channel_sums, NormArgs, 3) { store_parts<true>(args, {args.dy.map}); }
+SHARING_KERNEL(channel_sums_of_blend, NormArgs, 2) { store_parts<true>(args, args.dy); }
+
+// `totals()` gives this warp's channel's moments.
+template <class Totals>
+DEVICE void normalize(const NormArgs& args, Totals totals) {
+  __shared__ Affine affines[LANES];
+  sweep<REVERSE>(args.x, [&](const Turn& turn, bool is_first) {
+    uint4 xs[SLOTS], addends[SLOTS];
+    turn.load(args.x, xs), turn.load(args.dy.addend, addends);
+    if (is_first && !args.norm.weight) publish(affines, own_affine(args));
+    if (is_first && args.norm.weight) {
+      // The padding's weight and bias are zero.
+      const bool exists = own_channel() < args.x.c;
+      const float weight = exists ? args.norm.weight[own_channel()] : 0,
+                  bias = exists ? args.norm.bias[own_channel()] : 0;
+      const float2 moments = totals();
+      const Affine affine = affine_from(args.norm, moments, weight, bias);
+      publish(affines, affine);
+      store_totals(args, moments);
+      if (args.observed.first && blockIdx.y == 0 && speaks_for_channel(args))
+        affine.observe(args.norm, args.observed, own_channel());
+    }
+    Lanes out[SLOTS];
+    specialize(args.activation, [&](Activation activation) {
+      EACH (i, LANES) {
+        const Affine affine = affines[i];
+        EACH (j, SLOTS) out[j][i] = activated(activation, affine.z(lane_of(xs[j], i))) + lane_of(addends[j], i);
+      }
+      if (activation == SIGMOID)
+        EACH (j, SLOTS) out[j].keep(args.x.c - blockIdx.x * LANES);
+    });
+    turn.store(args.out, out);
+    if (args.means.data) turn.store_sums(args.means, out);
+  });
+}
+
+SHARING_KERNEL(norm_forward, NormArgs, 3) {
+  normalize(args, [&] { return total_of_parts(args); });
+}
+SHARING_KERNEL(small_norm_forward, NormArgs, 2) {
+  normalize(args, [&] { return total_of_pixels<false>(args, {}, nullptr); });
+}
+
+// `own()` gives this warp's channel's affine, with its drift and tilt.
+template <class Own>
+DEVICE void differentiate(const NormArgs& args, Affine* affines, Own own) {
+  sweep<FORWARD>(args.x, [&](const Turn& turn, bool is_first) {
+    uint4 xs[SLOTS];
+    turn.load(args.x, xs);
+    const BlendPixels pixels(args.dy, turn);
+    if (is_first) publish(affines, own());
+    Lanes values[SLOTS];
+    pixels.evaluate(args.dy, turn, values);
+    specialize(args.activation, [&](Activation activation) {
+      EACH (i, LANES) {
+        const Affine affine = affines[i];
+        EACH (j, SLOTS) values[j][i] = affine.dx(activation, lane_of(xs[j], i), values[j][i]);
+      }
+    });
+    turn.store(args.out, values);
+  });
+}
+
+DEVICE Affine with_totals(const NormArgs& args, Affine affine, float2 totals) {
+  affine.take_out(args.norm, totals);
+  store_totals(args, totals);
+  return affine;
+}
+
+SHARING_KERNEL(norm_gradient, NormArgs, 3) {
+  __shared__ Affine affines[LANES];
+  differentiate(args, affines, [&] {
+    const Affine affine = own_affine(args);
+    return with_totals(args, affine, total_of_parts(args));
+  });
+}
+
+SHARING_KERNEL(small_norm_gradient, NormArgs, 2) {
+  __shared__ Affine before[LANES], affines[LANES];
+  const float2 totals = total_of_pixels<true>(args, args.dy, before);
+  differentiate(args, affines, [&] { return with_totals(args, before[warp_index()], totals); });
 }

@@ -10,49 +10,52 @@ struct Normalization {
   float count, epsilon;
 };
 
-// One channel's norm. Without one, x̂ = z = x.
+// One channel's norm. Without one, z = x.
 struct alignas(16) Affine {
-  float mean, inverse_deviation, weight, bias;
-  // The means of dz and of dz * x̂, which the batch's own statistics take out of the gradient.
-  float drift, tilt, variance;
+  float mean, scale, bias;
+  // What the batch's own statistics take out of the gradient: tilt * (x - mean) + drift.
+  float tilt, drift;
+  float inverse_deviation, variance;
 
-  DEVICE float standard(float x) const { return (x - mean) * inverse_deviation; }
-  DEVICE float z(float x) const { return standard(x) * weight + bias; }
+  DEVICE float z(float x) const { return (x - mean) * scale + bias; }
   // z = x * scale + shift
-  DEVICE float scale() const { return weight * inverse_deviation; }
-  DEVICE float shift() const { return bias - mean * scale(); }
+  DEVICE float shift() const { return bias - mean * scale; }
   DEVICE float dz(Activation activation, float x, float dy) const { return dy * slope(activation, z(x)); }
   DEVICE float dx(Activation activation, float x, float dy) const {
-    return (dz(activation, x, dy) - drift - standard(x) * tilt) * scale();
+    return dz(activation, x, dy) * scale - ((x - mean) * tilt + drift);
+  }
+
+  // From the sums of dz and of dz * x̂.
+  DEVICE void take_out(const Normalization& norm, float2 sums) {
+    if (norm.count) drift = sums.x * (scale / norm.count), tilt = sums.y * (scale / norm.count) * inverse_deviation;
+  }
+
+  DEVICE void observe(const Normalization& norm, const Moments& observed, int channel) const {
+    observed.first[channel] = mean;
+    observed.second[channel] = variance * (norm.count / max(norm.count - 1, 1.f));
   }
 };
 
-DEVICE Affine affine_of(const Normalization& norm, const Moments& sums, int channel) {
-  if (!norm.weight) return {0, 1, 1, 0, 0, 0, 1};
-  float mean = norm.moments.first[channel], variance = norm.moments.second[channel];
+// `moments` stand in for the norm's own.
+DEVICE Affine affine_from(const Normalization& norm, float2 moments, float weight, float bias) {
+  float mean = moments.x, variance = moments.y;
   if (norm.count) {
     // The two terms nearly cancel where the mean is large, so their difference is taken in double.
     variance = fma(double{variance}, double{norm.count}, -double{mean} * mean);
-    variance = variance < 0 ? 0 : variance / norm.count / norm.count;
+    variance = variance < 0 ? 0 : __fdividef(variance, norm.count * norm.count);
     mean /= norm.count;
   }
-  const bool drifts = sums.first && norm.count;
-  return {mean,
-          rsqrtf(variance + norm.epsilon),
-          norm.weight[channel],
-          norm.bias[channel],
-          drifts ? sums.first[channel] / norm.count : 0,
-          drifts ? sums.second[channel] / norm.count : 0,
-          variance};
+  const float inverse_deviation = rsqrtf(variance + norm.epsilon);
+  return {mean, weight * inverse_deviation, bias, 0, 0, inverse_deviation, variance};
 }
 
-// Eight threads work out the affines of the grid's channel block for all. The padding's are zero.
-DEVICE const Affine* block_affines(const Normalization& norm, const Moments& sums, int channels) {
-  __shared__ Affine affines[LANES];
-  const int channel = blockIdx.y * LANES + threadIdx.x;
-  if (threadIdx.x < LANES) affines[threadIdx.x] = channel < channels ? affine_of(norm, sums, channel) : Affine{};
-  __syncthreads();
-  return affines;
+DEVICE float2 pair_at(const Moments& moments, int channel) {
+  return make_float2(moments.first[channel], moments.second[channel]);
+}
+
+DEVICE Affine affine_of(const Normalization& norm, int channel) {
+  if (!norm.weight) return {0, 1, 0, 0, 0, 1, 1};
+  return affine_from(norm, pair_at(norm.moments, channel), norm.weight[channel], norm.bias[channel]);
 }
 
 // Calls `body` with the activation as a constant, so that the pixel loops hold no branch on it.

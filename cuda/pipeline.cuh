@@ -78,6 +78,7 @@ class Sm80 {
 
   // Returns whether this thread goes on to multiply.
   DEVICE bool start() {
+    await_earlier_kernels();
 #pragma unroll 1
     for (int into = 0; into < STAGES - 1; into++) load(into);
     return true;
@@ -99,12 +100,13 @@ class Sm80 {
   template <int TILES, int COUNT>
   DEVICE void drain(float (&)[TILES][COUNT]) {}
 
-  // sums[t] += A(a + a_offset + t * A_STEP) * B(b + b_offset). The strides lead from one core matrix to the next.
+  // sums[t] += A(a + a_offset + t * A_STEP) * B(b + b_offset). The strides lead from one core matrix to the next,
+  // and `a_k` is the one along A's k.
   template <class Strides, int TILES, int COUNT>
-  DEVICE void multiply(float (&sums)[TILES][COUNT], uint32_t a, int a_offset, uint32_t b, int b_offset) {
+  DEVICE void multiply(float (&sums)[TILES][COUNT], uint32_t a, int a_offset, int a_k, uint32_t b, int b_offset) {
     constexpr int CORES = COUNT / 4, PAIR = CORES > 1 ? 2 : 1;
     const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
-    a += (warp_index() % 4 * 2 + low) * Strides::A_M + high * Strides::A_K + lane % 8 * PIXEL;
+    a += (warp_index() % 4 * 2 + low) * Strides::A_M + high * a_k + lane % 8 * PIXEL;
     b += high % PAIR * Strides::B_N + low * Strides::B_K + lane % 8 * PIXEL;
     uint32_t rows[TILES][4];
     EACH (t, TILES) ldmatrix<4, Strides::MN_MAJOR>(rows[t], a + a_offset + t * Strides::A_STEP);
@@ -163,7 +165,7 @@ class Sm90 {
   }
 
  public:
-  static constexpr int UNROLLED = 8;
+  static constexpr int UNROLLED = 16;
 
   DEVICE explicit Sm90(const Loads& loads) : loads(loads) {}
 
@@ -178,6 +180,7 @@ class Sm90 {
       async_proxy_fence();
     }
     __syncthreads();
+    await_earlier_kernels();
     if (own_warp < CONSUMERS / WARP) return true;
     if (lane_index() == 0)
       for (; !loads.done(); loads.advance(), next()) {
@@ -218,9 +221,8 @@ class Sm90 {
   }
 
   template <class Strides, int TILES, int COUNT>
-  DEVICE void multiply(float (&sums)[TILES][COUNT], uint32_t a, int a_offset, uint32_t b, int b_offset) {
-    const uint64_t rows = descriptor(a, Strides::A_K, Strides::A_M),
-                   columns = descriptor(b, Strides::B_K, Strides::B_N);
+  DEVICE void multiply(float (&sums)[TILES][COUNT], uint32_t a, int a_offset, int a_k, uint32_t b, int b_offset) {
+    const uint64_t rows = descriptor(a, a_k, Strides::A_M), columns = descriptor(b, Strides::B_K, Strides::B_N);
     EACH (t, TILES)
       wgmma<2 * COUNT, Strides::MN_MAJOR>(sums[t], rows + (a_offset + t * Strides::A_STEP) / PIXEL,
                                           columns + b_offset / PIXEL);

@@ -5,6 +5,12 @@
 
 constexpr int CUBE_BLOCKS = TILE / LANES;
 
+// The cube's next channel block comes into L2 while this one is reduced.
+DEVICE void prefetch_next_block(const Map& map, const Tile& tile) {
+  const int next = tile.block + 1, j = lane_index() % TILE_ROWS;
+  if (next % CUBE_BLOCKS && next < map.blocks() && tile.inside(j)) prefetch(map.plane(tile.n, next) + tile.pixel(j));
+}
+
 // A maximum with its first position, and a sum. Values are taken in the order of their positions.
 struct MaxAndSum {
   float max = -INFINITY, sum = 0;
@@ -83,6 +89,7 @@ struct PoolArgs {
 KERNEL(pool, PoolArgs) {
   reduce_cube(args.x, args.parts, [&](const Tile& tile, Lanes(&values)[TILE_ROWS]) {
     EACH (j, TILE_ROWS) values[j] = unpack(tile.load(args.x, j));
+    prefetch_next_block(args.x, tile);
   });
 }
 
@@ -92,14 +99,19 @@ struct GateGradientArgs {
   Parts<Sum> parts;
 };
 
-KERNEL(gate_gradient, GateGradientArgs) {
+SHARING_KERNEL(gate_gradient, GateGradientArgs, 2) {
+  __shared__ StagedTerm staged;
   reduce_cube(args.x, args.parts, [&](const Tile& tile, Lanes(&values)[TILE_ROWS]) {
+    const TermPixels dy(args.dy, tile);
     uint4 raw[TILE_ROWS];
     EACH (j, TILE_ROWS) raw[j] = tile.load(args.x, j);
-    add_term(args.dy, tile, values);
-    EACH (j, TILE_ROWS) {
-      const Lanes x = unpack(raw[j]);
-      EACH (i, LANES) values[j][i] *= x[i];
+    prefetch_next_block(args.x, tile), prefetch_next_block(args.dy.map, tile);
+    staged.fill(args.dy, tile);
+    __syncthreads();
+    EACH (i, LANES) {
+      float own[TILE_ROWS] = {};
+      dy.add_to(own, staged, i);
+      EACH (j, TILE_ROWS) values[j][i] = own[j] * lane_of(raw[j], i);
     }
   });
 }

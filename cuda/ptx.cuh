@@ -39,6 +39,20 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// On Hopper a kernel starts while those that it waits for still run, which hides the cost of a launch. It must call
+// this before it touches global memory. That also lets the kernels after it start.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if HAS_WGMMA
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifndef LATE
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+#endif
+}
+
+// Asks for the 128-byte line at `global` to be brought into L2.
+__device__ __forceinline__ void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 // Every lane that has not returned takes part in a shuffle, and the lane that is read must be one of them.
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int mask) {

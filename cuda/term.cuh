@@ -8,6 +8,10 @@
 constexpr int TILE = 32;
 constexpr int TILE_ROWS = TILE / WARPS;
 
+// Values by channel and row are staged so that a warp reads those of its own rows at once.
+DEVICE float& own_entry(float4 (&rows)[LANES][WARPS]) { return reinterpret_cast<float*>(rows)[threadIdx.x]; }
+DEVICE float of_row(float4 rows, int j) { return j == 0 ? rows.x : j == 1 ? rows.y : j == 2 ? rows.z : rows.w; }
+
 template <class T>
 struct Planes {
   T *channels, *rows, *columns, *pixels;
@@ -30,7 +34,7 @@ struct Tile {
   }
 
   // This thread's pixel number j.
-  DEVICE int row(int j) const { return warp_index() + j * WARPS; }
+  DEVICE int row(int j) const { return warp_index() * TILE_ROWS + j; }
   DEVICE bool inside(int j) const { return top + row(j) < h && left + lane_index() < w; }
   DEVICE int pixel(int j) const { return (top + row(j)) * w + left + lane_index(); }
 
@@ -50,33 +54,42 @@ struct Tile {
     return values && inside(j) ? values[size_t(plane) * h * w + pixel(j)] : 0;
   }
 
-  DEVICE uint4 load(const Map& map, int j) const { return load_if(inside(j), map.plane(n, block), pixel(j)); }
+  DEVICE uint4 load(const Map& map, int j) const {
+    return load_if(map.data && inside(j), map.plane(n, block), pixel(j));
+  }
 };
 
-// Adds the term's values to this thread's pixels. Those outside the map get values that must not be used.
-DEVICE void add_term(const Term& term, const Tile& tile, Lanes (&out)[TILE_ROWS]) {
-  __shared__ Lanes scale, shift, rows[TILE], columns[TILE];
+// A term's planes over one tile, by channel. Threads of all warps fill it, and a barrier follows.
+struct StagedTerm {
+  float4 rows[LANES][WARPS];
+  float columns[LANES][TILE];
+  float2 scale_and_shift[LANES];
+
+  DEVICE void fill(const Term& term, const Tile& tile) {
+    const float scale = term.scale ? tile.entry(term.scale, tile.n, 1, 0) : 1;
+    const float shift = __fdividef(tile.entry(term.mean_gradient, tile.n, 1, 0), tile.h * tile.w);
+    const float row = tile.entry(term.gate.rows, tile.n, tile.h, tile.top);
+    const float column = tile.entry(term.gate.columns, tile.n, tile.w, tile.left) +
+                         (term.gated ? tile.entry(term.gate.channels, tile.n, 1, 0) : 1);
+    own_entry(rows) = row, columns[warp_index()][lane_index()] = column;
+    if (lane_index() == 0) scale_and_shift[warp_index()] = make_float2(scale, shift);
+  }
+};
+
+// A thread's pixels of a term. They are loaded before the planes are staged, so that all loads are in flight together.
+struct TermPixels {
   uint4 raw[TILE_ROWS];
-  float pixels[TILE_ROWS];
-  EACH (j, TILE_ROWS) raw[j] = tile.load(term.map, j), pixels[j] = tile.at(term.gate.pixels, tile.n, j);
-  if (!term.scale && !term.mean_gradient && !term.gated) {
-    EACH (j, TILE_ROWS) out[j].add(unpack(raw[j]));
-    return;
+  float gate[TILE_ROWS];
+
+  DEVICE TermPixels(const Term& term, const Tile& tile) {
+    EACH (j, TILE_ROWS) raw[j] = tile.load(term.map, j), gate[j] = tile.at(term.gate.pixels, tile.n, j);
   }
 
-  const float own_scale = term.scale ? tile.entry(term.scale, tile.n, 1, 0) : 1;
-  const float own_shift = tile.entry(term.mean_gradient, tile.n, 1, 0) / (tile.h * tile.w);
-  const float own_row = tile.entry(term.gate.rows, tile.n, tile.h, tile.top);
-  const float own_column = tile.entry(term.gate.columns, tile.n, tile.w, tile.left) +
-                           (term.gated ? tile.entry(term.gate.channels, tile.n, 1, 0) : 1);
-  __syncthreads();
-  if (lane_index() == 0) scale[warp_index()] = own_scale, shift[warp_index()] = own_shift;
-  rows[lane_index()][warp_index()] = own_row, columns[lane_index()][warp_index()] = own_column;
-  __syncthreads();
-
-  const Lanes column = columns[lane_index()];
-  EACH (j, TILE_ROWS) {
-    const Lanes value = unpack(raw[j]), row = rows[tile.row(j)];
-    EACH (i, LANES) out[j][i] += (value[i] * scale[i] + shift[i]) * (row[i] + column[i] + pixels[j]);
+  // Adds one channel's values. Those outside the map must not be used.
+  DEVICE void add_to(float (&out)[TILE_ROWS], const StagedTerm& staged, int i) const {
+    const float2 affine = staged.scale_and_shift[i];
+    const float4 rows = staged.rows[i][warp_index()];
+    const float column = staged.columns[i][lane_index()];
+    EACH (j, TILE_ROWS) out[j] += (lane_of(raw[j], i) * affine.x + affine.y) * (of_row(rows, j) + column + gate[j]);
   }
-}
+};

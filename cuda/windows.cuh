@@ -3,6 +3,8 @@
 // them for each of its `phases`, the parities of the output. src/backend/cuda/kernels/windows.rs makes the cut.
 #pragma once
 
+#include "common.cuh"
+
 constexpr int MOST_WINDOWS = 16;
 constexpr int MOST_WINDOW = 3;
 
@@ -10,12 +12,19 @@ constexpr int MOST_WINDOW = 3;
 // position, and its `taps` are indices in a kernel of `size`, or -1.
 struct Windows {
   int size, phases, groups;
-  int offsets[MOST_WINDOWS];
-  int taps[MOST_WINDOWS][MOST_WINDOW];
+  int8_t offsets[MOST_WINDOWS];
+  int8_t taps[MOST_WINDOWS][MOST_WINDOW];
 
   // The index in the whole kernel of position (y, x) in the window (down, across), or -1.
-  __device__ int tap(int down, int across, int y, int x) const {
+  DEVICE int tap(int down, int across, int y, int x) const {
     const int row = taps[down][y], column = taps[across][x];
     return row < 0 || column < 0 ? -1 : row * size + column;
   }
 };
+
+// A stage holds a core of eight input channels for each tap and each of `depth` channel blocks, and a product takes
+// two cores. This is the core in each place. Where their number is odd, the last product repeats one, with zero
+// weights.
+__host__ __device__ constexpr int stage_core(int window, int depth, int place) {
+  return window * window * depth % 2 && place >= window * window * depth - 1 ? place - 1 : place;
+}

@@ -1,9 +1,10 @@
 //! The kernel calls that every backend runs. Each declares all that it reads and writes, and what it writes
-//! never overlaps what it reads. An `addend`, where present, is added to the result last.
+//! never overlaps what it reads. An `addend`, where present, is added to the result last. `means`, `[N, C]`,
+//! are those of the result over its pixels.
 
 use super::operand::Operand;
 use super::{
-    Activation, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Term, Unpooling, View,
+    Activation, Blend, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Term, Unpooling, View,
 };
 
 macro_rules! calls {
@@ -100,14 +101,14 @@ calls! {
     /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `shares`, `[N, experts]`.
     /// Without shares, `weight` has one kernel for all samples, or one for each.
     /// When `transposed`, it is that convolution's adjoint, from `out` channels to `in`. `mean_gradient` is as in
-    /// a [`Term`], and `moments` are the result's sums. In inference, a `norm` with running statistics may take the
+    /// a [`Term`], and `moments` are the result's sums, where it gives no `means`. In inference, a `norm` with running statistics may take the
     /// place of the bias, and ReLU or SiLU may follow the addend.
     Conv {
         reads {
             x: View, weight: View, shares: Option<View>, bias: Option<View>,
             norm: Option<Normalization>, mean_gradient: Option<View>, addend: Option<View>,
         }
-        writes { out: View, moments: Option<Moments> }
+        writes { out: View, moments: Option<Moments>, means: Option<View> }
         with { geometry: Geometry, transposed: bool, activation: Activation }
     }
 
@@ -121,7 +122,7 @@ calls! {
     /// Convolves each channel with its own kernel. `weight` is `[taps, C]`, and the rest is as in [`Conv`].
     Depthwise {
         reads { x: View, weight: View, norm: Option<Normalization>, addend: Option<View> }
-        writes { out: View, moments: Option<Moments> }
+        writes { out: View, moments: Option<Moments>, means: Option<View> }
         with { geometry: Geometry, transposed: bool, activation: Activation }
     }
 
@@ -143,7 +144,7 @@ calls! {
     /// `activation(norm(x))`. `observed` gets the batch's mean and unbiased variance.
     Norm {
         reads { x: View, norm: Option<Normalization>, addend: Option<View> }
-        writes { out: View, observed: Option<Moments> }
+        writes { out: View, observed: Option<Moments>, means: Option<View> }
         with { activation: Activation }
     }
 
@@ -151,6 +152,20 @@ calls! {
     NormGradient {
         reads { x: View, dy: View, norm: Option<Normalization>, sums: Option<Moments> }
         writes { out: View }
+        with { activation: Activation }
+    }
+
+    /// The moments of `x` as its `sums`, and then the [`Norm`] by them.
+    BatchNorm {
+        reads { x: View, weight: View, bias: View, addend: Option<View> }
+        writes { out: View, sums: Moments, observed: Option<Moments>, means: Option<View> }
+        with { epsilon: f64, activation: Activation }
+    }
+
+    /// [`ChannelSums`], and then the [`NormGradient`] from them.
+    BatchNormGradient {
+        reads { x: View, dy: Blend, norm: Normalization }
+        writes { out: View, sums: Moments }
         with { activation: Activation }
     }
 
@@ -175,9 +190,10 @@ calls! {
     }
 
     /// The sum of up to [`MAX_TERMS`] terms and of `unpooling`. With nothing to add, it writes zeros.
+    /// It has no `means` beside an `unpooling`.
     Combine {
         reads { terms: Vec<Term>, unpooling: Option<Unpooling> }
-        writes { out: View }
+        writes { out: View, means: Option<View> }
     }
 
     /// `[N, C]`: `factor` times the sum over pixels of `term * other`.
@@ -339,7 +355,7 @@ impl AllReduce {
 impl Conv {
     /// A convolution with nothing before or after it.
     pub fn plain([x, weight, out]: [View; 3], geometry: Geometry, transposed: bool) -> Self {
-        let (shares, bias, norm, mean_gradient, addend, moments) = Default::default();
+        let (shares, bias, norm, mean_gradient, addend, moments, means) = Default::default();
         Self {
             x,
             weight,
@@ -350,6 +366,7 @@ impl Conv {
             addend,
             out,
             moments,
+            means,
             geometry,
             transposed,
             activation: Activation::Identity,
@@ -369,10 +386,45 @@ impl ConvGradient {
     }
 }
 
+impl BatchNorm {
+    /// The second of the two calls that this stands for.
+    pub fn norm(&self) -> Norm {
+        let Self { x, weight, bias, addend, out, sums, observed, means, epsilon, activation } = *self;
+        let norm = Normalization { weight, bias, moments: sums, count: Some(x.shape.n * x.shape.area()), epsilon };
+        Norm { x, norm: Some(norm), addend, out, observed, means, activation }
+    }
+}
+
+impl ChannelSums {
+    /// The sums of the values of `x` and of their squares.
+    pub fn moments(x: View, sums: Moments) -> Self {
+        Self { x, dy: x, norm: None, sums, activation: Activation::Identity }
+    }
+
+    /// Whether it is [`ChannelSums::moments`].
+    pub fn takes_moments(&self) -> bool {
+        *self == Self::moments(self.x, self.sums)
+    }
+}
+
+impl Combine {
+    /// Just the sum of `terms`.
+    pub fn sum(terms: Vec<Term>, out: View) -> Self {
+        Self { terms, unpooling: None, out, means: None }
+    }
+}
+
+impl Dot {
+    /// The means of a feature map over its pixels.
+    pub fn means(map: View, out: View) -> Self {
+        Self { term: map.into(), other: None, out, factor: (map.shape.area() as f64).recip() }
+    }
+}
+
 impl Remix {
     /// `x + addend`, or a copy of `x`.
     pub fn sum(x: View, addend: Option<View>, out: View) -> Self {
-        let flat = |view: View| view.part(0, super::Shape::vector(view.shape.count()));
+        let flat = |view: View| view.part(0, super::Shape::new(out.shape.n, 1, 1, view.shape.count() / out.shape.n));
         let mut weights = [[0.0; MAX_REMIX]; MAX_REMIX];
         weights[0][0] = 1.0;
         Self { x: Some(flat(x)), addend: addend.map(flat), out: flat(out), weights, constant: 0.0 }
@@ -399,6 +451,23 @@ impl Call {
             Self::Adam(_) | Self::MuonUpdate(_) | Self::Commit(_) => self.writes(),
             _ => Vec::new(),
         }
+    }
+
+    /// For a call that could give the means of the feature map that it writes: that map, and the place for them.
+    pub fn means_mut(&mut self) -> Option<(View, &mut Option<View>)> {
+        Some(match self {
+            Self::Conv(call) if call.moments.is_none() => (call.out, &mut call.means),
+            Self::Depthwise(call) if call.moments.is_none() => (call.out, &mut call.means),
+            Self::Norm(call) => (call.out, &mut call.means),
+            Self::BatchNorm(call) => (call.out, &mut call.means),
+            Self::Combine(call) if call.unpooling.is_none() => (call.out, &mut call.means),
+            _ => return None,
+        })
+    }
+
+    /// The same, if it does give them.
+    pub fn means(&self) -> Option<(View, View)> {
+        self.clone().means_mut().and_then(|(map, means)| Some((map, (*means)?)))
     }
 
     /// The bytes that the call must move: each operand once, and what it updates in place twice.

@@ -22,7 +22,7 @@ pub use collective::{Collective, Rank};
 pub use device::{Device, DeviceChoice, Gpus};
 pub use distortion::Distortion;
 pub use geometry::Geometry;
-pub use operand::{Activation, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
+pub use operand::{Activation, Blend, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
 pub use stand_in::StandIn;
 pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};
 
@@ -82,10 +82,10 @@ pub trait Backend: Send {
     /// The scratch memory that a call needs.
     fn scratch_bytes(&self, call: &Call) -> usize;
 
-    /// How many kernels a step launches.
-    fn kernel_count(&self, step: &Step) -> usize;
+    /// How many kernels a plan launches.
+    fn kernel_count(&self, plan: &Plan) -> usize;
 
-    /// Their names, where they have any.
+    /// The names of a step's kernels, where they have any.
     fn kernel_names(&self, _step: &Step) -> Vec<String> {
         Vec::new()
     }

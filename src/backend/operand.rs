@@ -132,6 +132,46 @@ impl From<View> for Term {
     }
 }
 
+impl Term {
+    /// Whether it is just its map.
+    pub fn is_plain(self) -> bool {
+        self == self.map.into()
+    }
+}
+
+/// A sum of feature maps that no gate multiplies: `map * scale + mean_gradient / (H * W) + addend`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Blend {
+    /// The stored map.
+    pub map: View,
+    /// As in a [`Term`].
+    pub scale: Option<View>,
+    /// As in a [`Term`].
+    pub mean_gradient: Option<View>,
+    /// Another map.
+    pub addend: Option<View>,
+}
+operand!(Blend: map, scale, mean_gradient, addend);
+
+impl From<View> for Blend {
+    fn from(map: View) -> Self {
+        Self { map, scale: None, mean_gradient: None, addend: None }
+    }
+}
+
+impl Blend {
+    /// The sum of `terms`, if a blend can say that.
+    pub fn of(terms: &[Term]) -> Option<Self> {
+        let (term, addend) = match *terms {
+            [term] => (term, None),
+            [term, plain] | [plain, term] if plain.is_plain() => (term, Some(plain.map)),
+            _ => return None,
+        };
+        let Term { map, scale, mean_gradient, gate } = term;
+        gate.is_none().then_some(Self { map, scale, mean_gradient, addend })
+    }
+}
+
 /// The gradient of [`Pool`](super::call::Pool), sent back to the pixels that were pooled.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Unpooling {

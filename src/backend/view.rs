@@ -93,7 +93,7 @@ impl Precision {
     }
 }
 
-/// A tensor's place within a buffer. Only feature maps are ever strided.
+/// A tensor's place within a buffer. Only feature maps and their means are ever strided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
     /// The buffer's index in its [`Layout`].
@@ -132,6 +132,12 @@ impl View {
         assert!(range.start.is_multiple_of(LANES) && ends_with_block, "channels {range:?} split a block of {LANES}");
         let shape = Shape { c: range.len(), ..self.shape };
         Self { shape, offset: self.offset + range.start * shape.area(), ..self }
+    }
+
+    /// Some columns of a dense `[N, 1, 1, C]` tensor.
+    pub fn columns(self, range: Range<usize>) -> Self {
+        assert!(self.sample_len() == self.shape.w && range.end <= self.shape.w);
+        Self { shape: Shape { w: range.len(), ..self.shape }, offset: self.offset + range.start, ..self }
     }
 
     /// The values of a dense tensor from `start` on, as a tensor of `shape`.

@@ -51,7 +51,7 @@ impl Backward<'_, '_> {
     pub fn gradient_or_zeros(&mut self, id: TensorId) -> View {
         self.gradient(id).unwrap_or_else(|| {
             let out = self.fresh(id);
-            self.emit(Combine { terms: Vec::new(), unpooling: None, out });
+            self.emit(Combine::sum(Vec::new(), out));
             out
         })
     }
@@ -77,7 +77,7 @@ impl Backward<'_, '_> {
     pub fn accumulate_from_mean(&mut self, id: TensorId, mean_gradient: View) {
         let term = Term { mean_gradient: Some(mean_gradient), ..self.gradient_or_zeros(id).into() };
         self.gradients[id.0] = None;
-        self.contribute(id, |out| Combine { terms: vec![term], unpooling: None, out });
+        self.contribute(id, |out| Combine::sum(vec![term], out));
     }
 }
 

@@ -127,7 +127,7 @@ impl Blueprint {
             parameters: self.graph.parameters.iter().filter(|p| p.trained).map(|p| p.shape.count()).sum(),
             bytes: self.bytes() as u64,
             gflop: firsts.iter().map(|step| step.call.flops()).sum::<usize>() as f64 / 1e9,
-            kernels: steps.iter().map(|step| self.backend.kernel_count(step)).sum(),
+            kernels: self.backend.kernel_count(self.plan()),
             recomputed: seconds(&repeats) / (seconds(&repeats) + seconds(&firsts)),
         }
     }

@@ -101,9 +101,19 @@ impl Model {
 
     /// Runs inference on the inputs as they are, with running statistics and no warp, and returns the first output.
     pub fn infer<T: Number>(&mut self) -> Result<Vec<T>> {
-        self.trained_last = false;
-        self.blueprint.backend.run(self.inference)?;
+        self.start_inference()?;
         self.result(0)
+    }
+
+    /// Starts [`Model::infer`], and leaves its outputs on the device.
+    pub fn start_inference(&mut self) -> Result<()> {
+        self.trained_last = false;
+        self.blueprint.backend.run(self.inference)
+    }
+
+    /// Waits for whatever was started.
+    pub fn wait(&mut self) -> Result<()> {
+        self.blueprint.backend.read(0, &mut [])
     }
 
     /// The first output, `[N, classes, H, W]`, for a batch of images.

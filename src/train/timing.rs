@@ -50,7 +50,8 @@ impl Stopwatch {
             self.model.start_step(3e-4)?;
             self.model.finish_step()?;
         } else {
-            self.model.infer::<f32>()?;
+            self.model.start_inference()?;
+            self.model.wait()?;
         }
         Ok(started.elapsed().as_secs_f64())
     }

@@ -85,8 +85,8 @@ impl Backend for Checked {
         self.inner.scratch_bytes(call)
     }
 
-    fn kernel_count(&self, step: &Step) -> usize {
-        self.inner.kernel_count(step)
+    fn kernel_count(&self, plan: &Plan) -> usize {
+        self.inner.kernel_count(plan)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {

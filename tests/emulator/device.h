@@ -88,6 +88,8 @@ inline float __bfloat162float(bf16 x) { return x; }
 inline uint32_t pack_bf16(float lo, float hi) { return bf16(lo).bits | uint32_t{bf16(hi).bits} << 16; }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::sync_block(line); }
+inline void await_earlier_kernels() {}
+inline void prefetch(const void*) {}
 inline void __syncwarp() { emulator::sync_warp(); }
 
 template <class T>

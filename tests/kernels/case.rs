@@ -191,6 +191,12 @@ impl Case {
         Moments { first: self.out(Shape::vector(channels)), second: self.out(Shape::vector(channels)) }
     }
 
+    /// The means of a feature map to write: often some of a wider one's.
+    pub fn means_out(&mut self, shape: Shape) -> View {
+        let (before, after) = self.one_of(&[(0, 0), (LANES, 0), (2 * LANES, 3)]);
+        self.out(Shape::new(shape.n, 1, 1, before + shape.c + after)).columns(before..before + shape.c)
+    }
+
     /// The sums in a norm's gradient, large enough to show once they are divided by `count`.
     pub fn gradient_sums(&mut self, channels: usize, count: usize) -> Moments {
         let [first, second] =

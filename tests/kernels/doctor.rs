@@ -39,7 +39,7 @@ fn the_self_test_passes_on_a_gpu() {
 
 #[test]
 fn the_self_test_names_the_family_of_a_broken_kernel() {
-    for (kernel, family) in [("conv_", "Conv"), ("softmax", "Softmax"), ("resample", "Resample")] {
+    for (kernel, family) in [("conv_", "Conv"), ("plane_conv", "PlaneConv"), ("resample", "Resample")] {
         let faulty = || Box::new(Faulty { gpu: Emulator::new(Path::Sm80, 0), kernel, spoiled: vec![] });
         let message = format!("{:#}", self_test(|| Ok(Box::new(Cuda::new(faulty())))).unwrap_err());
         assert!(message.contains(&format!("the {family} kernels failed in ")), "{message}");

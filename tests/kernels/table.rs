@@ -2,7 +2,8 @@
 
 use d2hu::backend::call::*;
 use d2hu::backend::{
-    Activation, Call, Distortion, Element, Geometry, Matrix, Moments, Normalization, Resampling, Shape, Unpooling, View,
+    Activation, Blend, Call, Distortion, Element, Geometry, Matrix, Moments, Normalization, Resampling, Shape, Term,
+    Unpooling, View,
 };
 
 use crate::case::{Case, POSITIVE, SIGNED, ZERO, planes};
@@ -56,12 +57,22 @@ table! {
     conv_dilated: |c| any_conv(c, dilated, false);
     conv_dilated_adjoint: |c| any_conv(c, dilated, true);
     conv_dilated_gradient: |c| any_conv_gradient(c, dilated);
-    conv_1x1_tiles_of_64 / 16: |c| conv_wide_tiles(c, Geometry::same(1), [64, 52]);
-    conv_3x3_tiles_of_64 / 16: |c| conv_wide_tiles(c, Geometry::same(3), [64, 52]);
-    conv_transposed_tiles_of_64 / 16: |c| conv_wide_tiles(c, Geometry::halving(4, 1), [64, 52]);
-    conv_1x1_tiles_of_128 / 16: |c| conv_wide_tiles(c, Geometry::same(1), [128, 250]);
-    conv_3x3_tiles_of_128 / 16: |c| conv_wide_tiles(c, Geometry::same(3), [128, 250]);
-    conv_transposed_tiles_of_128 / 16: |c| conv_wide_tiles(c, Geometry::halving(4, 1), [128, 250]);
+    conv_3x3_of_one_block / 16: |c| conv_many_tiles(c, Geometry::same(3), 8, [8, 3]);
+    conv_1x1_tiles_of_8 / 16: |c| conv_many_tiles(c, Geometry::same(1), 40, [8, 3]);
+    conv_1x1_tiles_of_16 / 16: |c| conv_many_tiles(c, Geometry::same(1), 40, [16, 13]);
+    conv_1x1_tiles_of_32 / 16: |c| conv_many_tiles(c, Geometry::same(1), 40, [32, 27]);
+    conv_1x1_tiles_of_64 / 16: |c| conv_many_tiles(c, Geometry::same(1), 40, [64, 52]);
+    conv_1x1_tiles_of_128 / 16: |c| conv_many_tiles(c, Geometry::same(1), 40, [128, 250]);
+    conv_3x3_tiles_of_8 / 16: |c| conv_many_tiles(c, Geometry::same(3), 24, [8, 3]);
+    conv_3x3_tiles_of_16 / 16: |c| conv_many_tiles(c, Geometry::same(3), 24, [16, 13]);
+    conv_3x3_tiles_of_32 / 16: |c| conv_many_tiles(c, Geometry::same(3), 24, [32, 27]);
+    conv_3x3_tiles_of_64 / 16: |c| conv_many_tiles(c, Geometry::same(3), 24, [64, 52]);
+    conv_3x3_tiles_of_128 / 16: |c| conv_many_tiles(c, Geometry::same(3), 24, [128, 250]);
+    conv_transposed_tiles_of_8 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [8, 3]);
+    conv_transposed_tiles_of_16 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [16, 13]);
+    conv_transposed_tiles_of_32 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [32, 27]);
+    conv_transposed_tiles_of_64 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [64, 52]);
+    conv_transposed_tiles_of_128 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [128, 250]);
     conv_runs_of_tiles / 64: conv_runs_of_tiles;
     depthwise_forward: |c| depthwise(c, false);
     depthwise_adjoint: |c| depthwise(c, true);
@@ -71,6 +82,8 @@ table! {
     channel_sums: channel_sums;
     norm: norm;
     norm_gradient: norm_gradient;
+    batch_norm: batch_norm;
+    batch_norm_gradient: batch_norm_gradient;
     resample: resample;
     resample_gradient: resample_gradient;
     pool: pool;
@@ -79,6 +92,8 @@ table! {
     dot: dot;
     gate_gradient: gate_gradient;
     matmul: matmul;
+    matmul_of_samples: matmul_of_samples;
+    matmul_long_sum / 4: matmul_long_sum;
     remix: remix;
     softmax: softmax;
     softmax_gradient: softmax_gradient;
@@ -148,26 +163,26 @@ fn conv(c: &mut Case, geometry: Geometry, experts: usize, transposed: bool) -> C
     conv_between(c, shapes, geometry, transposed)
 }
 
-/// Tiles of 64 and 128 channels are taken only where there are many tiles, which many small samples give cheaply.
-fn conv_wide_tiles(c: &mut Case, geometry: Geometry, outputs: [usize; 2]) -> Conv {
-    let (from, to, transposed) = (c.one_of(&[8, 24]), c.one_of(&outputs), geometry.stride == 2);
-    let x =
-        Shape::new(100 / (geometry.stride.pow(2) * usize::div_ceil(to, 128)) + 1, from, c.pick(1..=16), c.pick(1..=16));
+/// All but the smallest tile are taken only where there are many tiles, which many small samples give cheaply.
+fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2]) -> Conv {
+    let (to, transposed, columns) = (c.one_of(&outputs), geometry.stride == 2, if outputs[0] < 32 { 32 } else { 16 });
+    let samples = 100 / (geometry.stride.pow(2) * usize::div_ceil(to, 128)) + 1;
+    let x = Shape::new(samples, from, c.pick(1..=16), columns - c.pick(0..=7));
     let out = Shape::new(x.n, to, geometry.stride * x.h, geometry.stride * x.w);
     let [input, output] = if transposed { [out, x] } else { [x, out] };
     conv_between(c, [input, output, Shape::new(1, output.c, geometry.size.pow(2), input.c)], geometry, transposed)
 }
 
-/// From 8,192 tiles on, a block sums its moments over a run of them. Thin samples give that cheaply.
+/// Where tiles are very many, a block sums its moments over a run of them. Thin samples give that cheaply.
 fn conv_runs_of_tiles(c: &mut Case) -> Conv {
     let shape = Shape::new(3, 8, 16 * 2731 - c.pick(0..=15), 1);
     let call = conv_between(c, [shape, shape, Shape::new(1, 8, 1, 8)], Geometry::same(1), false);
-    Conv { moments: Some(c.moments_out(8)), ..call }
+    Conv { moments: Some(c.moments_out(8)), means: None, ..call }
 }
 
 fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geometry, transposed: bool) -> Conv {
     let (x, out) = if transposed { (output, input) } else { (input, output) };
-    let (norm, activation) = folded_norm(c, out.c);
+    let ((norm, activation), (moments, means)) = (folded_norm(c, out.c), moments_or_means(c, out));
     Conv {
         x: c.map(x),
         weight: c.dense(weight),
@@ -178,10 +193,15 @@ fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geo
         mean_gradient: c.maybe(|c| c.mean_gradient(out)),
         addend: c.maybe(|c| c.map(out)),
         out: c.map_out(out),
-        moments: c.maybe(|c| c.moments_out(out.c)),
+        moments: moments.filter(|_| activation == Activation::Identity),
+        means,
         geometry,
         transposed,
     }
+}
+
+fn moments_or_means(c: &mut Case, out: Shape) -> (Option<Moments>, Option<View>) {
+    if c.flip() { (Some(c.moments_out(out.c)), None) } else { (None, c.maybe(|c| c.means_out(out))) }
 }
 
 /// What inference folds into a convolution, in one case out of three.
@@ -249,7 +269,7 @@ fn depthwise_shapes(c: &mut Case) -> (Geometry, [Shape; 3]) {
 fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
     let (geometry, [input, output, weight]) = depthwise_shapes(c);
     let (x, out) = if transposed { (output, input) } else { (input, output) };
-    let (addend, moments) = (c.maybe(|c| c.map(out)), c.maybe(|c| c.moments_out(out.c)));
+    let (addend, (moments, means)) = (c.maybe(|c| c.map(out)), moments_or_means(c, out));
     let (norm, activation) = folded_norm(c, out.c);
     Depthwise {
         x: c.map(x),
@@ -257,7 +277,8 @@ fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
         norm,
         addend,
         out: c.map_out(out),
-        moments,
+        moments: moments.filter(|_| activation == Activation::Identity),
+        means,
         geometry,
         transposed,
         activation,
@@ -309,7 +330,39 @@ fn norm(c: &mut Case) -> Norm {
     let (x, norm) = (c.map_out(shape), c.maybe(|c| c.norm(shape.c, shape.n * shape.area())));
     let (addend, observed) =
         (c.maybe(|c| c.map(shape)), norm.and_then(|norm| norm.count).map(|_| c.moments_out(shape.c)));
-    Norm { x: c.logits(x), norm, addend, out: c.map_out(shape), observed, activation: c.activation() }
+    let means = c.maybe(|c| c.means_out(shape));
+    Norm { x: c.logits(x), norm, addend, out: c.map_out(shape), observed, means, activation: c.activation() }
+}
+
+/// A map that one block takes whole, as often as one that it does not.
+fn small_or_large(c: &mut Case) -> Shape {
+    let (channels, pixels) = (c.channels(), c.one_of(&[1000, 10_000]));
+    c.shape_within(channels, (pixels * channels.next_multiple_of(8)).min(400_000))
+}
+
+fn batch_norm(c: &mut Case) -> BatchNorm {
+    let shape = small_or_large(c);
+    BatchNorm {
+        x: c.map(shape),
+        weight: c.vector(shape.c),
+        bias: c.vector(shape.c),
+        addend: c.maybe(|c| c.map(shape)),
+        out: c.map_out(shape),
+        sums: c.moments_out(shape.c),
+        observed: c.maybe(|c| c.moments_out(shape.c)),
+        means: c.maybe(|c| c.means_out(shape)),
+        epsilon: c.one_of(&[1e-5, 1e-3]),
+        activation: c.activation(),
+    }
+}
+
+fn batch_norm_gradient(c: &mut Case) -> BatchNormGradient {
+    let shape = small_or_large(c);
+    let (x, norm) = (c.map(shape), c.norm(shape.c, shape.n * shape.area()));
+    let Term { map, scale, mean_gradient, .. } = c.term(shape);
+    let blend = Blend { map, scale, mean_gradient, addend: c.maybe(|c| c.map(shape)) };
+    let dy = c.one_of(&[map.into(), blend]);
+    BatchNormGradient { x, dy, norm, out: c.map_out(shape), sums: c.moments_out(shape.c), activation: c.activation() }
 }
 
 fn norm_gradient(c: &mut Case) -> NormGradient {
@@ -349,12 +402,12 @@ fn combine(c: &mut Case, unpool: bool) -> Combine {
     let shape = c.shape();
     let terms = (0..c.one_of(&[0, 1, 1, MAX_TERMS, MAX_TERMS])).map(|_| c.term(shape)).collect();
     let unpooling = unpool.then(|| Unpooling { gradients: c.some_planes(shape, 2), positions: c.positions(shape) });
-    Combine { terms, unpooling, out: c.map_out(shape) }
+    Combine { terms, unpooling, out: c.map_out(shape), means: (!unpool && c.flip()).then(|| c.means_out(shape)) }
 }
 
 fn dot(c: &mut Case) -> Dot {
     let shape = c.shape();
-    let (out, factor) = (c.out(Shape::new(shape.n, 1, 1, shape.c)), c.one_of(&[1.0, 1.0 / shape.area() as f64]));
+    let (out, factor) = (c.means_out(shape), c.one_of(&[1.0, 1.0 / shape.area() as f64]));
     Dot { term: c.term(shape), other: c.maybe(|c| c.map(shape)), out, factor }
 }
 
@@ -382,6 +435,30 @@ fn matmul(c: &mut Case) -> Matmul {
         out: c.out(out),
         row_sums: c.maybe(|c| c.out(Shape::vector(rows))),
     }
+}
+
+/// A linear layer or its gradient, with a row or two for each sample.
+fn matmul_of_samples(c: &mut Case) -> Matmul {
+    let ([samples, rows], mut most) = ([c.pick(1..=5), c.pick(1..=2)], [100, 1500]);
+    most.rotate_left(c.pick(0..=1));
+    let [depth, columns] = most.map(|most| c.size(most));
+    let (x, out) = (Shape::new(samples, rows, 1, depth), Shape::new(samples, rows, 1, columns));
+    Matmul {
+        a: Matrix { activation: c.activation(), ..c.dense(x).into() },
+        b: matrix(c, depth, columns, Activation::Identity),
+        bias: c.maybe(|c| c.vector(columns)),
+        slope_at: c.maybe(|c| Matrix { activation: c.activation(), ..c.dense(out).into() }),
+        out: c.out(out),
+        row_sums: None,
+    }
+}
+
+/// The gradient of a matrix that many rows were multiplied by.
+fn matmul_long_sum(c: &mut Case) -> Matmul {
+    let [rows, depth, columns] = [c.size(100), 257 + c.size(3000), c.size(100)];
+    let [a, b] =
+        [[rows, depth], [depth, columns]].map(|[rows, columns]| matrix(c, rows, columns, Activation::Identity));
+    Matmul { a, b, bias: None, slope_at: None, out: c.out(Shape::new(rows, 1, 1, columns)), row_sums: None }
 }
 
 fn remix(c: &mut Case) -> Remix {
@@ -426,7 +503,8 @@ fn plane_conv_gradient(c: &mut Case) -> PlaneConvGradient {
 }
 
 fn activate(c: &mut Case) -> Activate {
-    let shape = c.shape_within(1, 1_000_000);
+    let most = c.one_of(&[2000, 1_000_000]);
+    let shape = c.shape_within(1, most);
     let (x, norm, share) = (c.out(shape), c.maybe(|c| c.norm(1, shape.count())), c.maybe(|c| c.scalar(&[0.3])));
     let observed = norm.and_then(|norm| norm.count).map(|_| c.moments_out(1));
     Activate { x: c.logits(x), norm, share, out: c.out(shape), observed, activation: c.activation() }

@@ -15,7 +15,7 @@ fn evaluate<T: Float>(memory: &Memory<T>, term: &Term, at: &Rows, mut each: impl
         let values = view.map(|view| &memory.dense(view)[n * c * len + i..]);
         values.map_or(Lanes::default(), |values| Lanes::of_block(at.block, c, |channel| values[channel * len]))
     };
-    let (one, is_plain, gate) = (Lanes::splat(T::one()), *term == term.map.into(), term.gate.unwrap_or_default());
+    let (one, is_plain, gate) = (Lanes::splat(T::one()), term.is_plain(), term.gate.unwrap_or_default());
     let scale = if term.scale.is_some() { vector(term.scale) } else { one };
     let shift = vector(term.mean_gradient) * T::of(h * w).recip();
     let channels = if term.gate.is_some() { vector(gate.channels) } else { one };
@@ -82,10 +82,9 @@ pub fn dot<T: Float>(call: &Dot, memory: &Memory<T>) {
         ));
         totals
     });
-    let out = memory.dense_mut(call.out);
     for (plane, parts) in parts.chunks(parts.len() / (shape.n * shape.blocks())).enumerate() {
         let [total] = parts.iter().copied().sum::<Totals<1>>().0;
-        let sample = &mut out[plane % shape.n * shape.c..][..shape.c];
+        let sample = memory.sample_mut(call.out, plane % shape.n);
         Lanes::from_fn(|lane| T::from_f64(total[lane] * call.factor)).store(&mut sample[plane / shape.n * LANES..]);
     }
 }

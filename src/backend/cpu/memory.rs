@@ -37,7 +37,8 @@ pub fn check_disjoint(step: &Step, layout: &Layout, bytes: usize) -> Result<()> 
 
 /// The memory during one step that has passed [`check_disjoint`].
 ///
-/// A kernel takes shared slices of what its call reads, and takes each part of what it writes once.
+/// A kernel takes shared slices of what its call reads, and takes each part of what it writes once. It may read
+/// a part back once it is done with writing it.
 pub struct Memory<'a, T> {
     base: *mut u8,
     layout: &'a Layout,
@@ -93,6 +94,12 @@ impl<'a, T: Float> Memory<'a, T> {
     #[inline(always)]
     pub fn dense_mut(&self, view: View) -> &mut [T] {
         self.part_mut(view, 0..view.shape.count())
+    }
+
+    /// One sample of a dense output, which may be strided.
+    pub fn sample_mut(&self, view: View, n: usize) -> &mut [T] {
+        // SAFETY: as for `part_mut`.
+        unsafe { &mut *self.locate(view, n, 0..view.sample_len(), 1) }
     }
 
     pub fn scratch(&self) -> &mut [T] {

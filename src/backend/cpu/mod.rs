@@ -45,7 +45,8 @@ use memmap2::MmapMut;
 pub use lanes::Float;
 use memory::Memory;
 
-use super::{Backend, Call, Loaded, Plan, Precision, Step};
+use super::call::Dot;
+use super::{Backend, Call, Loaded, Part, Plan, Precision, Step};
 
 /// Runs plans on all cores, with every number a `T`.
 pub struct Cpu<T> {
@@ -89,6 +90,8 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::ChannelSums(call) => norm::channel_sums(call, memory),
         Call::Norm(call) => norm::norm(call, memory),
         Call::NormGradient(call) => norm::norm_gradient(call, memory),
+        Call::BatchNorm(call) => norm::batch_norm(call, memory),
+        Call::BatchNormGradient(call) => norm::batch_norm_gradient(call, memory),
         Call::Resample(call) => resample::resample(call, memory),
         Call::ResampleGradient(call) => resample::gradient(call, memory),
         Call::Pool(call) => pool::pool(call, memory),
@@ -115,6 +118,9 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::MuonUpdate(call) => muon::update(call, memory),
         Call::Commit(call) => optimizer::commit(call, memory),
     }
+    if let Some((map, means)) = step.call.means().filter(|_| step.part != Part::Packing) {
+        gate::dot(&Dot::means(map, means), memory);
+    }
 }
 
 impl<T: Float> Backend for Cpu<T> {
@@ -130,8 +136,8 @@ impl<T: Float> Backend for Cpu<T> {
         size_of::<T>() * conv::scratch_len::<T>(call)
     }
 
-    fn kernel_count(&self, _: &Step) -> usize {
-        1
+    fn kernel_count(&self, plan: &Plan) -> usize {
+        plan.steps.len()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {

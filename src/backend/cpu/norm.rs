@@ -1,9 +1,13 @@
 //! Batch norm with its activation, for feature maps and for dense planes.
 
+use std::borrow::Cow;
+
 use super::lanes::{Float, Lanes, Totals};
-use super::memory::{Memory, over_values, sum_by_block};
-use crate::backend::call::{Activate, ActivateGradient, ActivateSums, ChannelSums, Norm, NormGradient};
-use crate::backend::{Activation, LANES, Moments, Normalization, View};
+use super::memory::{Memory, Rows, over_values, sum_by_block};
+use crate::backend::call::{
+    Activate, ActivateGradient, ActivateSums, BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient,
+};
+use crate::backend::{Activation, Blend, LANES, Moments, Normalization, View};
 
 /// A norm and its activation for eight lanes. Without a norm, `x̂ = z = x`.
 #[derive(Clone, Copy)]
@@ -114,10 +118,33 @@ fn observe<T: Float>(memory: &Memory<T>, norm: Option<Normalization>, observed: 
     }
 }
 
+/// Some rows of a blend.
+fn blended<'a, T: Float>(memory: &'a Memory<T>, blend: Blend, at: &Rows) -> Cow<'a, [Lanes<T>]> {
+    let (mut values, shape) = (Cow::from(memory.rows(blend.map, at)), blend.map.shape);
+    if blend.scale.or(blend.mean_gradient).is_some() {
+        let [scale, shift] = [(blend.scale, T::one()), (blend.mean_gradient, T::zero())].map(|(view, otherwise)| {
+            view.map_or(Lanes::splat(otherwise), |view| memory.block_of(view, shape.c, at.n, at.block))
+        });
+        let shift = shift * T::of(shape.area()).recip();
+        vectorized!(values.to_mut().iter_mut().for_each(|value| *value = *value * scale + shift));
+    }
+    if let Some(addend) = blend.addend {
+        vectorized!(
+            values.to_mut().iter_mut().zip(memory.rows(addend, at)).for_each(|(value, &addend)| *value += addend)
+        );
+    }
+    values
+}
+
 pub fn channel_sums<T: Float>(call: &ChannelSums, memory: &Memory<T>) {
+    sums_of_blend(call, call.dy.into(), memory);
+}
+
+/// `dy` stands in for the call's.
+fn sums_of_blend<T: Float>(call: &ChannelSums, dy: Blend, memory: &Memory<T>) {
     let affines = block_affines(memory, call.x, (call.norm, None), call.activation);
     let totals = sum_by_block(call.x.shape, |at| {
-        let (x, dy, affine) = (memory.rows(call.x, at), memory.rows(call.dy, at), affines[at.block]);
+        let (x, dy, affine) = (memory.rows(call.x, at), &*blended(memory, dy, at), affines[at.block]);
         let mut totals = Totals::default();
         vectorized!(totals.add_all(
             x.len(),
@@ -127,6 +154,17 @@ pub fn channel_sums<T: Float>(call: &ChannelSums, memory: &Memory<T>) {
         totals
     });
     memory.store_moments(call.sums, &totals);
+}
+
+pub fn batch_norm<T: Float>(call: &BatchNorm, memory: &Memory<T>) {
+    channel_sums(&ChannelSums::moments(call.x, call.sums), memory);
+    norm(&call.norm(), memory);
+}
+
+pub fn batch_norm_gradient<T: Float>(call: &BatchNormGradient, memory: &Memory<T>) {
+    let BatchNormGradient { x, dy, norm, out, sums, activation } = *call;
+    sums_of_blend(&ChannelSums { x, dy: dy.map, norm: Some(norm), sums, activation }, dy, memory);
+    gradient_of_blend(&NormGradient { x, dy: dy.map, norm: Some(norm), sums: Some(sums), out, activation }, dy, memory);
 }
 
 pub fn norm<T: Float>(call: &Norm, memory: &Memory<T>) {
@@ -148,9 +186,14 @@ pub fn norm<T: Float>(call: &Norm, memory: &Memory<T>) {
 }
 
 pub fn norm_gradient<T: Float>(call: &NormGradient, memory: &Memory<T>) {
+    gradient_of_blend(call, call.dy.into(), memory);
+}
+
+/// `dy` stands in for the call's.
+fn gradient_of_blend<T: Float>(call: &NormGradient, dy: Blend, memory: &Memory<T>) {
     let affines = block_affines(memory, call.x, (call.norm, call.sums), call.activation);
     memory.fill(call.out, |at, out| {
-        let (x, dy, affine) = (memory.rows(call.x, at), memory.rows(call.dy, at), affines[at.block]);
+        let (x, dy, affine) = (memory.rows(call.x, at), &*blended(memory, dy, at), affines[at.block]);
         vectorized!({
             for ((out, &x), &dy) in out.iter_mut().zip(x).zip(dy) {
                 *out = affine.gradient(x, dy);

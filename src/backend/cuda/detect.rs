@@ -84,11 +84,15 @@ pub fn survey() -> Result<Result<Survey, Absence>, Unavailable> {
         Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => return Ok(Err(Absence::StubLibrary)),
         count => count?,
     };
+    Ok(Ok(Survey { driver: driver_release()?, cards: (0..count).map(card).collect::<Result<_, _>>()? }))
+}
+
+/// The latest CUDA release that the driver supports.
+pub(super) fn driver_release() -> Result<Version, DriverError> {
     let mut driver = 0;
     // SAFETY: it writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
-    let cards = (0..count).map(card).collect::<Result<_, _>>()?;
-    Ok(Ok(Survey { driver: (driver / 1000, driver % 1000 / 10), cards }))
+    Ok((driver / 1000, driver % 1000 / 10))
 }
 
 fn card(ordinal: i32) -> Result<Card, DriverError> {

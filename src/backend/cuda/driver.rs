@@ -38,6 +38,8 @@ impl Drop for ProfilerRange {
 
 pub struct Driver {
     chip: Chip,
+    /// Only the Hopper image has `await_earlier_kernels`, and only drivers from CUDA 12.3 on have edges for it.
+    starts_kernels_early: bool,
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
     modules: Vec<Arc<CudaModule>>,
@@ -61,6 +63,7 @@ impl Driver {
         };
         let (stream, staging) = (context.new_stream()?, Staging::new(&context)?);
         Ok(Self {
+            starts_kernels_early: chip.has_wgmma && detect::driver_release()? >= (12, 3),
             chip,
             context,
             stream,
@@ -75,7 +78,7 @@ impl Driver {
 
     /// Makes a Hopper card take the sm_80 path, within the shared memory of an RTX card.
     pub fn without_wgmma(mut self) -> Self {
-        self.chip.has_wgmma = false;
+        (self.chip.has_wgmma, self.starts_kernels_early) = (false, false);
         self.chip.shared_bytes = self.chip.shared_bytes.min(99 << 10);
         self
     }
@@ -139,18 +142,12 @@ impl Driver {
         Ok(submit(&parameters).result()?)
     }
 
-    fn add_node(
-        &mut self,
-        graph: sys::CUgraph,
-        launch: &Launch,
-        after: &[sys::CUgraphNode],
-    ) -> Result<sys::CUgraphNode> {
+    fn add_node(&mut self, graph: sys::CUgraph, launch: &Launch) -> Result<sys::CUgraphNode> {
         self.load_function(&launch.kernel)?;
         let mut node = null_mut();
-        let first = if after.is_empty() { std::ptr::null() } else { after.as_ptr() };
         self.with_parameters(launch, |parameters| {
-            // SAFETY: the graph and its nodes are alive, and the driver copies the parameters during the call.
-            unsafe { sys::cuGraphAddKernelNode_v2(&mut node, graph, first, after.len(), parameters) }
+            // SAFETY: the graph is alive, and the driver copies the parameters during the call.
+            unsafe { sys::cuGraphAddKernelNode_v2(&mut node, graph, std::ptr::null(), 0, parameters) }
         })?;
         Ok(node)
     }
@@ -249,12 +246,26 @@ impl Gpu for Driver {
             // The driver refuses an edge that is given twice.
             earlier.sort_unstable();
             earlier.dedup();
-            let after: Option<Vec<_>> = earlier.iter().map(|&index| nodes.get(index).copied()).collect();
-            let after = after.with_context(|| format!("{launch} waits for a later launch"))?;
-            let is_kernel = launch.reductions.is_empty();
-            let node =
-                if is_kernel { self.add_node(graph.template, launch, &after) } else { collectives.connect(&after) };
-            nodes.push(node.with_context(|| format!("cannot launch {launch}"))?);
+            ensure!(earlier.iter().all(|&index| index < nodes.len()), "{launch} waits for a later launch");
+            let is_kernel = |launch: &Launch| launch.reductions.is_empty();
+            let mut add = || {
+                if !is_kernel(launch) {
+                    return collectives.connect(&earlier.iter().map(|&index| nodes[index]).collect::<Vec<_>>());
+                }
+                let node = self.add_node(graph.template, launch)?;
+                let knob = super::kernels::knob("PDL", 1);
+                for &index in &earlier {
+                    let knob =
+                        knob == 1 || knob == 2 && Some(&index) == earlier.last() || knob == 3 && earlier.len() == 1;
+                    graph.connect(
+                        nodes[index],
+                        node,
+                        knob && self.starts_kernels_early && is_kernel(&launches[index]),
+                    )?;
+                }
+                Ok(node)
+            };
+            nodes.push(add().with_context(|| format!("cannot launch {launch}"))?);
         }
         // SAFETY: both handles are alive. The upload spares the first run that work.
         unsafe {
@@ -335,6 +346,24 @@ struct Prepared {
 struct Graph {
     template: sys::CUgraph,
     executable: sys::CUgraphExec,
+}
+
+impl Graph {
+    /// With `early`, the kernel `to` starts once all blocks of `from` have, and must itself wait for their results.
+    fn connect(&self, from: sys::CUgraphNode, to: sys::CUgraphNode, early: bool) -> Result<()> {
+        /// `CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC` and `CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC`.
+        const EARLY: sys::CUgraphEdgeData =
+            sys::CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
+        // SAFETY: the graph and its nodes are alive.
+        let status = unsafe {
+            if early {
+                sys::cuGraphAddDependencies_v2(self.template, &from, &to, &EARLY, 1)
+            } else {
+                sys::cuGraphAddDependencies(self.template, &from, &to, 1)
+            }
+        };
+        Ok(status.result()?)
+    }
 }
 
 // SAFETY: the driver's graphs may be used from any one thread at a time.

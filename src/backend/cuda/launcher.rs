@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::gpu::{Chip, Gpu, Launch, Reduction, TensorMapSpec};
+use super::merge::{Access, Job, Joining};
 use crate::backend::call::AllReduce;
 use crate::backend::{Element, LANES, Layout, Part, Precision, Shape, Step, View};
 
@@ -20,7 +21,8 @@ const COMMUNICATOR: Range<u64> = u64::MAX - 1..u64::MAX;
 /// Where a step is to run.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
-    pub gpu: &'a dyn Gpu,
+    /// Without one, tensor maps are zeros.
+    pub gpu: Option<&'a dyn Gpu>,
     /// The address of the backend's memory.
     pub base: u64,
     pub layout: &'a Layout,
@@ -34,7 +36,7 @@ pub struct Launcher<'a> {
     /// Without one, all addresses are 0.
     place: Option<Place<'a>>,
     scratch_len: usize,
-    launches: Vec<Result<Launch>>,
+    launches: Vec<Result<Job>>,
 }
 
 impl<'a> Launcher<'a> {
@@ -67,7 +69,25 @@ impl<'a> Launcher<'a> {
             label,
             ..Launch::default()
         };
-        Args { launcher: self, launch, alignment: 1, writing: false, error: None }
+        Args {
+            launcher: self,
+            launch,
+            joining: Joining::Never,
+            alignment: 1,
+            writing: false,
+            by_sample: false,
+            error: None,
+        }
+    }
+
+    /// Starts one of the `Jobs` of a kernel that takes several.
+    pub fn job<'l>(&'l mut self, name: &str, blocks: usize) -> Args<'l, 'a> {
+        Args { joining: Joining::SideBySide, ..self.kernel(name, [blocks, 1, 1]) }
+    }
+
+    /// Starts one stage of a kernel that runs several in turn, with one row of the grid for each sample.
+    pub fn stage<'l>(&'l mut self, name: &str, grid: [usize; 3]) -> Args<'l, 'a> {
+        Args { joining: Joining::InTurn(Vec::new()), ..self.kernel(name, grid) }
     }
 
     pub fn all_reduce(&mut self, call: &AllReduce) {
@@ -81,7 +101,7 @@ impl<'a> Launcher<'a> {
         args.launch();
     }
 
-    pub fn finish(self) -> Result<Vec<Launch>> {
+    pub fn finish(self) -> Result<Vec<Job>> {
         self.launches.into_iter().collect()
     }
 
@@ -101,8 +121,10 @@ impl<'a> Launcher<'a> {
 pub struct Args<'l, 'a> {
     launcher: &'l mut Launcher<'a>,
     launch: Launch,
+    joining: Joining,
     alignment: usize,
     writing: bool,
+    by_sample: bool,
     error: Option<anyhow::Error>,
 }
 
@@ -125,6 +147,11 @@ impl Args<'_, '_> {
         values.into_iter().fold(self, |args, value| args.field(&int(value).to_le_bytes(), 4))
     }
 
+    pub fn bytes(self, values: impl IntoIterator<Item = isize>) -> Self {
+        let byte = |value| i8::try_from(value).expect("the networks' kernels reach less far than this");
+        values.into_iter().fold(self, |args, value| args.field(&byte(value).to_le_bytes(), 1))
+    }
+
     pub fn long(self, value: usize) -> Self {
         self.field(&(value as u64).to_le_bytes(), 8)
     }
@@ -139,10 +166,22 @@ impl Args<'_, '_> {
         Self { writing: false, ..add(self) }
     }
 
+    /// Of the tensors that `add` packs, a stage's block touches only its own sample.
+    pub fn by_sample(mut self, add: impl FnOnce(Self) -> Self) -> Self {
+        self.by_sample = true;
+        Self { by_sample: false, ..add(self) }
+    }
+
     /// A pointer, which is null for `None`.
     pub fn pointer(mut self, view: impl Into<Option<View>>) -> Self {
-        let ranges = view.into().map_or_else(Vec::new, |view| self.launcher.ranges(view));
+        let view = view.into();
+        let ranges = view.map_or_else(Vec::new, |view| self.launcher.ranges(view));
         let address = ranges.first().map_or(0, |range| range.start);
+        if let (Joining::InTurn(accesses), Some(view), Some(last)) = (&mut self.joining, view, ranges.last()) {
+            let is_sliced = self.by_sample && view.shape.n == self.launch.grid[0] as usize;
+            let stride = is_sliced.then_some((view.stride * Precision::GPU.real) as u64);
+            accesses.push(Access { span: address..last.end, stride, writes: self.writing });
+        }
         if self.writing { &mut self.launch.writes } else { &mut self.launch.reads }.extend(ranges);
         self.field(&address.to_le_bytes(), 8)
     }
@@ -173,7 +212,7 @@ impl Args<'_, '_> {
         let address =
             self.launcher.ranges(view).first().map(|range| range.start).filter(|_| self.launcher.chip().has_wgmma);
         let encoded = address.and_then(|address| {
-            self.launcher.place?.gpu.encode(&spec(address)).map_err(|error| self.error = Some(error)).ok()
+            self.launcher.place?.gpu?.encode(&spec(address)).map_err(|error| self.error = Some(error)).ok()
         });
         self.field(&encoded.unwrap_or([0; 128]), 64)
     }
@@ -186,7 +225,7 @@ impl Args<'_, '_> {
 
     pub fn launch(self) {
         let alignment = self.alignment;
-        let Args { launcher, launch, error, .. } = self.align(alignment);
-        launcher.launches.push(error.map_or(Ok(launch), Err));
+        let Args { launcher, launch, joining, error, .. } = self.align(alignment);
+        launcher.launches.push(error.map_or(Ok(Job { launch, joining }), Err));
     }
 }

@@ -6,22 +6,24 @@ pub mod driver;
 pub mod gpu;
 mod kernels;
 mod launcher;
+mod merge;
 pub mod nccl;
 mod order;
 
 use anyhow::{Context, Result};
 
 use super::{Backend, Call, Loaded, Part, Plan, Precision, Rank, Step};
-use gpu::{Chip, Gpu, LaunchList};
+use gpu::{Chip, Gpu, Launch, LaunchList};
 use launcher::{Launcher, Place};
+use merge::Job;
 
 /// Runs plans on a [`Gpu`], with bf16 feature maps and fp32 for all else.
 pub struct Cuda {
     chip: Chip,
     gpu: Option<Box<dyn Gpu>>,
     base: Option<u64>,
-    /// Each plan's launches, and how many of them each step has.
-    plans: Vec<(LaunchList, Vec<usize>)>,
+    /// Each plan, with its launches.
+    plans: Vec<(LaunchList, Plan)>,
 }
 
 impl Cuda {
@@ -50,6 +52,22 @@ impl Cuda {
         kernels::lower(call, &mut launcher);
         launcher
     }
+
+    /// The jobs of each step.
+    fn lower(&self, plan: &Plan, gpu: Option<&dyn Gpu>) -> Result<Vec<Vec<Job>>> {
+        let jobs_of = |step: &Step| {
+            let place = Place { gpu, base: self.address(0), layout: &plan.layout, step };
+            let mut launcher = Launcher::new(&self.chip, step.part, Some(place));
+            kernels::lower(&step.call, &mut launcher);
+            launcher.finish()
+        };
+        plan.steps.iter().map(jobs_of).collect()
+    }
+
+    fn prepare(&mut self, launches: Vec<Launch>) -> Result<LaunchList> {
+        let waits_for = order::dependencies(&launches);
+        self.gpu()?.prepare(launches, waits_for)
+    }
 }
 
 impl Backend for Cuda {
@@ -69,12 +87,12 @@ impl Backend for Cuda {
         self.rehearse(call, Part::Whole).scratch_bytes()
     }
 
-    fn kernel_count(&self, step: &Step) -> usize {
-        self.kernel_names(step).len()
+    fn kernel_count(&self, plan: &Plan) -> usize {
+        self.lower(plan, None).map_or(0, |jobs| merge::merged(jobs.into_iter().flatten().collect()).len())
     }
 
     fn kernel_names(&self, step: &Step) -> Vec<String> {
-        self.rehearse(&step.call, step.part).finish().into_iter().flatten().map(|launch| launch.kernel).collect()
+        self.rehearse(&step.call, step.part).finish().into_iter().flatten().map(|job| job.launch.kernel).collect()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {
@@ -85,19 +103,9 @@ impl Backend for Cuda {
     }
 
     fn load(&mut self, plan: &Plan) -> Result<Loaded> {
-        let (mut launches, mut counts) = (Vec::new(), Vec::new());
-        let (gpu, base) = (self.gpu.as_deref().context("this backend only plans")?, self.address(0));
-        for step in &plan.steps {
-            let mut launcher =
-                Launcher::new(&self.chip, step.part, Some(Place { gpu, base, layout: &plan.layout, step }));
-            kernels::lower(&step.call, &mut launcher);
-            let of_step = launcher.finish()?;
-            counts.push(of_step.len());
-            launches.extend(of_step);
-        }
-        let waits_for = order::dependencies(&launches);
-        let list = self.gpu()?.prepare(launches, waits_for)?;
-        self.plans.push((list, counts));
+        let jobs = self.lower(plan, self.gpu.as_deref())?;
+        let list = self.prepare(merge::merged(jobs.into_iter().flatten().collect()))?;
+        self.plans.push((list, plan.clone()));
         Ok(Loaded(self.plans.len() - 1))
     }
 
@@ -107,8 +115,11 @@ impl Backend for Cuda {
     }
 
     fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {
-        let (list, counts) = self.plans[plan.0].clone();
+        let jobs = self.lower(&self.plans[plan.0].1, self.gpu.as_deref())?;
+        let counts: Vec<_> = jobs.iter().map(Vec::len).collect();
+        let list = self.prepare(jobs.into_iter().flatten().map(Job::alone).collect())?;
         let mut times = self.gpu()?.run_timed(list)?.into_iter().map(f64::from);
+        self.gpu()?.release(list)?;
         Ok(counts.iter().map(|&count| times.by_ref().take(count).sum()).collect())
     }
 

@@ -27,7 +27,7 @@ impl Memory {
 
 /// For each launch, the earlier ones that wrote what it uses or read what it writes, arena reuse included. Those that
 /// it already waits for through another are left out, since a graph pays for every edge.
-pub fn dependencies(launches: &[Launch]) -> Vec<Vec<usize>> {
+pub fn dependencies<'a>(launches: impl IntoIterator<Item = &'a Launch>) -> Vec<Vec<usize>> {
     let mut memory = Memory(BTreeMap::new());
     // For each launch, a bit for every launch that must finish before it.
     let mut ancestors: Vec<Vec<u64>> = Vec::new();
@@ -58,7 +58,7 @@ pub fn dependencies(launches: &[Launch]) -> Vec<Vec<usize>> {
         ancestors.push(reached);
         earlier
     };
-    launches.iter().enumerate().map(waits_of).collect()
+    launches.into_iter().enumerate().map(waits_of).collect()
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ impl std::ops::Add for Tensor<'_> {
 /// The call that writes `a + b`.
 pub(in crate::engine) fn sum_call(a: View, b: View, out: View) -> Call {
     if out.element == Element::Map {
-        call::Combine { terms: vec![a.into(), b.into()], unpooling: None, out }.into()
+        call::Combine::sum(vec![a.into(), b.into()], out).into()
     } else {
         call::Remix::sum(a, Some(b), out).into()
     }

@@ -36,7 +36,7 @@ impl Operation for Concat {
     fn forward(&self, pass: &mut Lowering) {
         let whole = pass.create(self.out);
         for (part, out) in self.slices(pass, whole) {
-            pass.emit(call::Combine { terms: vec![pass.value(part).into()], unpooling: None, out });
+            pass.emit(call::Combine::sum(vec![pass.value(part).into()], out));
         }
     }
 

@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::MAX_EXPERTS;
-use crate::backend::{Activation, Element, Geometry, Moments, Shape, View, call};
+use crate::backend::{Element, Geometry, Moments, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A dense convolution, or its transpose.
@@ -66,8 +66,7 @@ impl Operation for Conv {
         let (x, dy) = (pass.value(self.x), pass.gradient(self.out)?);
         if let Some(bias) = self.bias {
             let second = pass.fresh(bias);
-            let activation = Activation::Identity;
-            pass.contribute(bias, |first| call::ChannelSums { x: dy, dy, norm: None, sums: Moments { first, second }, activation });
+            pass.contribute(bias, |first| call::ChannelSums::moments(dy, Moments { first, second }));
         }
 
         // A transposed convolution is the input gradient of a plain one, whose input and output change places.

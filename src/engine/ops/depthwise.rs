@@ -27,7 +27,7 @@ impl Tensor<'_> {
 impl Depthwise {
     fn call(&self, [x, weight, out]: [View; 3], transposed: bool) -> call::Depthwise {
         let (geometry, activation) = (self.geometry, Activation::Identity);
-        call::Depthwise { x, weight, norm: None, addend: None, out, moments: None, geometry, transposed, activation }
+        call::Depthwise { x, weight, norm: None, addend: None, out, moments: None, means: None, geometry, transposed, activation }
     }
 }
 

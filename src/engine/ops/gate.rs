@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use super::pool::plane_shapes;
-use crate::backend::{Element, Planes, Term, View, call};
+use crate::backend::{Element, Planes, Shape, Term, View, call};
 use crate::engine::plan::Lifetime;
 use crate::engine::{Tensor, TensorId};
 
@@ -44,13 +44,13 @@ impl Gate {
 impl Operation for Gate {
     fn forward(&self, pass: &mut Lowering) {
         let (terms, out) = (self.apply(pass, pass.value(self.x)), pass.create(self.out));
-        pass.emit(call::Combine { terms, unpooling: None, out });
+        pass.emit(call::Combine::sum(terms, out));
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
         let (x, dy) = (pass.value(self.x), pass.gradient(self.out)?);
         if let Some(scale) = self.scale() {
-            pass.contribute(scale, |out| call::Dot { term: x.into(), other: Some(dy), out, factor: 1.0 });
+            pass.contribute(scale, |out| call::Dot { term: x.into(), other: Some(dy), out: out.part(0, Shape::new(x.shape.n, 1, 1, x.shape.c)), factor: 1.0 });
         } else {
             let out = plane_shapes(x.shape, 1).map(|shape| pass.program.buffer(Element::Real, shape, Lifetime::Temporary));
             pass.emit(call::GateGradient { dy: dy.into(), x, out });
@@ -62,7 +62,7 @@ impl Operation for Gate {
             }
         }
         let terms = self.apply(pass, dy);
-        pass.contribute(self.x, |out| call::Combine { terms, unpooling: None, out });
+        pass.contribute(self.x, |out| call::Combine::sum(terms, out));
         Some(())
     }
 }

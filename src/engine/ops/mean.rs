@@ -22,7 +22,7 @@ impl Tensor<'_> {
 impl Operation for Mean {
     fn forward(&self, pass: &mut Lowering) {
         let (x, out) = (pass.value(self.x), pass.create(self.out));
-        pass.emit(call::Dot { term: x.into(), other: None, out, factor: (x.shape.area() as f64).recip() });
+        pass.emit(call::Dot::means(x, out));
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {

@@ -115,13 +115,13 @@ impl Operation for Norm {
     fn forward(&self, pass: &mut Lowering) {
         let whole = pass.value(self.x);
         if let Some(sums) = self.norm.and_then(|norm| norm.create_sums(pass)) {
-            pass.emit(call::ChannelSums { x: whole, dy: whole, norm: None, sums, activation: Activation::Identity });
+            pass.emit(call::ChannelSums::moments(whole, sums));
             self.norm.inspect(|norm| norm.complete_sums(pass, sums));
         }
         for (part, start, x) in self.slices(whole) {
             let (norm, observed) = (self.norm.map(|n| n.operand(pass, start, x)), self.norm.and_then(|n| n.observed(pass, start, x)));
             let out = pass.create(part);
-            pass.emit(call::Norm { x, norm, addend: None, out, observed, activation: self.activation });
+            pass.emit(call::Norm { x, norm, addend: None, out, observed, means: None, activation: self.activation });
         }
     }
 

@@ -36,7 +36,7 @@ impl Operation for Pool {
         let gradients = self.pooled.map(|id| pass.gradient(id));
         gradients.into_array().into_iter().flatten().next()?;
         let unpooling = Some(Unpooling { gradients, positions: self.positions.map(|id| pass.value(id)) });
-        pass.contribute(self.x, |out| call::Combine { terms: Vec::new(), unpooling, out });
+        pass.contribute(self.x, |out| call::Combine { terms: Vec::new(), unpooling, out, means: None });
         Some(())
     }
 }

@@ -1,68 +1,89 @@
-use super::conv_weights::{Packed, pack};
-use super::pair;
-use super::reduce::in_parts;
+use super::conv_weights::{Cut, Packed, pack};
+use super::reduce::{in_parts, mean_factor};
 use super::windows::Windows;
+use super::{TYPICAL_SMS, knob, pair, per_sample};
 use crate::backend::call::Conv;
 use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
-use crate::backend::{Activation, Part};
+use crate::backend::{Activation, Part, View};
 
 const TILE_ROWS: usize = 16;
-const STAGE_BLOCKS: usize = 2;
-/// Tiles below which a narrower tile is taken, to give more of a large card work.
-const FEW_TILES: usize = 96;
-/// Units above which each takes a run of tiles. Fewer units leave fewer parts of the moments, and this many still
-/// spread evenly over any card.
-const MANY_UNITS: usize = 4096;
+/// The most units, and a quarter of it the fewest, once each takes a run of tiles. Fewer units leave fewer parts of the
+/// moments, and this many still spread evenly over any card.
+const MOST_UNITS: usize = 32 * TYPICAL_SMS;
 
+/// One of the table in `cuda/conv.cu`.
 #[derive(Clone, Copy)]
 struct Tile {
     channels: usize,
-    columns: usize,
+    /// Runs of eight columns.
+    across: usize,
+    /// On sm_80 and on Hopper.
     per_sm: [usize; 2],
 }
 
-const TILES: [Tile; 5] = [
-    Tile { channels: 8, columns: 32, per_sm: [2, 2] },
-    Tile { channels: 16, columns: 32, per_sm: [2, 2] },
-    Tile { channels: 32, columns: 16, per_sm: [2, 2] },
-    Tile { channels: 64, columns: 16, per_sm: [1, 2] },
-    Tile { channels: 128, columns: 16, per_sm: [1, 1] },
+const TILES: [Tile; 6] = [
+    Tile { channels: 128, across: 2, per_sm: [1, 1] },
+    Tile { channels: 64, across: 2, per_sm: [1, 2] },
+    Tile { channels: 32, across: 2, per_sm: [2, 2] },
+    Tile { channels: 16, across: 4, per_sm: [2, 2] },
+    Tile { channels: 8, across: 4, per_sm: [2, 2] },
+    Tile { channels: 32, across: 1, per_sm: [2, 2] },
 ];
 
-/// The narrowest tile that takes all channels, or the widest that wastes little and leaves enough tiles.
-/// `squares` is the number of 16×16 squares of pixels.
-fn choose_tile(channels: usize, squares: usize, activation: Activation) -> Tile {
-    let suits = |tile: &Tile| {
-        let slabs = channels.div_ceil(tile.channels);
-        let is_wide = tile.channels > 32;
-        channels > tile.channels / 2
-            && !(is_wide
-                && (activation == Activation::Silu
-                    || slabs * squares < FEW_TILES
-                    || 3 * slabs * tile.channels > 4 * channels))
-    };
-    TILES.into_iter().rfind(suits).unwrap_or(TILES[0])
+impl Tile {
+    /// The tile that finishes soonest, for `bands` of a tile's rows that are each `width` pixels wide.
+    fn choose(channels: usize, bands: usize, width: usize, activation: Activation) -> Self {
+        let cost = |tile: &Self| {
+            let tiles = bands * width.div_ceil(8 * tile.across) * channels.div_ceil(tile.channels);
+            // Cycles of one product, by its reads of shared memory or by its arithmetic.
+            let product = usize::max(16 + tile.channels / 4, tile.channels / 2);
+            tiles.div_ceil(TYPICAL_SMS) * (2 * tile.across * product + knob("TILECOST", 8))
+        };
+        let suits = |tile: &Self| {
+            (tile.channels <= 32 || activation != Activation::Silu) && tile.channels <= knob("WIDEST", 128)
+        };
+        TILES.into_iter().filter(suits).min_by_key(cost).expect("the narrow tiles always suit")
+    }
+
+    /// Input blocks in a stage. Few taps or few pixels need more for a stage to be worth its barriers.
+    fn depth(self, window: usize, blocks: usize) -> usize {
+        match (window, self.across) {
+            (3, _) if self.channels == 8 && blocks == 1 => 1,
+            (1, 1) => 8,
+            (1, _) | (2, 1) => 4,
+            _ => 2,
+        }
+    }
+}
+
+/// The tiles in a unit, of the `tiles` of each of some `planes`.
+fn choose_run(planes: usize, tiles: usize) -> usize {
+    let runs = (planes * tiles).div_ceil(MOST_UNITS).min(tiles)..=(4 * planes * tiles).div_ceil(MOST_UNITS).min(tiles);
+    let cost = |&run: &usize| (planes * tiles.div_ceil(run)).div_ceil(2 * TYPICAL_SMS) * run;
+    runs.rev().min_by_key(cost).expect("the range is never empty")
 }
 
 pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let (windows, out) = (Windows::new(call.geometry, call.transposed), call.out.shape);
     let (planes, width) = (out.n * windows.phases().pow(2), out.w.div_ceil(windows.phases()));
     let tiles_down = out.h.div_ceil(windows.phases() * TILE_ROWS);
-    let tile = choose_tile(out.c, planes * tiles_down * width.div_ceil(16), call.activation);
-    let (slabs, chunks) = (out.c.div_ceil(tile.channels), call.x.shape.blocks().div_ceil(STAGE_BLOCKS));
-    let (tiles_across, halo) = (width.div_ceil(tile.columns), windows.len - 1);
+    let tile = Tile::choose(out.c, planes * tiles_down, width, call.activation);
+    let (Tile { channels, across, per_sm }, depth) = (tile, tile.depth(windows.len, call.x.shape.blocks()));
+    let (slabs, chunks) = (out.c.div_ceil(channels), call.x.shape.blocks().div_ceil(depth));
+    let (tiles_across, halo) = (width.div_ceil(8 * across), windows.len - 1);
     let tiles = tiles_down * tiles_across;
-    let run = (planes * slabs * tiles / MANY_UNITS).clamp(1, tiles);
+    let run = choose_run(planes * slabs, tiles);
     let units = planes * slabs * tiles.div_ceil(run);
 
-    let Packed { weights, sample_stages, bias } = pack(call, &windows, [tile.channels, slabs, chunks], launcher);
+    let Packed { weights, sample_stages, bias } =
+        pack(call, &windows, Cut { width: channels, slabs, depth, chunks }, launcher);
     if launcher.part == Part::Packing {
         return;
     }
-    in_parts(launcher, pair(call.moments), units / slabs * WARPS, |launcher, parts| {
+    let launch = |launcher: &mut Launcher, parts: [Option<View>; 2]| {
         launcher
-            .pipelined(&format!("conv_w{}_n{}", windows.len, tile.channels), units, THREADS, tile.per_sm)
-            .source(call.x, windows.step, [TILE_ROWS + halo, STAGE_BLOCKS, tile.columns + halo])
+            .pipelined(&format!("conv_w{}_n{channels}_a{across}_d{depth}", windows.len), units, THREADS, per_sm)
+            .source(call.x, windows.step, [TILE_ROWS + halo, depth, 8 * across + halo])
             .pointer(weights)
             .pointers([bias, call.mean_gradient])
             .map(call.addend)
@@ -71,5 +92,11 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
             .windows(&windows)
             .ints([sample_stages, slabs, chunks, tiles_across, tiles, run, units, call.activation as usize])
             .launch();
-    });
+    };
+    let count = units / slabs * WARPS;
+    let Some(means) = call.means else { return in_parts(launcher, pair(call.moments), count, launch) };
+    // A channel's parts lie in the order of the samples.
+    let parts = launcher.scratch(out.c * count);
+    launch(launcher, [Some(parts), None]);
+    per_sample::sum(parts, [count / out.n, count], count / out.n, mean_factor(out), means, launcher);
 }

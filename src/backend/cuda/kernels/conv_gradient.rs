@@ -1,3 +1,4 @@
+use super::TYPICAL_SMS;
 use super::conv_weights::unmix;
 use super::reduce::in_copies;
 use super::windows::Windows;
@@ -5,37 +6,71 @@ use crate::backend::LANES;
 use crate::backend::call::ConvGradient;
 use crate::backend::cuda::launcher::Launcher;
 
-const TILE_ROWS: usize = 8;
 const TILE_COLUMNS: usize = 16;
 /// Each unit writes a whole slab of fp32 sums, so a shorter run would spend more on that than on its pixels.
 const LEAST_RUN: usize = 8;
+/// What starting a unit and storing its sums costs, in tiles.
+const UNIT_COST: usize = 4;
 
-/// Input blocks, output channels, and the units to aim for. Units come in whole rounds of a 132-SM card, and
-/// a small tile's sums are cheap enough to spread more evenly over other cards.
-fn choose_tile(inputs: usize, outputs: usize, is_hopper_1x1: bool) -> [usize; 3] {
-    match (inputs, outputs) {
-        // With one tap, only a larger tile does enough with each byte. Two of its stages fit on Hopper alone.
-        (97.., 97..) if is_hopper_1x1 => [16, 128, 132],
-        (..=16, ..=16) => [2, 16, 528],
-        (..=32, _) => [4, 32, 528],
-        (_, ..=32) => [8, 32, 264],
-        _ => [8, 64, 264],
+/// One of the table in `cuda/conv_gradient.cu`.
+struct Tile {
+    blocks: usize,
+    channels: usize,
+    stack: usize,
+}
+
+impl Tile {
+    fn choose(inputs: usize, outputs: usize, window: usize, is_hopper: bool) -> Self {
+        let stack = if window == 3 { 2 } else { 1 };
+        let (blocks, channels, stack) = match (inputs, outputs) {
+            // With one tap, only a larger tile does enough with each byte. Two of its stages fit on Hopper alone.
+            (97.., 97..) if window == 1 && is_hopper => (16, 128, 1),
+            (..=8, ..=8) if window == 3 => (1, 8, 4),
+            (..=8, _) if window == 3 => (1, 32, 2),
+            (..=16, ..=16) => (2, 16, stack),
+            (..=32, _) => (4, 32, stack),
+            (_, ..=32) => (8, 32, 1),
+            _ => (8, 64, 1),
+        };
+        Self { blocks, channels, stack }
     }
+
+    fn rows(&self) -> usize {
+        match self.blocks * LANES + self.channels {
+            ..=16 => 32,
+            17..=48 => 16,
+            _ => 8,
+        }
+    }
+}
+
+/// The tiles of a set that one unit takes: what finishes soonest when `at_once` units run together.
+fn choose_run(set_tiles: usize, units_per_part: usize, at_once: usize) -> usize {
+    let runs = (1..=(4 * at_once).div_ceil(units_per_part)).map(|parts| set_tiles.div_ceil(parts).max(LEAST_RUN));
+    let cost = |&run: &usize| (set_tiles.div_ceil(run) * units_per_part).div_ceil(at_once) * (run + UNIT_COST);
+    runs.min_by_key(cost).expect("one part is always tried")
 }
 
 pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
     let (windows, x, dy) = (Windows::new(call.geometry, false), call.x.shape, call.dy.shape);
-    let [blocks, channels, wanted_units] = choose_tile(x.c, dy.c, windows.len == 1 && launcher.chip().has_wgmma);
+    let is_hopper = launcher.chip().has_wgmma;
+    let tile = Tile::choose(x.c, dy.c, windows.len, is_hopper);
+    let Tile { blocks, channels, stack } = tile;
     let (in_slabs, out_slabs) = (x.blocks().div_ceil(blocks), dy.c.div_ceil(channels));
     let (sets, tiles_across) = (call.kernels(), dy.w.div_ceil(TILE_COLUMNS));
-    let tiles = tiles_across * dy.h.div_ceil(TILE_ROWS);
+    let tiles = tiles_across * dy.h.div_ceil(tile.rows());
     let (set_tiles, units_per_part) = (tiles * x.n / sets, sets * in_slabs * out_slabs * windows.groups().pow(2));
-    let run = set_tiles.div_ceil((wanted_units / units_per_part).max(1)).max(LEAST_RUN);
+    // Other cards differ widely in size, and smaller units spread more evenly over them.
+    let run = choose_run(
+        set_tiles,
+        units_per_part,
+        super::knob("ATONCE", if is_hopper { TYPICAL_SMS } else { 3 * TYPICAL_SMS }),
+    );
     let (parts, halo) = (set_tiles.div_ceil(run), windows.len - 1);
 
     let gradients =
         if call.shares.is_some() { launcher.scratch(sets * call.d_weight.sample_len()) } else { call.d_weight };
-    in_copies(launcher, gradients, parts, |launcher, out| {
+    in_copies(launcher, gradients, stack * parts, |launcher, out| {
         launcher
             .pipelined(
                 &format!("conv_gradient_w{}_b{blocks}_n{channels}", windows.len),
@@ -43,11 +78,11 @@ pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
                 windows.len * 128,
                 [1, 1],
             )
-            .source(call.x, windows.step, [TILE_ROWS + halo, blocks, TILE_COLUMNS + halo])
-            .source(call.dy, 1, [TILE_ROWS, channels / LANES, TILE_COLUMNS])
+            .source(call.x, windows.step, [tile.rows() + halo, blocks, TILE_COLUMNS + halo])
+            .source(call.dy, 1, [tile.rows(), channels / LANES, TILE_COLUMNS])
             .outputs([out])
             .windows(&windows)
-            .ints([in_slabs, out_slabs, sets, tiles_across, tiles, set_tiles, run, parts * units_per_part])
+            .ints([in_slabs, out_slabs, parts, sets, tiles_across, tiles, set_tiles, run, parts * units_per_part])
             .launch();
     });
     if let (Some(weight), Some(shares), Some(d_shares)) = (call.weight, call.shares, call.d_shares) {

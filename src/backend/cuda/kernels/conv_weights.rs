@@ -1,10 +1,11 @@
-use super::reduce::in_parts;
+use super::TYPICAL_SMS;
+use super::reduce::in_sample_parts;
 use super::windows::Windows;
 use crate::backend::call::Conv;
-use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
+use crate::backend::cuda::launcher::{Launcher, THREADS};
 use crate::backend::{LANES, Part, Shape, View};
 
-const UNMIX_BATCH: usize = 4;
+const UNMIX_VALUES: usize = 2;
 
 /// A convolution's kernels as its stages take them.
 pub struct Packed {
@@ -14,22 +15,51 @@ pub struct Packed {
     pub bias: Option<View>,
 }
 
-/// Mixes and packs a convolution's kernels for `slabs` of `width` output channels and `chunks` of 16 input channels.
-pub fn pack(call: &Conv, windows: &Windows, [width, slabs, chunks]: [usize; 3], launcher: &mut Launcher) -> Packed {
-    let Shape { n, c: outputs, w: inputs, .. } = call.weight.shape;
-    // Samples that mix the same experts share a block, which then reads those once.
-    let (samples, (experts, mixers)) =
-        (call.kernels(), if call.shares.is_some() { (n, call.kernels()) } else { (1, 1) });
-    let (stages, positions) = ((windows.phases() * windows.groups()).pow(2) * slabs * chunks, windows.len.pow(2));
-    let weights = launcher.scratch(samples * stages * positions * width * LANES);
+/// How a convolution's channels are cut: `slabs` of `width` outputs, and `chunks` of `depth` blocks of inputs.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub width: usize,
+    pub slabs: usize,
+    pub depth: usize,
+    pub chunks: usize,
+}
+
+/// Mixes and packs a convolution's kernels.
+pub fn pack(
+    call: &Conv,
+    windows: &Windows,
+    Cut { width, slabs, depth, chunks }: Cut,
+    launcher: &mut Launcher,
+) -> Packed {
+    let (Shape { n: kernels, c: outputs, w: inputs, .. }, samples) = (call.weight.shape, call.kernels());
+    let stages = (windows.phases() * windows.groups()).pow(2) * slabs * chunks;
+    // A thread packs one row of eight bf16.
+    let rows = stages * (windows.len.pow(2) * depth).next_multiple_of(2) * width;
+    let weights = launcher.scratch(samples * rows * LANES / 2);
     let shifts = call.norm.map(|_| launcher.scratch(call.out.shape.c));
     if launcher.part != Part::AfterPacking {
-        let args = launcher
-            .kernel("pack_weights", [stages, positions, samples / mixers])
-            .pointers([Some(call.weight), call.shares]);
-        let args = args.normalization(call.norm).outputs([Some(weights), shifts]).windows(windows);
-        args.ints([experts, outputs, inputs, call.transposed.into(), mixers, windows.len, width, slabs, chunks])
-            .launch();
+        let args = if call.shares.is_some() {
+            // Samples share a block, which then reads the experts once, unless that leaves too few blocks.
+            let blocks = rows.div_ceil(THREADS);
+            launcher.kernel("mix_weights", [blocks, (2 * TYPICAL_SMS / blocks).clamp(1, samples), 1])
+        } else {
+            launcher.job("pack_weights", (kernels * rows).div_ceil(THREADS))
+        };
+        let args = args.pointers([Some(call.weight), call.shares]).normalization(call.norm);
+        let args = args.outputs([Some(weights), shifts]).windows(windows);
+        args.ints([
+            kernels,
+            outputs,
+            inputs,
+            call.transposed.into(),
+            samples,
+            windows.len,
+            width,
+            slabs,
+            depth,
+            chunks,
+        ])
+        .launch();
     }
     Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.bias) }
 }
@@ -37,9 +67,9 @@ pub fn pack(call: &Conv, windows: &Windows, [width, slabs, chunks]: [usize; 3], 
 /// Turns each sample's gradient of its mixed kernel into those of the experts and their shares.
 pub fn unmix(gradients: View, [weight, shares]: [View; 2], [d_weight, d_shares]: [View; 2], launcher: &mut Launcher) {
     let (count, experts) = (weight.sample_len(), weight.shape.n);
-    let blocks = count.div_ceil(UNMIX_BATCH * THREADS);
-    in_parts(launcher, [Some(d_shares)], blocks * WARPS, |launcher, parts| {
+    let blocks = count.div_ceil(UNMIX_VALUES * THREADS);
+    in_sample_parts(launcher, Some(d_shares), blocks, 1.0, |launcher, d_shares| {
         let args = launcher.kernel("unmix_gradient", [blocks, 1, 1]).pointers([gradients, weight, shares]);
-        args.outputs([d_weight]).outputs(parts).ints([count, experts, shares.shape.count() / experts]).launch();
+        args.outputs([d_weight]).sample_sums(d_shares).ints([count, experts, shares.shape.n]).launch();
     });
 }

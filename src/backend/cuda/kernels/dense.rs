@@ -1,8 +1,13 @@
+use super::TYPICAL_SMS;
+use super::per_sample::{self, Kind};
+use super::reduce::in_copies;
 use crate::backend::call::{Matmul, Remix};
 use crate::backend::cuda::launcher::{Args, Launcher, THREADS};
 use crate::backend::{Matrix, View};
 
-const SIDE: usize = 16;
+const SIDE: usize = 64;
+/// The least depth that is worth a block and a copy of the result.
+const LEAST_RUN: usize = 64;
 
 impl Args<'_, '_> {
     /// A matrix whose columns are the axis that is summed.
@@ -12,23 +17,43 @@ impl Args<'_, '_> {
 }
 
 pub fn matmul(call: &Matmul, launcher: &mut Launcher) {
+    if per_sample::matmul(call, launcher) {
+        return;
+    }
     let ([rows, depth], [_, columns]) = (call.a.size(), call.b.size());
-    let args =
-        launcher.kernel("matmul", [rows.div_ceil(SIDE), columns.div_ceil(SIDE), 1]).factor(call.a).factor(call.b.t());
-    let args = args.pointers([call.bias, call.slope_at.map(|at| at.view)]).outputs([Some(call.out), call.row_sums]);
-    args.ints([rows, columns, depth, call.slope_at.map_or(0, |at| at.activation as usize)]).launch();
+    let tiles = rows.div_ceil(SIDE) * columns.div_ceil(SIDE);
+    // Few tiles share out a long sum, unless something must follow it.
+    let is_long_sum = depth > 4 * LEAST_RUN && call.bias.or(call.row_sums).is_none() && call.slope_at.is_none();
+    let run = if is_long_sum { depth.div_ceil((2 * TYPICAL_SMS / tiles).max(1)).max(LEAST_RUN) } else { depth };
+    in_copies(launcher, call.out, depth.div_ceil(run), |launcher, out| {
+        let args = launcher.job("matmul", tiles * depth.div_ceil(run)).factor(call.a).factor(call.b.t());
+        let args = args.pointers([call.bias, call.slope_at.map(|at| at.view)]).outputs([Some(out), call.row_sums]);
+        args.ints([rows, columns, depth, run, call.slope_at.map_or(0, |at| at.activation as usize)]).launch();
+    });
+}
+
+/// Starts a step with a thread for each pixel of `out`, and packs its tensors and their pixels.
+fn over_pixels<'l, 'a>(
+    launcher: &'l mut Launcher<'a>,
+    (name, kind): (&str, Kind),
+    inputs: [Option<View>; 2],
+    out: View,
+) -> Args<'l, 'a> {
+    let count = out.shape.n * out.shape.area();
+    let args = if per_sample::takes(out) {
+        per_sample::stage(launcher, kind, out.shape.n)
+    } else {
+        launcher.kernel(name, [count.div_ceil(THREADS), 1, 1])
+    };
+    args.by_sample(|args| args.pointers(inputs).outputs([out])).ints([count, out.shape.area()])
 }
 
 pub fn remix(call: &Remix, launcher: &mut Launcher) {
-    let (shape, count) = (call.out.shape, call.out.shape.n * call.out.shape.area());
-    let args =
-        launcher.kernel("remix", [count.div_ceil(THREADS), 1, 1]).pointers([call.x, call.addend]).outputs([call.out]);
-    let args = args.ints([count, shape.area(), call.x.map_or(0, |x| x.shape.c), shape.c]);
+    let args = over_pixels(launcher, ("remix", Kind::Remix), [call.x, call.addend], call.out);
+    let args = args.ints([call.x.map_or(0, |x| x.shape.c), call.out.shape.c]);
     args.floats(call.weights.into_iter().flatten().chain([call.constant])).launch();
 }
 
-pub fn softmax(name: &str, x: View, dy: Option<View>, out: View, launcher: &mut Launcher) {
-    let count = x.shape.n * x.shape.area();
-    let args = launcher.kernel(name, [count.div_ceil(THREADS), 1, 1]).pointers([Some(x), dy]);
-    args.outputs([out]).ints([count, x.shape.area(), x.shape.c]).launch();
+pub fn softmax(x: View, dy: Option<View>, out: View, launcher: &mut Launcher) {
+    over_pixels(launcher, ("softmax", Kind::Softmax), [Some(x), dy], out).ints([x.shape.c]).launch();
 }

@@ -1,4 +1,4 @@
-use super::reduce::in_parts;
+use super::reduce::{in_parts, in_sample_parts, mean_factor};
 use super::{pair, pixel_grid, summing_grid};
 use crate::backend::Geometry;
 use crate::backend::call::{Depthwise, DepthwiseGradient};
@@ -14,18 +14,12 @@ fn footprint(geometry: Geometry) -> [usize; 3] {
 pub fn depthwise(call: &Depthwise, launcher: &mut Launcher) {
     let grid =
         if call.moments.is_some() { summing_grid(call.out.shape, 1, ROUNDS) } else { pixel_grid(call.out.shape, 1) };
-    in_parts(launcher, pair(call.moments), grid[0] * grid[2], |launcher, parts| {
-        let args = launcher
-            .kernel("depthwise", grid)
-            .map(call.x)
-            .pointer(call.weight)
-            .normalization(call.norm)
-            .map(call.addend)
-            .output_map(call.out);
-        args.outputs(parts)
-            .ints(footprint(call.geometry))
-            .ints([call.transposed.into(), call.activation as i32])
-            .launch();
+    in_sample_parts(launcher, call.means, grid[0], mean_factor(call.out.shape), |launcher, means| {
+        in_parts(launcher, pair(call.moments), grid[0] * grid[2], |launcher, parts| {
+            let args = launcher.kernel("depthwise", grid).map(call.x).pointer(call.weight).normalization(call.norm);
+            let args = args.map(call.addend).output_map(call.out).outputs(parts).sample_sums(means);
+            args.ints(footprint(call.geometry)).ints([call.transposed.into(), call.activation as i32]).launch();
+        });
     });
 }
 

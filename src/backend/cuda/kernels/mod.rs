@@ -1,6 +1,8 @@
 //! Turns calls into launches. Each file here packs the arguments of the file of the same name in `cuda/`, and
 //! chooses its tiles and grids by rules that read the shape alone.
 
+mod activate;
+mod blend;
 mod conv;
 mod conv_gradient;
 mod conv_weights;
@@ -11,11 +13,13 @@ mod loss;
 mod muon;
 mod norm;
 mod optimizer;
+mod per_sample;
 mod pipeline;
 mod plane_conv;
 mod pool;
 mod reduce;
 mod resample;
+mod sweep;
 mod warp;
 mod windows;
 
@@ -33,6 +37,8 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::ChannelSums(call) => norm::channel_sums(call, launcher),
         Call::Norm(call) => norm::norm(call, launcher),
         Call::NormGradient(call) => norm::norm_gradient(call, launcher),
+        Call::BatchNorm(call) => norm::batch_norm(call, launcher),
+        Call::BatchNormGradient(call) => norm::batch_norm_gradient(call, launcher),
         Call::Resample(call) => resample::resample(call, launcher),
         Call::ResampleGradient(call) => resample::gradient(call, launcher),
         Call::Pool(call) => pool::pool(call, launcher),
@@ -41,13 +47,13 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::GateGradient(call) => pool::gate_gradient(call, launcher),
         Call::Matmul(call) => dense::matmul(call, launcher),
         Call::Remix(call) => dense::remix(call, launcher),
-        Call::Softmax(call) => dense::softmax("softmax", call.x, None, call.out, launcher),
-        Call::SoftmaxGradient(call) => dense::softmax("softmax_gradient", call.y, Some(call.dy), call.out, launcher),
+        Call::Softmax(call) => dense::softmax(call.x, None, call.out, launcher),
+        Call::SoftmaxGradient(call) => dense::softmax(call.y, Some(call.dy), call.out, launcher),
         Call::PlaneConv(call) => plane_conv::plane_conv(call, launcher),
         Call::PlaneConvGradient(call) => plane_conv::gradient(call, launcher),
-        Call::ActivateSums(call) => norm::activate_sums(call, launcher),
-        Call::Activate(call) => norm::activate(call, launcher),
-        Call::ActivateGradient(call) => norm::activate_gradient(call, launcher),
+        Call::ActivateSums(call) => activate::sums(call, launcher),
+        Call::Activate(call) => activate::activate(call, launcher),
+        Call::ActivateGradient(call) => activate::gradient(call, launcher),
         Call::LossSums(call) => loss::sums(call, launcher),
         Call::LossValue(call) => loss::value(call, launcher),
         Call::LossGradient(call) => loss::gradient(call, launcher),
@@ -80,6 +86,14 @@ fn tiles(shape: Shape) -> usize {
 
 /// `TILE` in `cuda/term.cuh` and `cuda/plane_conv.cu`.
 const TILE: usize = 32;
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Multiprocessors of the card that work is cut for. The cut sets the order of sums, so it must not follow the card
+/// at hand.
+const TYPICAL_SMS: usize = 132;
 
 /// The two pointers of a `Moments`.
 fn pair(moments: Option<Moments>) -> [Option<View>; 2] {

@@ -1,12 +1,11 @@
-use super::reduce::in_parts;
-use super::{pair, pixel_grid, summing_grid};
-use crate::backend::call::{Activate, ActivateGradient, ActivateSums, ChannelSums, Norm, NormGradient};
-use crate::backend::cuda::launcher::{Args, Launcher, THREADS};
-use crate::backend::{Normalization, View};
+use super::reduce::{SampleSums, in_parts, in_sample_parts, mean_factor};
+use super::{pair, sweep};
+use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient};
+use crate::backend::cuda::launcher::{Args, Launcher};
+use crate::backend::{Activation, Blend, Moments, Normalization, View};
 
-const BATCH: usize = 4;
-/// Batches that a thread adds before its block's sums are exchanged.
-const SUM_ROUNDS: usize = 4;
+/// Turns up to which one block takes a whole channel block, and so needs no other for its sums.
+const SMALL_MAP: usize = 2;
 
 impl Args<'_, '_> {
     pub(super) fn normalization(self, norm: Option<Normalization>) -> Self {
@@ -16,53 +15,103 @@ impl Args<'_, '_> {
     }
 }
 
+/// `NormArgs`, which every kernel here takes.
+#[derive(Clone, Copy)]
+struct Operands {
+    x: View,
+    dy: Option<Blend>,
+    norm: Option<Normalization>,
+    /// With their number for each channel.
+    parts: ([Option<View>; 2], usize),
+    sums: [Option<View>; 2],
+    observed: Option<Moments>,
+    out: Option<View>,
+    means: SampleSums,
+    activation: Activation,
+}
+
+impl Operands {
+    fn new(x: View, dy: Option<Blend>, norm: Option<Normalization>, activation: Activation) -> Self {
+        let (parts, sums, observed, out, means) = Default::default();
+        Self { x, dy, norm, parts, sums, observed, out, means, activation }
+    }
+
+    /// With sums that are already added up, if there are any.
+    fn given(self, sums: Option<Moments>) -> Self {
+        Self { parts: (pair(sums), sums.iter().len()), ..self }
+    }
+
+    fn launch(self, name: &str, grid: [usize; 3], launcher: &mut Launcher) {
+        let args = launcher.kernel(name, grid).map(self.x).blend(self.dy).normalization(self.norm);
+        let args = args.pointers(self.parts.0).outputs(self.sums).outputs(pair(self.observed)).output_map(self.out);
+        args.sample_sums(self.means).ints([self.parts.1, self.activation as usize]).launch();
+    }
+
+    /// The kernel that leaves parts of the sums, and its grid. Without `dy`, they are the moments.
+    fn summing_kernel(self) -> (&'static str, [usize; 3]) {
+        let (name, per_sm) = match self.dy {
+            None => ("channel_moments", 3),
+            Some(dy) if dy == dy.map.into() => ("channel_sums", 3),
+            Some(_) => ("channel_sums_of_blend", 2),
+        };
+        (name, sweep::resident_grid(self.x.shape, per_sm))
+    }
+
+    /// Launches the kernel `name`, which applies the sums that `summed` gives, and also writes them to `sums`.
+    fn launch_with_sums(self, name: &str, summed: Self, sums: Moments, launcher: &mut Launcher) {
+        let (shape, applying) = (self.x.shape, Self { sums: pair(Some(sums)), ..self });
+        if sweep::turns(shape) <= super::knob("SMALL", SMALL_MAP) {
+            return applying.launch(&format!("small_{name}"), [shape.blocks(), 1, 1], launcher);
+        }
+        let (summing, grid) = summed.summing_kernel();
+        let parts = [(); 2].map(|()| Some(launcher.scratch(shape.c * grid[1])));
+        Self { sums: parts, ..summed }.launch(summing, grid, launcher);
+        Self { parts: (parts, grid[1]), ..applying }.launch(name, sweep::resident_grid(shape, 3), launcher);
+    }
+}
+
 pub fn channel_sums(call: &ChannelSums, launcher: &mut Launcher) {
-    let grid = summing_grid(call.x.shape, BATCH, SUM_ROUNDS);
-    in_parts(launcher, pair(Some(call.sums)), grid[0] * grid[2], |launcher, parts| {
-        let args = launcher.kernel("channel_sums", grid).map(call.x).map(call.dy).normalization(call.norm);
-        args.outputs(parts).ints([call.activation as i32]).launch();
+    let operands = Operands::new(call.x, (!call.takes_moments()).then(|| call.dy.into()), call.norm, call.activation);
+    let (name, grid) = operands.summing_kernel();
+    in_parts(launcher, pair(Some(call.sums)), grid[1], |launcher, sums| {
+        Operands { sums, ..operands }.launch(name, grid, launcher);
+    });
+}
+
+/// Hands `launch` the forward kernels' operands, and then finishes the means.
+fn forward(call: &Norm, launcher: &mut Launcher, launch: impl FnOnce(&mut Launcher, Operands)) {
+    let (shape, with_addend) = (call.x.shape, Blend { addend: call.addend, ..call.x.into() });
+    in_sample_parts(launcher, call.means, sweep::strips(shape), mean_factor(shape), |launcher, means| {
+        let operands = Operands::new(call.x, Some(with_addend), call.norm, call.activation);
+        launch(launcher, Operands { observed: call.observed, out: Some(call.out), means, ..operands });
     });
 }
 
 pub fn norm(call: &Norm, launcher: &mut Launcher) {
-    let args = launcher.kernel("norm_forward", pixel_grid(call.x.shape, BATCH)).map(call.x).map(call.addend);
-    args.normalization(call.norm)
-        .outputs(pair(call.observed))
-        .output_map(call.out)
-        .ints([call.activation as i32])
-        .launch();
-}
-
-pub fn norm_gradient(call: &NormGradient, launcher: &mut Launcher) {
-    let args = launcher.kernel("norm_gradient", pixel_grid(call.x.shape, BATCH)).map(call.x).map(call.dy);
-    args.normalization(call.norm)
-        .pointers(pair(call.sums))
-        .output_map(call.out)
-        .ints([call.activation as i32])
-        .launch();
-}
-
-fn dense_grid(x: View, rounds: usize) -> [usize; 3] {
-    [x.shape.count().div_ceil(rounds * BATCH * THREADS), 1, 1]
-}
-
-pub fn activate_sums(call: &ActivateSums, launcher: &mut Launcher) {
-    let grid = dense_grid(call.x, 2 * SUM_ROUNDS);
-    in_parts(launcher, [Some(call.sums.first), Some(call.sums.second), call.d_share], grid[0], |launcher, parts| {
-        let args = launcher.kernel("activate_sums", grid).pointers([Some(call.x), Some(call.dy), call.share]);
-        args.normalization(call.norm).outputs(parts).ints([call.x.shape.count(), call.activation as usize]).launch();
+    forward(call, launcher, |launcher, operands| {
+        let grid = sweep::resident_grid(call.x.shape, super::knob("FORWARD", 3));
+        operands.given(call.norm.map(|norm| norm.moments)).launch("norm_forward", grid, launcher);
     });
 }
 
-pub fn activate(call: &Activate, launcher: &mut Launcher) {
-    let args = launcher.kernel("activate", dense_grid(call.x, 2)).pointers([Some(call.x), None, call.share]);
-    let args = args.normalization(call.norm).outputs(pair(call.observed)).outputs([call.out]);
-    args.ints([call.x.shape.count(), call.activation as usize]).launch();
+pub fn batch_norm(call: &BatchNorm, launcher: &mut Launcher) {
+    forward(&call.norm(), launcher, |launcher, operands| {
+        operands.launch_with_sums(
+            "norm_forward",
+            Operands::new(call.x, None, None, Activation::Identity),
+            call.sums,
+            launcher,
+        );
+    });
 }
 
-pub fn activate_gradient(call: &ActivateGradient, launcher: &mut Launcher) {
-    let args =
-        launcher.kernel("activate_gradient", dense_grid(call.x, 2)).pointers([Some(call.x), Some(call.dy), call.share]);
-    let args = args.normalization(call.norm).pointers(pair(call.sums)).outputs([call.out]);
-    args.ints([call.x.shape.count(), call.activation as usize]).launch();
+pub fn norm_gradient(call: &NormGradient, launcher: &mut Launcher) {
+    let operands =
+        Operands { out: Some(call.out), ..Operands::new(call.x, Some(call.dy.into()), call.norm, call.activation) };
+    operands.given(call.sums).launch("norm_gradient", sweep::resident_grid(call.x.shape, 3), launcher);
+}
+
+pub fn batch_norm_gradient(call: &BatchNormGradient, launcher: &mut Launcher) {
+    let summed = Operands::new(call.x, Some(call.dy), Some(call.norm), call.activation);
+    Operands { out: Some(call.out), ..summed }.launch_with_sums("norm_gradient", summed, call.sums, launcher);
 }

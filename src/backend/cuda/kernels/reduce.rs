@@ -1,9 +1,12 @@
-use crate::backend::View;
-use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
+use super::per_sample;
+use crate::backend::cuda::launcher::{Args, Launcher, THREADS, WARPS};
+use crate::backend::{Shape, View};
 
 const MOST_OUTPUTS: usize = 3;
 /// Parts that one warp adds in a single round of loads.
 const SHORT_ROW: usize = 256;
+/// Enough to keep a large card's memory busy.
+const MANY_THREADS: usize = 1 << 16;
 
 /// Runs `launch` with places for `count` parts of each value of `outputs`, then adds the parts. The outputs have
 /// one length, and absent ones come last.
@@ -33,10 +36,43 @@ pub fn in_copies(launcher: &mut Launcher, out: View, count: usize, launch: impl 
     let columns = out.shape.count();
     let parts = launcher.scratch(count * columns);
     launch(launcher, parts);
-    launcher
-        .kernel("sum_columns", [columns.div_ceil(THREADS), 1, 1])
-        .pointer(parts)
-        .outputs([out])
-        .ints([columns, count])
-        .launch();
+    // Threads share a column until there are enough of them, or each has one round of loads.
+    let ways = MANY_THREADS.div_ceil(columns).min(count.div_ceil(8)).next_power_of_two().min(32);
+    let args = launcher.job("sum_columns", columns.div_ceil(THREADS / ways)).pointer(parts);
+    args.outputs([out]).ints([columns, count, ways]).launch();
+}
+
+/// Where a kernel leaves one sum for each sample and channel.
+#[derive(Clone, Copy, Default)]
+pub struct SampleSums {
+    parts: Option<View>,
+    stride: usize,
+    factor: f64,
+}
+
+impl Args<'_, '_> {
+    pub(super) fn sample_sums(self, sums: SampleSums) -> Self {
+        self.outputs([sums.parts]).ints([sums.stride]).floats([sums.factor])
+    }
+}
+
+/// What turns a sum over a plane into its mean.
+pub fn mean_factor(shape: Shape) -> f64 {
+    (shape.area() as f64).recip()
+}
+
+/// As [`in_parts`], for `factor` times the sums in `out`, whose first axis is the sample.
+pub fn in_sample_parts(
+    launcher: &mut Launcher,
+    out: Option<View>,
+    count: usize,
+    factor: f64,
+    launch: impl FnOnce(&mut Launcher, SampleSums),
+) {
+    let Some(out) = out.filter(|_| count > 1) else {
+        return launch(launcher, SampleSums { parts: out, stride: out.map_or(0, |out| out.stride), factor });
+    };
+    let (parts, channels) = (launcher.scratch(out.stored_len() * count), out.sample_len());
+    launch(launcher, SampleSums { parts: Some(parts), stride: channels, factor });
+    per_sample::sum(parts, [channels * count, count], count, 1.0, out, launcher);
 }

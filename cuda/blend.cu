@@ -1,0 +1,30 @@
+// Sums and dot products of feature maps that no gate multiplies. gate.cu has those that one does.
+#include "sweep.cuh"
+
+// `blend` writes the map `other`, and `blend_dot` multiplies by it, if it is there.
+struct BlendArgs {
+  Blend x;
+  Map other;
+  SampleSums sums;
+};
+
+SHARING_KERNEL(blend, BlendArgs, 3) {
+  sweep<REVERSE>(args.other, [&](const Turn& turn, bool) {
+    Lanes values[SLOTS];
+    BlendPixels(args.x, turn).evaluate(args.x, turn, values);
+    turn.store(args.other, values);
+    if (args.sums.data) turn.store_sums(args.sums, values);
+  });
+}
+
+SHARING_KERNEL(blend_dot, BlendArgs, 3) {
+  sweep<REVERSE>(args.x.map, [&](const Turn& turn, bool) {
+    uint4 others[SLOTS];
+    Lanes values[SLOTS];
+    turn.load(args.other, others);
+    BlendPixels(args.x, turn).evaluate(args.x, turn, values);
+    if (args.other.data)
+      EACH (k, SLOTS * LANES) values[k / LANES][k % LANES] *= lane_of(others[k / LANES], k % LANES);
+    turn.store_sums(args.sums, values);
+  });
+}

@@ -1,0 +1,63 @@
+// Channel mixes and softmax of dense fp32 tensors, for one pixel. Pixels are numbered through the samples.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int MOST_REMIX = 4;
+
+DEVICE size_t channel_at(int pixel, int area, int channels, int channel) {
+  return (size_t(pixel / area) * channels + channel) * area + pixel % area;
+}
+
+struct RemixArgs {
+  const float *x, *addend;
+  float* out;
+  int count, area, inputs, outputs;
+  float weights[MOST_REMIX][MOST_REMIX], constant;
+
+  DEVICE void run(int pixel) const {
+    float values[MOST_REMIX], sums[MOST_REMIX];
+    EACH (i, MOST_REMIX) {
+      values[i] = i < inputs ? x[channel_at(pixel, area, inputs, i)] : 0;
+      sums[i] = constant + (addend && i < outputs ? addend[channel_at(pixel, area, outputs, i)] : 0);
+    }
+    EACH (i, MOST_REMIX) {
+      EACH (j, MOST_REMIX) sums[i] += weights[i][j] * values[j];
+      if (i < outputs) out[channel_at(pixel, area, outputs, i)] = sums[i];
+    }
+  }
+};
+
+// With `dy`, this is the gradient of a softmax whose result was `x`.
+struct SoftmaxArgs {
+  const float *x, *dy;
+  float* out;
+  int count, area, channels;
+
+  // Calls `each(index, x, dy)` for a pixel's channels, which are loaded eight at a time.
+  template <class Each>
+  DEVICE void for_channels(int pixel, Each each) const {
+    const size_t start = channel_at(pixel, area, channels, 0);
+    for (int first = 0; first < channels; first += LANES) {
+      Lanes xs, dys;
+      EACH (i, LANES) {
+        const size_t at = start + min(first + i, channels - 1) * area;
+        xs[i] = x[at], dys[i] = dy ? dy[at] : 0;
+      }
+      EACH (i, LANES)
+        if (first + i < channels) each(start + (first + i) * area, xs[i], dys[i]);
+    }
+  }
+
+  DEVICE void run(int pixel) const {
+    float largest = -INFINITY, total = 0;
+    if (dy) {
+      for_channels(pixel, [&](size_t, float y, float dy) { total += y * dy; });
+      for_channels(pixel, [&](size_t at, float y, float dy) { out[at] = y * (dy - total); });
+    } else {
+      for_channels(pixel, [&](size_t, float z, float) { largest = max(largest, z); });
+      for_channels(pixel, [&](size_t, float z, float) { total += __expf(z - largest); });
+      for_channels(pixel, [&](size_t at, float z, float) { out[at] = __fdividef(__expf(z - largest), total); });
+    }
+  }
+};

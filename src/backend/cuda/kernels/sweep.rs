@@ -1,0 +1,33 @@
+use super::{TYPICAL_SMS, knob};
+use crate::backend::cuda::launcher::{Args, THREADS};
+use crate::backend::{Blend, Shape};
+
+const SLOTS: usize = 4;
+/// The largest side of a grid, but for its first.
+const MOST_GROUPS: usize = 65_535;
+
+pub fn strips(shape: Shape) -> usize {
+    shape.area().div_ceil(THREADS)
+}
+
+pub fn turns(shape: Shape) -> usize {
+    (shape.n * strips(shape)).div_ceil(SLOTS)
+}
+
+/// For a kernel that has nothing to set up: a block for each turn.
+pub fn grid(shape: Shape) -> [usize; 3] {
+    [shape.blocks(), turns(shape).min(MOST_GROUPS), 1]
+}
+
+/// For one that has: about as many blocks as run at once, with `per_sm` on each multiprocessor.
+pub fn resident_grid(shape: Shape, per_sm: usize) -> [usize; 3] {
+    let most = (knob("WAVES", 1) * per_sm * TYPICAL_SMS / shape.blocks()).max(1);
+    [shape.blocks(), turns(shape).div_ceil(turns(shape).div_ceil(most)), 1]
+}
+
+impl Args<'_, '_> {
+    pub(super) fn blend(self, blend: Option<Blend>) -> Self {
+        let args = self.map(blend.map(|blend| blend.map)).map(blend.and_then(|blend| blend.addend));
+        args.pointers(blend.map_or([None; 2], |blend| [blend.scale, blend.mean_gradient]))
+    }
+}

@@ -1,0 +1,93 @@
+//! Batch norm's calls move into each other, and into their neighbours.
+
+use super::Calls;
+use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient, Remix};
+use crate::backend::{Activation, Blend, Call, Moments, Normalization, Shape};
+
+/// Pixels in a batch up to which reading a map twice costs less than handing its sums from one call to the next.
+const SMALL_MAP: usize = 2048;
+
+/// The norm of a small map takes the batch's sums itself.
+pub fn take_own_moments(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::Norm(call) = calls.get(index)? else { return None };
+    let Norm { x, norm, addend, out, observed, means, activation } = *call;
+    let Normalization { weight, bias, moments: sums, epsilon, .. } =
+        norm.filter(|norm| norm.count.is_some_and(|count| count <= SMALL_MAP))?;
+    let producer = calls.producer(sums.first)?;
+    (calls.get(producer)? == ChannelSums::moments(x, sums).into()).then_some(())?;
+    calls.sink(
+        producer,
+        index,
+        BatchNorm { x, weight, bias, addend, out, sums, observed, means, epsilon, activation }.into(),
+    );
+    Some(())
+}
+
+/// A map's sums move into the epilogue of the convolution that writes it.
+pub fn fold_moments(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::ChannelSums(call) = calls.get(index)? else { return None };
+    let (ChannelSums { x, sums, .. }, &[producer]) = (&*call, &calls.writers[call.x.buffer][..]) else { return None };
+    let mut fused = calls.get(producer).filter(|_| call.takes_moments())?;
+    let (out, moments) = match &mut fused {
+        Call::Conv(conv) if conv.moments.is_none() => (conv.out, &mut conv.moments),
+        Call::Depthwise(conv) if conv.moments.is_none() => (conv.out, &mut conv.moments),
+        _ => return None,
+    };
+    if out == *x {
+        *moments = Some(*sums);
+        calls.remove(index);
+    } else {
+        // The gradient of a bias, from one part of a concatenation's.
+        calls.is_unread(sums.second).then_some(())?;
+        let [first, second] = [(); 2].map(|()| calls.vector(out.shape.c));
+        *moments = Some(Moments { first, second });
+        let own = first.part((x.offset - out.offset) / x.shape.area(), Shape::vector(x.shape.c));
+        calls.replace(index, Remix::sum(own, None, sums.first).into());
+    }
+    calls.replace(producer, fused);
+    Some(())
+}
+
+/// In inference, a norm is a fixed scale and shift, so it moves into the convolution before it with its activation.
+pub fn fold_norm(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::Norm(call) = calls.get(index)? else { return None };
+    let Norm { x, norm: norm @ Some(Normalization { count: None, .. }), addend, out, activation, .. } = *call else {
+        return None;
+    };
+    // A convolution adds its addend before the activation, and has no way to keep a sigmoid from its padding.
+    let fits = activation == Activation::Identity || addend.is_none() && activation != Activation::Sigmoid;
+    let producer = calls.movable_producer(x, index).filter(|_| fits)?;
+    let mut fused = calls.get(producer)?;
+    match &mut fused {
+        Call::Conv(c) if c.bias.or(c.addend).is_none() && c.norm.is_none() => {
+            (c.norm, c.addend, c.activation, c.out) = (norm, addend, activation, out)
+        }
+        Call::Depthwise(c) if c.addend.is_none() && c.norm.is_none() => {
+            (c.norm, c.addend, c.activation, c.out) = (norm, addend, activation, out)
+        }
+        _ => return None,
+    }
+    calls.sink(producer, index, fused);
+    Some(())
+}
+
+/// The two calls of a norm's gradient become one, unless other ranks add to the sums between them.
+pub fn join_gradient(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::NormGradient(call) = calls.get(index)? else { return None };
+    let NormGradient { x, dy, norm: Some(norm), sums: Some(sums), out, activation } = *call else { return None };
+    let wanted = Some(ChannelSums { x, dy, norm: Some(norm), sums, activation }.into());
+    let producer = *calls.writers[sums.first.buffer].iter().find(|&&writer| calls.get(writer) == wanted)?;
+    calls.sink(producer, index, BatchNormGradient { x, dy: dy.into(), norm, out, sums, activation }.into());
+    Some(())
+}
+
+/// A sum that only a norm's gradient reads is worked out there.
+pub fn inline_blend(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::BatchNormGradient(mut call) = calls.get(index)? else { return None };
+    let producer = calls.movable_producer(call.dy.map, index)?;
+    let Call::Combine(sum) = calls.get(producer)? else { return None };
+    call.dy = Blend::of(&sum.terms).filter(|_| sum.unpooling.is_none())?;
+    calls.remove(producer);
+    calls.replace(index, (*call).into());
+    Some(())
+}
