@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 
 use crate::atomic;
 use crate::data::Preprocessing;
-use crate::engine::{Array, Arrays};
+use crate::engine::{Array, Arrays, Lent};
 use crate::nets::Network;
 
 /// The weights with the best validation Dice, in a run folder.
@@ -54,24 +54,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Writes the file whole or not at all. Values that are not finite are refused.
     pub fn write(&self, path: &Path) -> Result<()> {
-        refuse_non_finite(&self.arrays).with_context(|| format!("{} was not written", path.display()))?;
-        let header = serde_json::value::to_raw_value(&self.header)?;
-        let envelope = Envelope { version: VERSION, crc32c: checksum(&header, &self.arrays), header };
-        let mut end = 0;
-        let entries = self.arrays.iter().map(|(name, array)| {
-            let start = end;
-            end += size_of_val(&array.values[..]);
-            (name.clone(), TensorInfo { dtype: Dtype::F32, shape: array.shape.clone(), data_offsets: (start, end) })
-        });
-        let metadata = HashMap::from([(KEY.to_owned(), serde_json::to_string(&envelope)?)]);
-        // The library's own writers copy all tensors or do not sync the file, so it only lays out the index.
-        let mut index = serde_json::to_vec(&Metadata::new(Some(metadata), entries.collect())?)?;
-        index.resize(index.len().next_multiple_of(8), b' ');
-        atomic::write_with(path, |out| {
-            out.write_all(&(index.len() as u64).to_le_bytes())?;
-            out.write_all(&index)?;
-            self.arrays.values().try_for_each(|array| out.write_all(bytemuck::cast_slice(&array.values)))
-        })
+        write(path, &self.header, &lend(&self.arrays))
     }
 
     /// Reads a file, and refuses it by name unless it is exactly what was written.
@@ -93,7 +76,7 @@ impl Checkpoint {
         ensure!(version == VERSION, "it has format version {version}, and this d2hu reads {VERSION}; update d2hu");
         let envelope: Envelope = serde_json::from_str(text).context(DAMAGED)?;
         let arrays = float_arrays(bytes).context(DAMAGED)?;
-        ensure!(checksum(&envelope.header, &arrays) == envelope.crc32c, "its checksum is wrong, so {DAMAGED}");
+        ensure!(checksum(&envelope.header, &lend(&arrays)) == envelope.crc32c, "its checksum is wrong, so {DAMAGED}");
         let header = serde_json::from_str(envelope.header.get()).context("it may need a later release of d2hu")?;
         Ok(Self { header, arrays })
     }
@@ -105,6 +88,28 @@ impl Checkpoint {
             _ => bail!("{} has several folds; name one, such as {}", run.display(), fold_folder(run, 1).display()),
         }
     }
+}
+
+/// [`Checkpoint::write`] for arrays that lie elsewhere, given in the order of their names.
+pub fn write(path: &Path, header: &Header, arrays: &[Lent]) -> Result<()> {
+    check_finite(arrays).with_context(|| format!("{} was not written", path.display()))?;
+    let header = serde_json::value::to_raw_value(header)?;
+    let envelope = Envelope { version: VERSION, crc32c: checksum(&header, arrays), header };
+    let mut end = 0;
+    let entries = arrays.iter().map(|&(name, shape, values)| {
+        let start = end;
+        end += size_of_val(values);
+        (name.to_owned(), TensorInfo { dtype: Dtype::F32, shape: shape.to_vec(), data_offsets: (start, end) })
+    });
+    let metadata = HashMap::from([(KEY.to_owned(), serde_json::to_string(&envelope)?)]);
+    // The library's own writers copy all tensors or do not sync the file, so it only lays out the index.
+    let mut index = serde_json::to_vec(&Metadata::new(Some(metadata), entries.collect())?)?;
+    index.resize(index.len().next_multiple_of(8), b' ');
+    atomic::write_with(path, |out| {
+        out.write_all(&(index.len() as u64).to_le_bytes())?;
+        out.write_all(&index)?;
+        arrays.iter().try_for_each(|(_, _, values)| out.write_all(bytemuck::cast_slice(values)))
+    })
 }
 
 /// Where the fold `fold`, counted from 1, of a cross-validated run lies.
@@ -146,16 +151,24 @@ pub fn float_arrays(bytes: &[u8]) -> Result<Arrays> {
 
 /// Names the first tensor with a NaN or an infinity.
 pub fn refuse_non_finite(arrays: &Arrays) -> Result<()> {
-    for (name, array) in arrays {
-        ensure!(array.values.iter().fold(true, |all, value| all & value.is_finite()), "{name} is not finite");
+    check_finite(&lend(arrays))
+}
+
+fn check_finite(arrays: &[Lent]) -> Result<()> {
+    for (name, _, values) in arrays {
+        ensure!(values.iter().fold(true, |all, value| all & value.is_finite()), "{name} is not finite");
     }
     Ok(())
 }
 
+fn lend(arrays: &Arrays) -> Vec<Lent<'_>> {
+    arrays.iter().map(|(name, array)| (&name[..], &array.shape[..], &array.values[..])).collect()
+}
+
 /// Over the header's text, and then each tensor's name, shape and values in the order of the names.
-fn checksum(header: &RawValue, arrays: &Arrays) -> u32 {
-    arrays.iter().fold(crc32c::crc32c(header.get().as_bytes()), |sum, (name, array)| {
-        let shape: Vec<u8> = array.shape.iter().flat_map(|&side| (side as u64).to_le_bytes()).collect();
-        [name.as_bytes(), &shape, bytemuck::cast_slice(&array.values)].into_iter().fold(sum, crc32c::crc32c_append)
+fn checksum(header: &RawValue, arrays: &[Lent]) -> u32 {
+    arrays.iter().fold(crc32c::crc32c(header.get().as_bytes()), |sum, (name, shape, values)| {
+        let shape: Vec<u8> = shape.iter().flat_map(|&side| (side as u64).to_le_bytes()).collect();
+        [name.as_bytes(), &shape, bytemuck::cast_slice(values)].into_iter().fold(sum, crc32c::crc32c_append)
     })
 }

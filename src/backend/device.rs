@@ -149,8 +149,8 @@ impl Device {
     }
 
     pub(super) fn driver(&self) -> Result<Option<Driver>> {
-        let Some((ordinal, _)) = self.gpu else { return Ok(None) };
-        let driver = Driver::open(ordinal)?;
+        let Some((_, first)) = &self.gpu else { return Ok(None) };
+        let driver = first.sibling()?;
         let forced = std::env::var(KERNELS_VARIABLE).is_ok_and(|kernels| kernels == "sm80");
         Ok(Some(if forced { driver.without_wgmma() } else { driver }))
     }

@@ -9,13 +9,12 @@ mod distortion;
 mod geometry;
 mod operand;
 mod stand_in;
+mod transfer;
 mod view;
 
 use std::ops::Range;
 
 use anyhow::Result;
-use half::bf16;
-use num_traits::AsPrimitive;
 
 pub use call::Call;
 pub use collective::{Collective, Rank};
@@ -24,6 +23,8 @@ pub use distortion::Distortion;
 pub use geometry::Geometry;
 pub use operand::{Activation, Blend, Matrix, Moments, Normalization, Planes, Resampling, Term, Unpooling};
 pub use stand_in::StandIn;
+pub(crate) use transfer::copy_in_parallel;
+pub use transfer::{Number, Pending, Reading};
 pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};
 
 /// How much of its call a step does. A convolution first packs its kernel into its scratch, so where the kernel does
@@ -107,66 +108,9 @@ pub trait Backend: Send {
 
     /// Copies bytes out of memory.
     fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()>;
-}
 
-/// A number that can be stored in a tensor, or fetched from one, whatever the backend's precision.
-pub trait Number: bytemuck::Pod + AsPrimitive<f64> + Send + Sync {
-    /// The nearest value.
-    fn from_f64(value: f64) -> Self;
-}
-
-impl<T: bytemuck::Pod + AsPrimitive<f64> + Send + Sync> Number for T
-where
-    f64: AsPrimitive<T>,
-{
-    fn from_f64(value: f64) -> Self {
-        value.as_()
-    }
-}
-
-/// Evaluates `$body` with `$stored` as the Rust type of a view's elements.
-macro_rules! with_stored_type {
-    ($layout:expr, $view:expr, $stored:ident => $body:expr) => {
-        with_stored_type!(($view.element, $layout.precision.bytes($view.element)), $stored, $body,
-            (Element::Label, _) => u8, (Element::Index, _) => u32, (_, 2) => bf16, (_, 4) => f32, _ => f64)
-    };
-    ($kind:expr, $stored:ident, $body:expr, $($pattern:pat => $type:ty),+) => {
-        match $kind {
-            $($pattern => { type $stored = $type; $body })+
-        }
-    };
-}
-
-/// Borrows `values` where they already have the wanted type.
-fn convert<From: Number, To: Number>(values: &[From]) -> std::borrow::Cow<'_, [To]> {
-    if std::any::TypeId::of::<From>() == std::any::TypeId::of::<To>() {
-        return bytemuck::cast_slice(values).into();
-    }
-    values.iter().map(|value| To::from_f64(value.as_())).collect()
-}
-
-impl dyn Backend + '_ {
-    /// Fills a view with `values`, in their stored order.
-    pub fn store<T: Number>(&mut self, layout: &Layout, view: View, values: &[T]) -> Result<()> {
-        assert_eq!(values.len(), view.stored_len(), "values for a tensor of {:?}", view.shape);
-        with_stored_type!(layout, view, Stored => {
-            let values = convert::<T, Stored>(values);
-            let mut rest: &[u8] = bytemuck::cast_slice(&values);
-            layout.ranges(view).try_for_each(|range| {
-                self.write(range.start, rest.split_off(..range.len()).expect("the lengths were compared"))
-            })
-        })
-    }
-
-    /// A view's values, in their stored order.
-    pub fn fetch<T: Number>(&mut self, layout: &Layout, view: View) -> Result<Vec<T>> {
-        with_stored_type!(layout, view, Stored => {
-            let mut values = bytemuck::zeroed_vec::<Stored>(view.stored_len());
-            let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
-            for range in layout.ranges(view) {
-                self.read(range.start, rest.split_off_mut(..range.len()).expect("the ranges cover the view"))?;
-            }
-            Ok(convert::<Stored, T>(&values).into_owned())
-        })
+    /// Starts a copy of `len` bytes out of memory, which the caller can wait for after it has started more work.
+    fn start_read(&mut self, address: usize, len: usize) -> Result<Reading> {
+        transfer::read_at_once(len, |bytes| self.read(address, bytes))
     }
 }

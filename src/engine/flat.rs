@@ -19,11 +19,11 @@ impl Flat {
         Self { view, trained: true, prefix }
     }
 
-    fn parameters<'a>(&self, graph: &'a Recording) -> Vec<&'a Parameter> {
+    pub fn parameters<'a>(&self, graph: &'a Recording) -> Vec<&'a Parameter> {
         graph.parameters.iter().filter(|p| p.trained == self.trained && p.offset < self.view.stored_len()).collect()
     }
 
-    fn name(&self, parameter: &Parameter) -> String {
+    pub fn name(&self, parameter: &Parameter) -> String {
         format!("{}{}", self.prefix, parameter.name)
     }
 

@@ -15,11 +15,13 @@ pub mod ops;
 mod optimizer;
 mod parameter;
 pub mod plan;
+mod snapshot;
 mod tensor;
 
 pub use blueprint::{Blueprint, Footprint, Objective};
 pub use graph::{Graph, Node, Recording, Scope};
 pub use model::{Model, Outcome};
 pub use optimizer::Optimizer;
-pub use parameter::{Array, Arrays, Init, Parameter};
+pub use parameter::{Array, Arrays, Init, Lent, Parameter};
+pub use snapshot::Snapshot;
 pub use tensor::{Tensor, TensorId};

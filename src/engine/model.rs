@@ -6,8 +6,8 @@ use super::blueprint::Pass;
 use super::flat::Flat;
 use super::lowering::TrainingState;
 use super::ops::Op;
-use super::{Array, Arrays, Blueprint, TensorId};
-use crate::backend::{Distortion, Loaded, Number, View};
+use super::{Array, Arrays, Blueprint, Snapshot, TensorId};
+use crate::backend::{Backend, Distortion, Layout, Loaded, Number, Pending, Shape, View};
 
 const FIRST_MOMENT: &str = "adam.first.";
 const SECOND_MOMENT: &str = "adam.second.";
@@ -58,7 +58,7 @@ impl Model {
 
     /// Fills one of the graph's inputs. It keeps its values until it is filled again.
     pub fn set<T: Number>(&mut self, input: TensorId, values: &[T]) -> Result<()> {
-        let &(_, view) = self.blueprint.state.inputs.iter().find(|(id, _)| *id == input).context("not an input")?;
+        let view = self.input(input)?;
         ensure!(values.len() == view.stored_len(), "{} values for an input of {:?}", values.len(), view.shape);
         self.store(view, values)
     }
@@ -66,7 +66,7 @@ impl Model {
     /// An output of the last inference, or a watched tensor of the last step, whichever ran later.
     pub fn get<T: Number>(&mut self, result: TensorId) -> Result<Vec<T>> {
         let index = self.last_pass().results.iter().position(|(id, _)| *id == result);
-        self.result(index.context("the last run did not keep this tensor")?)
+        self.result(self.result_view(index.context("the last run did not keep this tensor")?)?)
     }
 
     /// Queues the next batch: images `[N, C, H, W]`, labels `[N, H, W]`, and each sample's warp.
@@ -92,6 +92,14 @@ impl Model {
         Ok(Outcome { loss: self.loss()?, applied: self.fetch::<f64>(state.finite)? == [1.0] })
     }
 
+    /// [`Model::finish_step`] without the wait, so that the next step can be queued behind this one.
+    pub fn outcome(&mut self) -> Result<Pending<Outcome>> {
+        let (state, _) = self.trainer()?;
+        let loss = self.start_result(self.loss_view()?)?;
+        let finite = self.start_result::<f64>(state.finite)?;
+        Ok(Pending::new(|| Ok(Outcome { loss: loss.wait()?[0], applied: finite.wait()? == [1.0] })))
+    }
+
     /// [`Model::feed`], [`Model::start_step`] and [`Model::finish_step`] in one.
     pub fn step<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[Distortion], rate: f64) -> Result<Outcome> {
         self.feed(images, labels, warps)?;
@@ -102,7 +110,7 @@ impl Model {
     /// Runs inference on the inputs as they are, with running statistics and no warp, and returns the first output.
     pub fn infer<T: Number>(&mut self) -> Result<Vec<T>> {
         self.start_inference()?;
-        self.result(0)
+        self.result(self.result_view(0)?)
     }
 
     /// Starts [`Model::infer`], and leaves its outputs on the device.
@@ -122,10 +130,20 @@ impl Model {
         self.infer()
     }
 
+    /// [`Model::logits`] without the wait, for as many whole samples as `images` holds, up to a batch.
+    pub fn start_logits(&mut self, images: &[f32]) -> Result<Pending<Vec<f32>>> {
+        let input = self.input(self.batch_inputs()?[0])?;
+        let n = images.len() / input.sample_len();
+        ensure!(n <= input.shape.n, "{n} samples for a batch of {}", input.shape.n);
+        let leading = |view: View| view.part(0, Shape { n, ..view.shape });
+        self.store(leading(input), images)?;
+        self.start_inference()?;
+        self.start_result(leading(self.result_view(0)?))
+    }
+
     /// The loss of the last step or inference, against the labels that were last fed. Only for a model that trains.
     pub fn loss(&mut self) -> Result<f64> {
-        self.trainer()?;
-        Ok(self.result(self.last_pass().results.len() - 1)?[0])
+        Ok(self.result(self.loss_view()?)?[0])
     }
 
     /// Runs [`Blueprint::plan`] one call at a time, and returns the milliseconds of each of its steps.
@@ -168,6 +186,17 @@ impl Model {
         self.store(state.steps, &steps.values)
     }
 
+    /// Copies [`Model::weights`], and [`Model::optimizer_state`] if that is wanted, as fast as the device allows.
+    pub fn snapshot(&mut self, with_optimizer: bool, into: &mut Snapshot) -> Result<()> {
+        let optimizer = with_optimizer.then(|| anyhow::Ok((self.moments()?, self.trainer()?.0.steps)));
+        let (moments, steps) = optimizer.transpose()?.unzip();
+        let flats: Vec<_> = self.homes().into_iter().chain(moments.into_iter().flatten()).collect();
+        into.reset(flats.iter().map(|flat| flat.view).chain(steps).map(View::stored_len).sum());
+        let Blueprint { backend, graph, inference: Pass { plan, .. }, .. } = &mut self.blueprint;
+        flats.iter().try_for_each(|flat| backend.fetch_into(&plan.layout, flat.view, into.add_flat(flat, graph)))?;
+        steps.map_or(Ok(()), |steps| backend.fetch_into(&plan.layout, steps, into.add_scalar(STEPS)))
+    }
+
     fn set_up(&mut self) -> Result<()> {
         self.setup.map_or(Ok(()), |plan| self.blueprint.backend.run(plan))
     }
@@ -188,10 +217,32 @@ impl Model {
         self.blueprint.training.as_ref().filter(|_| self.trained_last).unwrap_or(&self.blueprint.inference)
     }
 
-    fn result<T: Number>(&mut self, index: usize) -> Result<Vec<T>> {
+    fn input(&self, input: TensorId) -> Result<View> {
+        Ok(self.blueprint.state.inputs.iter().find(|(id, _)| *id == input).context("not an input")?.1)
+    }
+
+    fn result_view(&self, index: usize) -> Result<View> {
+        Ok(self.last_pass().results.get(index).context("the model has no output")?.1)
+    }
+
+    fn loss_view(&self) -> Result<View> {
+        self.trainer()?;
+        self.result_view(self.last_pass().results.len() - 1)
+    }
+
+    fn result<T: Number>(&mut self, view: View) -> Result<Vec<T>> {
+        let (backend, layout) = self.last_memory();
+        backend.fetch(layout, view)
+    }
+
+    fn start_result<T: Number>(&mut self, view: View) -> Result<Pending<Vec<T>>> {
+        let (backend, layout) = self.last_memory();
+        backend.start_fetch(layout, view)
+    }
+
+    fn last_memory(&mut self) -> (&mut dyn Backend, &Layout) {
         let Blueprint { backend, inference, training, .. } = &mut self.blueprint;
-        let pass = training.as_ref().filter(|_| self.trained_last).unwrap_or(inference);
-        backend.fetch(&pass.plan.layout, pass.results.get(index).context("the model has no output")?.1)
+        (&mut **backend, &training.as_ref().filter(|_| self.trained_last).unwrap_or(inference).plan.layout)
     }
 
     fn store<T: Number>(&mut self, persistent: View, values: &[T]) -> Result<()> {

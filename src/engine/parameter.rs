@@ -23,6 +23,9 @@ pub struct Array<T = f32> {
 /// Arrays by name.
 pub type Arrays<T = f32> = BTreeMap<String, Array<T>>;
 
+/// An array's name, shape and values, wherever they lie.
+pub type Lent<'a> = (&'a str, &'a [usize], &'a [f32]);
+
 /// A parameter's first values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Init {
@@ -78,6 +81,15 @@ impl Parameter {
         let mut out = values.to_vec();
         self.swap(values, self.shape.w, &mut out);
         out
+    }
+
+    /// [`Parameter::to_checkpoint_order`] in place.
+    pub(super) fn put_in_checkpoint_order(&self, values: &mut [f32]) {
+        let mut matrix = Vec::new();
+        for out in values.chunks_mut(self.shape.area()).filter(|_| self.swapped && self.shape.h > 1) {
+            out.clone_into(&mut matrix);
+            self.swap(&matrix, self.shape.w, out);
+        }
     }
 
     /// Writes values in a checkpoint's order to `out`, in memory's.

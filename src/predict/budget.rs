@@ -10,7 +10,7 @@ use crate::messages::Usage;
 use crate::nets::{BatchShape, Network, Purpose};
 
 /// Copies of the parameters that saving a checkpoint holds in main memory: weights and two moments for `last`,
-/// weights for a `best` that is still queued, and one in transit.
+/// weights for a `best` that is being written, and for one that waits.
 const CHECKPOINT_COPIES: u64 = 5;
 /// The share of free memory that a model may take. The rest is for the driver's graphs, or for batches and scans.
 const USABLE_SHARE: f64 = 0.95;

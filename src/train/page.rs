@@ -37,6 +37,10 @@ impl Page {
     }
 
     pub fn write(&self, folder: &RunFolder, status: &str, history: &History) -> Result<()> {
+        folder.write(REPORT, self.to_html(status, history))
+    }
+
+    pub fn to_html(&self, status: &str, history: &History) -> String {
         let series = |name, value: fn(&Epoch) -> Option<f64>| Series {
             name,
             points: history.0.iter().filter_map(|epoch| Some((epoch.epoch as f64, value(epoch)?))).collect(),
@@ -46,6 +50,6 @@ impl Page {
             ("Validation Dice", vec![series("validation", |epoch| epoch.val_dice)]),
         ];
         let Self { title, facts, config, results } = self;
-        folder.write(REPORT, Report { title, status, facts, charts, results: results.as_ref(), config }.to_html())
+        Report { title, status, facts, charts, results: results.as_ref(), config }.to_html()
     }
 }

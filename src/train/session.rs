@@ -1,5 +1,6 @@
 //! Trains one model in one folder: steps, validation, checkpoints, and the test at the end.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -7,17 +8,19 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
 use super::events::Events;
-use super::folder::{CONFIG, HISTORY, RunFolder, SPLIT, TEST};
+use super::folder::{CONFIG, HISTORY, REPORT, RunFolder, SPLIT, TEST};
 use super::history::{Epoch, History};
 use super::job::Job;
 use super::meter::{Meter, Pace};
 use super::page::Page;
 use super::prefetch::Prefetch;
 use super::recipe::Schedule;
-use super::saver::Saver;
+use super::saver::{Kind, Saver};
 use super::{Options, Outcome, team};
+use crate::backend::Pending;
 use crate::checkpoint::{BEST, Checkpoint, Header, LAST};
 use crate::data::{Batch, Sampler, Split, Summary};
+use crate::engine;
 use crate::interrupt::{self, Interrupted};
 use crate::messages::{counted, duration, say, usage};
 use crate::metrics::mean;
@@ -53,6 +56,14 @@ impl Tally {
     fn loss(&self) -> f64 {
         self.loss_sum / (self.steps - self.skipped) as f64
     }
+}
+
+/// The steps that have been started, and that [`Tally`] does not count yet.
+struct Flight {
+    outcomes: VecDeque<Pending<engine::Outcome>>,
+    /// Up to when the tally has counted the time.
+    counted: Instant,
+    skipped_in_a_row: usize,
 }
 
 pub struct Session<'a> {
@@ -140,7 +151,8 @@ impl<'a> Session<'a> {
         folder.write(SPLIT, split.to_csv(&job.dataset)?)?;
 
         let (batch, batches) = (sampler.samples.len(), Prefetch::start(sampler, job.seed(), first));
-        let (learner, saver, saved) = (Member { model, preprocessing, batch }, Saver::default(), Instant::now());
+        let (learner, saver, saved) =
+            (Member { model, preprocessing, batch }, Saver::new(folder.path()), Instant::now());
         Ok(Self { job, split, folder, network, learner, progress, pace, batches, page, saver, saved, assessed: None })
     }
 
@@ -152,10 +164,11 @@ impl<'a> Session<'a> {
         };
         // Without any validation the latest weights stand in, until a validation replaces them.
         if self.progress.history.best().is_none() {
-            self.save(BEST)?;
+            self.save(Kind::Best)?;
         }
-        self.save(LAST)?;
         self.saver.flush()?;
+        self.save(Kind::Last)?;
+        self.saver.close()?;
         if ending.is_err() {
             self.page.write(self.folder, &format!("Interrupted {}.", self.place()), &self.progress.history)?;
         }
@@ -170,7 +183,7 @@ impl<'a> Session<'a> {
         loop {
             let history = &self.progress.history;
             if !history.0.is_empty() {
-                self.folder.write(HISTORY, history.to_csv()?)?;
+                self.saver.write(HISTORY, history.to_csv()?);
             }
             if history.0.len() == self.pace.epochs {
                 return Ok("Finished");
@@ -180,7 +193,7 @@ impl<'a> Session<'a> {
             }
             // Scores of a shorter run must not pass for those of this one.
             self.folder.remove(TEST)?;
-            self.page.write(self.folder, &format!("Training, {}.", self.place()), history)?;
+            self.saver.write(REPORT, self.page.to_html(&format!("Training, {}.", self.place()), history).into());
             if !self.run_steps(&mut meter)? {
                 return Ok("Stopped at the time limit");
             }
@@ -189,7 +202,7 @@ impl<'a> Session<'a> {
             self.progress.current = Tally::default();
             let best = self.progress.history.best() == Some(&epoch);
             if best {
-                self.save(BEST)?;
+                self.save(Kind::Best)?;
             }
             meter.epoch(&epoch, best);
             events.record(&epoch)?;
@@ -198,41 +211,57 @@ impl<'a> Session<'a> {
 
     /// Runs the rest of the epoch's steps. Returns false if the time ran out first.
     fn run_steps(&mut self, meter: &mut Meter) -> Result<bool> {
-        let (mut fed, mut in_a_row) = (false, 0);
-        while self.progress.current.steps < self.pace.steps {
+        let mut flight = Flight { outcomes: VecDeque::new(), counted: Instant::now(), skipped_in_a_row: 0 };
+        let in_time = match self.start_steps(&mut flight, meter) {
+            Err(error) if !error.is::<Interrupted>() => return Err(error),
+            in_time => in_time,
+        };
+        self.count_steps(&mut flight, 0, meter)?;
+        in_time
+    }
+
+    fn start_steps(&mut self, flight: &mut Flight, meter: &mut Meter) -> Result<bool> {
+        // A step that is queued behind the running one spares a GPU the wait for its launch.
+        let running = usize::from(self.job.device.is_gpu() && self.job.team.queues_steps());
+        for step in self.progress.current.steps..self.pace.steps {
+            // The batch travels while earlier steps run.
+            self.batches.next(|batch| self.learner.model.feed(&batch.images, &batch.labels, &batch.warps))?;
+            self.count_steps(flight, running, meter)?;
             interrupt::check()?;
             if self.pace.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(false);
             }
-            let (started, Progress { history, current, .. }) = (Instant::now(), &mut self.progress);
-            let model = &mut self.learner.model;
-            if !fed {
-                self.batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
+            self.saver.check()?;
+            let is_due = self.saved.elapsed() >= self.job.options.save_every.unwrap_or(SAVE_EVERY);
+            if is_due && !self.saver.holds_last() {
+                self.count_steps(flight, 0, meter)?;
+                self.save(Kind::Last)?;
             }
-            let rate = self.job.recipe.rate_at(history, (current.steps + 1) as f64 / self.pace.steps as f64);
-            self.job.team.start_step(model, rate)?;
-            // The next batch travels while this step runs. Not across epochs, since validation uses the same input.
-            fed = current.steps + 1 < self.pace.steps;
-            if fed {
-                self.batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
-            }
-            let outcome = model.finish_step()?;
+            let rate = self.job.recipe.rate_at(&self.progress.history, (step + 1) as f64 / self.pace.steps as f64);
+            self.job.team.start_step(&mut self.learner.model, rate)?;
+            flight.outcomes.push_back(self.learner.model.outcome()?);
+        }
+        Ok(true)
+    }
+
+    /// Waits until no more than `running` steps are unfinished, and counts the others.
+    fn count_steps(&mut self, flight: &mut Flight, running: usize, meter: &mut Meter) -> Result<()> {
+        let Flight { outcomes, counted, skipped_in_a_row } = flight;
+        let Progress { history, current, .. } = &mut self.progress;
+        for outcome in outcomes.drain(..outcomes.len().saturating_sub(running)) {
+            let outcome = outcome.wait()?;
             current.steps += 1;
             current.skipped += usize::from(!outcome.applied);
             current.loss_sum += if outcome.applied { outcome.loss } else { 0.0 };
-            current.seconds += started.elapsed().as_secs_f64();
-            in_a_row = if outcome.applied { 0 } else { in_a_row + 1 };
+            current.seconds += std::mem::replace(counted, Instant::now()).elapsed().as_secs_f64();
+            *skipped_in_a_row = if outcome.applied { 0 } else { *skipped_in_a_row + 1 };
             ensure!(
-                in_a_row < MOST_SKIPPED && current.skipped < self.pace.steps,
+                *skipped_in_a_row < MOST_SKIPPED && current.skipped < self.pace.steps,
                 "the loss or its gradient stays infinite or NaN. Those steps changed no weight; start a run with a lower --rate"
             );
             meter.step(history.0.len() + 1, current.loss());
-            self.saver.check()?;
-            if self.saved.elapsed() >= self.job.options.save_every.unwrap_or(SAVE_EVERY) {
-                self.save(LAST)?;
-            }
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Validates if that is due, and sums up the epoch.
@@ -281,18 +310,17 @@ impl<'a> Session<'a> {
         Ok(mean(losses.collect::<Result<Vec<_>>>()?).filter(|loss| loss.is_finite()))
     }
 
-    /// Copies the state off the device, and has it written as [`BEST`] or [`LAST`].
-    fn save(&mut self, name: &str) -> Result<()> {
-        let Member { model, preprocessing, .. } = &mut self.learner;
-        let (network, epoch) = (self.network, self.progress.history.0.len());
-        let (mut arrays, mut header) =
-            (model.weights()?, Header { network, preprocessing: preprocessing.clone(), epoch, training: None });
-        if name == LAST {
-            arrays.append(&mut model.optimizer_state()?);
-            header.training = Some(serde_json::to_value(&self.progress)?);
-        }
-        self.saver.save(self.folder.file(name), Checkpoint { header, arrays })?;
-        if name == LAST {
+    /// Copies the state off the device, and has it written. Every step that was started must have been counted.
+    fn save(&mut self, kind: Kind) -> Result<()> {
+        let (Member { model, preprocessing, .. }, resumable) = (&mut self.learner, kind == Kind::Last);
+        let header = Header {
+            network: self.network,
+            preprocessing: preprocessing.clone(),
+            epoch: self.progress.history.0.len(),
+            training: resumable.then(|| serde_json::to_value(&self.progress)).transpose()?,
+        };
+        self.saver.save(kind, header, |snapshot| model.snapshot(resumable, snapshot))?;
+        if resumable {
             self.saved = Instant::now();
         }
         Ok(())

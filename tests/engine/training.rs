@@ -2,7 +2,7 @@
 
 use d2hu::backend::cpu::{Cpu, Float};
 use d2hu::backend::{Call, Distortion, IGNORED};
-use d2hu::engine::{Blueprint, Model, Optimizer};
+use d2hu::engine::{Blueprint, Model, Optimizer, Snapshot};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
 use crate::{assert_close, generate, generate_labels};
@@ -46,6 +46,21 @@ fn the_number_of_threads_changes_no_bit() {
 #[test]
 fn a_restored_model_goes_on_as_the_original_does() {
     [TRAIN, MUON].into_iter().for_each(restore_and_go_on);
+}
+
+#[test]
+fn a_snapshot_holds_the_arrays_of_its_moment_and_can_be_used_again() {
+    let (mut model, mut snapshot) = (blueprint::<f32>(D2HU, MUON).build(0).unwrap(), Snapshot::default());
+    for with_optimizer in [false, true, false] {
+        let mut expected = model.weights().unwrap();
+        expected.extend(model.optimizer_state().unwrap().into_iter().filter(|_| with_optimizer));
+        let expected: Vec<_> =
+            expected.iter().map(|(name, own)| (&name[..], &own.shape[..], &own.values[..])).collect();
+        model.snapshot(with_optimizer, &mut snapshot).unwrap();
+        step(&mut model, "a");
+        assert!(snapshot.arrays() == expected);
+        assert!(snapshot.arrays() == expected);
+    }
 }
 
 fn restore_and_go_on(purpose: Purpose) {

@@ -7,15 +7,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as DeviceAttribute, CUevent_flags};
-use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaModule, CudaStream, PinnedHostSlice, result};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 
 use super::detect::{self, Unavailable};
 use super::gpu::{Chip, Gpu, Launch, LaunchList, TensorMapSpec};
 use super::nccl::{Captured, Communicator};
-use crate::backend::{Collective, Rank};
-
-const STAGING_PAGES: usize = 4;
-const STAGING_PAGE_BYTES: usize = 16 << 20;
+use super::staging::{MOST_PENDING_BYTES, Staging};
+use crate::backend::transfer::read_at_once;
+use crate::backend::{Collective, Rank, Reading};
 
 /// The most bytes of arguments that every supported driver takes.
 const MOST_ARGUMENT_BYTES: usize = 4096;
@@ -54,6 +53,15 @@ impl Driver {
     /// Opens GPU number `ordinal`, counted as CUDA counts them.
     pub fn open(ordinal: usize) -> Result<Self, Unavailable> {
         let (context, modules) = detect::open(ordinal)?;
+        Self::on(context, modules)
+    }
+
+    /// Another stream on the same GPU, which shares the kernels that are loaded.
+    pub fn sibling(&self) -> Result<Self, Unavailable> {
+        Self::on(self.context.clone(), self.modules.clone())
+    }
+
+    fn on(context: Arc<CudaContext>, modules: Vec<Arc<CudaModule>>) -> Result<Self, Unavailable> {
         let attribute = |which| context.attribute(which).map(|value| value as u32);
         let chip = Chip {
             name: context.name()?,
@@ -61,7 +69,8 @@ impl Driver {
             multiprocessors: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         };
-        let (stream, staging) = (context.new_stream()?, Staging::new(&context)?);
+        let stream = context.new_stream()?;
+        let staging = Staging::new(&stream)?;
         Ok(Self {
             starts_kernels_early: chip.has_wgmma && detect::driver_release()? >= (12, 3),
             chip,
@@ -191,22 +200,21 @@ impl Gpu for Driver {
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
-        let stream = self.bound_stream()?;
-        for (offset, chunk) in (0..).step_by(STAGING_PAGE_BYTES).zip(bytes.chunks(STAGING_PAGE_BYTES)) {
-            let staged = self.staging.reserve(chunk.len(), &self.stream)?;
-            staged.copy_from_slice(chunk);
-            // SAFETY: the staged bytes stay untouched until the stream has passed this copy.
-            unsafe { result::memcpy_htod_async(address + offset, staged, stream) }?;
-        }
-        Ok(())
+        self.bound_stream()?;
+        self.staging.write(address, bytes)
     }
 
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        if !bytes.is_empty() {
-            // SAFETY: `bytes` stays borrowed until the stream is idle.
-            unsafe { result::memcpy_dtoh_async(bytes, address, self.bound_stream()?) }?;
+        self.bound_stream()?;
+        self.staging.read(address, bytes)
+    }
+
+    fn start_read(&mut self, address: u64, len: usize) -> Result<Reading> {
+        if !(1..=MOST_PENDING_BYTES).contains(&len) {
+            return read_at_once(len, |bytes| self.read(address, bytes));
         }
-        self.synchronize()
+        self.bound_stream()?;
+        self.staging.start_read(address, len)
     }
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<[u8; 128]> {
@@ -380,33 +388,5 @@ impl Drop for Graph {
                 let _ = result::graph::destroy(self.template);
             }
         }
-    }
-}
-
-/// A ring of pinned pages. Only a copy from pinned memory is sure not to wait for the stream.
-struct Staging {
-    /// Each page, with an event after the last copy from it.
-    pages: Vec<(PinnedHostSlice<u8>, CudaEvent)>,
-    current: usize,
-    used: usize,
-}
-
-impl Staging {
-    fn new(context: &Arc<CudaContext>) -> Result<Self, result::DriverError> {
-        // SAFETY: bytes are written before they are read.
-        let page = |_| Ok((unsafe { context.alloc_pinned(STAGING_PAGE_BYTES) }?, context.new_event(None)?));
-        Ok(Self { pages: (0..STAGING_PAGES).map(page).collect::<Result<_, _>>()?, current: 0, used: 0 })
-    }
-
-    /// Returns `bytes` bytes, at most a page, that no queued copy reads.
-    fn reserve(&mut self, bytes: usize, stream: &CudaStream) -> Result<&mut [u8]> {
-        if self.used + bytes > STAGING_PAGE_BYTES {
-            self.pages[self.current].1.record(stream)?;
-            (self.current, self.used) = ((self.current + 1) % STAGING_PAGES, 0);
-            self.pages[self.current].1.synchronize()?;
-        }
-        let start = self.used;
-        self.used = (start + bytes).next_multiple_of(256);
-        Ok(&mut self.pages[self.current].0.as_mut_slice()?[start..start + bytes])
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::backend::Rank;
+use crate::backend::transfer::read_at_once;
+use crate::backend::{Rank, Reading};
 
 /// One kernel launch. Addresses are the device's.
 #[derive(Clone, Debug, Default)]
@@ -98,6 +99,11 @@ pub trait Gpu: Send {
 
     /// Waits for all work, and copies from the device.
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Queues a copy of `len` bytes from the device. Waiting for it does not wait for the work that is queued later.
+    fn start_read(&mut self, address: u64, len: usize) -> Result<Reading> {
+        read_at_once(len, |bytes| self.read(address, bytes))
+    }
 
     /// The bytes of a `TensorMap`, for a 64-aligned place in a kernel's arguments. Needs [`Chip::has_wgmma`].
     fn encode(&self, spec: &TensorMapSpec) -> Result<[u8; 128]>;

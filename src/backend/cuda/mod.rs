@@ -9,10 +9,11 @@ mod launcher;
 mod merge;
 pub mod nccl;
 mod order;
+mod staging;
 
 use anyhow::{Context, Result};
 
-use super::{Backend, Call, Loaded, Part, Plan, Precision, Rank, Step};
+use super::{Backend, Call, Loaded, Part, Plan, Precision, Rank, Reading, Step};
 use gpu::{Chip, Gpu, Launch, LaunchList};
 use launcher::{Launcher, Place};
 use merge::Job;
@@ -131,5 +132,10 @@ impl Backend for Cuda {
     fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
         let address = self.address(address);
         self.gpu()?.read(address, bytes)
+    }
+
+    fn start_read(&mut self, address: usize, len: usize) -> Result<Reading> {
+        let address = self.address(address);
+        self.gpu()?.start_read(address, len)
     }
 }

@@ -16,7 +16,7 @@ pub fn validation_loss(model: &mut Model, samples: usize, batch: &Batch) -> Resu
     let graph = model.blueprint().graph();
     if graph.whole_batch.is_none() {
         model.feed(&batch.images, &batch.labels, &batch.warps)?;
-        model.infer::<f32>()?;
+        model.start_inference()?;
         return model.loss();
     }
     let with_zeros = |head: &BceDice| (head.clone(), vec![0.0; graph.tensors[head.sums.0].1.count()]);
@@ -27,7 +27,7 @@ pub fn validation_loss(model: &mut Model, samples: usize, batch: &Batch) -> Resu
         images.resize(image_len, 0.0);
         labels.resize(label_len, IGNORED);
         model.feed(&images, &labels, &vec![Distortion::NONE; samples])?;
-        model.infer::<f32>()?;
+        model.start_inference()?;
         for (head, sums) in &mut heads {
             sums.iter_mut().zip(model.get::<f64>(head.sums)?).for_each(|(sum, part)| *sum += part);
         }

@@ -125,6 +125,12 @@ impl Team {
         if started { Ok(()) } else { Err(Interrupted.into()) }
     }
 
+    /// Whether a step may be started before the one before it has finished. Among several ranks it may not, since the
+    /// meeting that starts it takes its turn after that step's sums.
+    pub fn queues_steps(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// The median seconds of `steps` training steps. A rank alone takes only as many as start within `patience`.
     pub fn time(&self, job: &Job, preprocessing: &Preprocessing, steps: usize, patience: Duration) -> Result<f64> {
         let (workload, batch) = (job.workload(job.network(preprocessing), preprocessing), job.recipe.batch);
