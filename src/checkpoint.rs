@@ -1,17 +1,19 @@
 //! A trained network in one safetensors file, with all that prediction needs. `docs/checkpoints.md` has the format.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use half::{bf16, f16};
+use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::atomic;
+use crate::backend::copy_in_parallel;
 use crate::data::Preprocessing;
 use crate::engine::{Array, Arrays, Lent};
 use crate::nets::Network;
@@ -59,7 +61,9 @@ impl Checkpoint {
 
     /// Reads a file, and refuses it by name unless it is exactly what was written.
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        // SAFETY: d2hu never writes into a checkpoint, but only renames a new one over it.
+        let bytes = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
         Self::parse(&bytes).with_context(|| format!("cannot use the checkpoint {}", path.display()))
     }
 
@@ -139,7 +143,11 @@ pub fn float_arrays(bytes: &[u8]) -> Result<Arrays> {
     let file = SafeTensors::deserialize(bytes)?;
     let arrays = file.iter().filter_map(|(name, tensor)| {
         let values = match tensor.dtype() {
-            Dtype::F32 => bytemuck::pod_collect_to_vec(tensor.data()),
+            Dtype::F32 => {
+                let mut values = bytemuck::zeroed_vec(tensor.data().len() / size_of::<f32>());
+                copy_in_parallel(tensor.data(), bytemuck::cast_slice_mut(&mut values));
+                values
+            }
             Dtype::F16 => bytemuck::pod_collect_to_vec::<_, f16>(tensor.data()).into_iter().map(f32::from).collect(),
             Dtype::BF16 => bytemuck::pod_collect_to_vec::<_, bf16>(tensor.data()).into_iter().map(f32::from).collect(),
             _ => return None,

@@ -114,8 +114,12 @@ impl Blueprint {
     }
 
     /// The plans share one block of memory, which is as large as the largest needs.
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.plan().bytes.max(self.inference.plan.bytes)
+    }
+
+    pub(crate) fn parameters(&self) -> usize {
+        self.graph.parameters.iter().filter(|p| p.trained).map(|p| p.shape.count()).sum()
     }
 
     /// What the model will cost.
@@ -124,7 +128,7 @@ impl Blueprint {
         let (repeats, firsts): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.label.ends_with(RECOMPUTED));
         let seconds = |steps: &[&Step]| steps.iter().fold(0.0, |sum, step| sum + step.call.floor_seconds());
         Footprint {
-            parameters: self.graph.parameters.iter().filter(|p| p.trained).map(|p| p.shape.count()).sum(),
+            parameters: self.parameters(),
             bytes: self.bytes() as u64,
             gflop: firsts.iter().map(|step| step.call.flops()).sum::<usize>() as f64 / 1e9,
             kernels: self.backend.kernel_count(self.plan()),

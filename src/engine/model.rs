@@ -42,10 +42,9 @@ impl Model {
         let setup = setup.as_ref().map(|plan| backend.load(plan)).transpose()?;
         let mut model = Self { inference, setup, training: training.transpose()?, trained_last: false, blueprint };
         for flat in model.homes() {
-            model.store(
-                flat.view,
-                &flat.build(&model.blueprint.graph, |parameter, values| parameter.initialize(seed, values)),
-            )?;
+            let Blueprint { backend, graph, inference, .. } = &mut model.blueprint;
+            let store = |view, values: &[f32]| backend.store(&inference.plan.layout, view, values);
+            flat.build(graph, |parameter, start, values| parameter.initialize(seed, start, values), store)?;
         }
         model.set_up()?;
         Ok(model)
@@ -276,6 +275,8 @@ impl Model {
     /// Changes nothing unless all arrays fit.
     fn restore<T: Number>(&mut self, flats: &[Flat], arrays: &Arrays<T>) -> Result<()> {
         flats.iter().try_for_each(|flat| flat.check(&self.blueprint.graph, arrays))?;
-        flats.iter().try_for_each(|flat| self.store(flat.view, &flat.join(&self.blueprint.graph, arrays)))
+        let Blueprint { backend, graph, inference, .. } = &mut self.blueprint;
+        let mut store = |view, values: &[T]| backend.store(&inference.plan.layout, view, values);
+        flats.iter().try_for_each(|flat| flat.join(graph, arrays, &mut store))
     }
 }

@@ -64,13 +64,15 @@ impl Parameter {
             .then_some([self.shape.c, self.shape.area()])
     }
 
-    /// Fills `values`. Each parameter has a random stream of its own, so they can be filled in any order.
-    pub(super) fn initialize(&self, seed: u64, values: &mut [f32]) {
+    /// Fills `values` from the one at `start` on. Each parameter has a random stream of its own, with one word for each
+    /// value, so they can be filled in any order.
+    pub(super) fn initialize(&self, seed: u64, start: usize, values: &mut [f32]) {
         match self.init {
             Init::Constant(value) => values.fill(value),
             Init::FanIn(fan_in) => {
                 let (mut random, bound) = (ChaCha8Rng::seed_from_u64(seed), (fan_in as f32).sqrt().recip());
                 random.set_stream(self.tensor.0 as u64);
+                random.set_word_pos(start as u128);
                 values.fill_with(|| bound * (2.0 * random.random::<f32>() - 1.0));
             }
         }
@@ -109,5 +111,21 @@ impl Parameter {
                 out.iter_mut().zip(matrix[column..].iter().step_by(columns)).for_each(|(out, value)| *out = *value);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Graph;
+
+    #[test]
+    fn first_values_do_not_depend_on_how_they_are_cut() {
+        let graph = Graph::default();
+        graph.root().kernel(1, [8, 8], 3);
+        let kernel = graph.finish().parameters.remove(0);
+        let (mut whole, mut pieces) = ([0.0; 576], [0.0; 576]);
+        kernel.initialize(7, 0, &mut whole);
+        pieces.chunks_mut(37).enumerate().for_each(|(index, piece)| kernel.initialize(7, 37 * index, piece));
+        assert!(whole == pieces && whole[0] != whole[37]);
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{Predictor, groups, overlay};
+use super::{Predictor, lanes, overlay};
 use crate::data::{Classes, Dataset, Mask, Slices};
 use crate::metrics::{self, CaseScores, ClassName, DEFAULT_TOLERANCE, Evaluation, Lattice, Overlap};
 use crate::report::{Example, PREDICTION_COLOUR, TRUTH_COLOUR};
@@ -60,15 +60,15 @@ impl Predictor<'_> {
         cases: &[usize],
         measure: impl Fn(usize, &Mask, &Mask) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let mut measured = Vec::new();
-        for group in groups(cases, self.batch(), |&case| dataset.cases()[case].grid.voxels()) {
-            let views = |&case| self.members.iter().map(|member| dataset.slices(case, &member.preprocessing)).collect();
+        let (shared, voxels) = (self.shared(), |&case: &usize| dataset.cases()[case].grid.voxels());
+        let views =
+            |&case: &usize| shared.members.iter().map(|member| dataset.slices(case, member.preprocessing)).collect();
+        let measured = lanes::each_group(cases, shared.batch(), voxels, |group| {
             let scans: Vec<Vec<Slices>> = group.iter().map(views).collect::<Result<_>>()?;
-            let pairs = group.par_iter().zip(self.predict(&scans, false)?);
-            let results = pairs.map(|(&case, found)| measure(case, &found.mask, &dataset.truth(case)?));
-            measured.extend(results.collect::<Result<Vec<T>>>()?);
-        }
-        Ok(measured)
+            let pairs = group.par_iter().zip(shared.predict(&scans, false)?);
+            pairs.map(|(&case, found)| measure(case, &found.mask, &dataset.truth(case)?)).collect::<Result<Vec<T>>>()
+        });
+        Ok(measured?.into_iter().flatten().collect())
     }
 }
 

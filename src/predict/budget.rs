@@ -70,10 +70,9 @@ impl Workload<'_> {
             .blueprint(shape, self.purpose, self.device.backend()?)
             .map_err(|error| Usage(error.to_string()))?;
         let saves_here = self.purpose != Purpose::Infer && !self.device.is_gpu();
-        let saving =
-            u64::from(saves_here) * CHECKPOINT_COPIES * (whole.footprint().parameters * size_of::<f32>()) as u64;
+        let saving = u64::from(saves_here) * CHECKPOINT_COPIES * (whole.parameters() * size_of::<f32>()) as u64;
         let blueprint = whole.within(room.saturating_sub(saving));
-        let needed = blueprint.footprint().bytes + saving;
+        let needed = blueprint.bytes() as u64 + saving;
         Ok((blueprint, needed))
     }
 }

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{HumanBytes, ProgressBar};
 use rayon::prelude::*;
 
-use super::{Predictor, components, groups, overlay};
+use super::{Predictor, components, lanes, overlay};
 use crate::atomic;
 use crate::backend::{Device, DeviceChoice};
 use crate::data::{Classes, Grid, Prediction, Preprocessing, Scan, Slices, Source, find_scans, masks_among};
@@ -57,7 +58,7 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
     let preprocessings: Vec<_> = predictor.members.iter().map(|member| member.preprocessing.clone()).collect();
     let Preprocessing { classes, channel_files, .. } = &preprocessings[0];
     fs::create_dir_all(&outputs.out).with_context(|| format!("cannot make the folder {}", outputs.out.display()))?;
-    let mut failures = Failures { bar: ProgressBar::no_length(), count: 0 };
+    let failures = Failures { bar: ProgressBar::no_length(), count: AtomicUsize::new(0) };
     let found = inputs.iter().map(|input| scans_at(input, &outputs.out, *channel_files));
     let found = failures.report(found);
     let protected: HashSet<PathBuf> =
@@ -79,18 +80,21 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
     };
     let bytes = |path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize);
     let voxels = |(source, _): &(Source, String)| VOXELS_PER_BYTE * source.paths.iter().map(bytes).sum::<usize>();
-    let mut written = 0;
+    let predictor = predictor.shared();
     failures.bar.set_length(jobs.len() as u64);
-    for group in groups(&jobs, predictor.batch().max(rayon::current_num_threads()), voxels) {
+    // Whole batches, and a file for every core.
+    let together = rayon::current_num_threads().next_multiple_of(predictor.batch());
+    let written = lanes::each_group(&jobs, together, voxels, |group| {
         let prepared: Vec<_> = group.par_iter().map(prepare).collect();
         let (ready, scans): (Vec<_>, Vec<_>) = failures.report(prepared).into_iter().unzip();
         let results = ready.into_par_iter().zip(predictor.predict(&scans, outputs.probabilities)?);
         let results = results.map(|((targets, scan), prediction)| outputs.write(&targets, prediction, scan, classes));
-        written += failures.report(results.collect::<Vec<_>>()).len();
+        let written = failures.report(results.collect::<Vec<_>>()).len();
         failures.bar.inc(group.len() as u64);
-    }
-    let Failures { bar, count } = failures;
-    bar.finish_and_clear();
+        Ok(written)
+    });
+    let (written, count) = (written?.into_iter().sum(), failures.count.into_inner());
+    failures.bar.finish_and_clear();
     ensure!(count == 0, "{count} of the inputs failed; masks written to {}: {written}", outputs.out.display());
     Ok(written)
 }
@@ -109,17 +113,17 @@ fn check_scale(slices: &Slices) -> Result<()> {
 
 struct Failures {
     bar: ProgressBar,
-    count: usize,
+    count: AtomicUsize,
 }
 
 impl Failures {
     /// Prints and counts the errors, and returns the rest.
-    fn report<T>(&mut self, results: impl IntoIterator<Item = Result<T>>) -> Vec<T> {
-        let mut note = |error: &anyhow::Error| {
+    fn report<T>(&self, results: impl IntoIterator<Item = Result<T>>) -> Vec<T> {
+        let note = |error: &anyhow::Error| {
             self.bar.suspend(|| say(format!("error: {error:#}")));
-            self.count += 1;
+            self.count.fetch_add(1, Ordering::Relaxed);
         };
-        results.into_iter().filter_map(|result| result.inspect_err(&mut note).ok()).collect()
+        results.into_iter().filter_map(|result| result.inspect_err(note).ok()).collect()
     }
 }
 

@@ -5,6 +5,7 @@ mod budget;
 mod compare;
 mod components;
 mod files;
+mod lanes;
 pub mod onnx;
 mod overlay;
 mod window;
@@ -15,22 +16,21 @@ pub use compare::Comparison;
 pub use files::{Outputs, predict_files};
 
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use image::imageops::{self, FilterType};
 use image::{ImageBuffer, Luma};
 use rayon::prelude::*;
 
-use crate::backend::Device;
+use crate::backend::{Device, Pending};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Prediction, Preprocessing, Size, Slices};
 use crate::engine::Model;
 use crate::interrupt;
 use crate::nets::Purpose;
+use lanes::groups;
 use window::{Cover, Tile};
-
-/// Scans are predicted together, so that pictures fill a batch, until they reach this many voxels.
-const GROUP_VOXELS: usize = 1 << 24;
 
 /// A model, with the preprocessing that it was trained with.
 pub struct Member {
@@ -77,28 +77,6 @@ impl Member {
         }
         Ok(members)
     }
-
-    /// The logits of each slice, `[class][y][x]` at the slice's size.
-    fn logits(&mut self, slices: &[SliceOf], mirror: bool) -> Result<Vec<Vec<f32>>> {
-        let (window, classes) = (self.preprocessing.window(), self.preprocessing.classes.count());
-        let inputs: Vec<_> = slices.par_iter().map(|(scan, index)| scan.get(*index)).collect::<Result<_>>()?;
-        let covers: Vec<_> = slices.iter().map(|(scan, _)| Cover::new(scan.size(), window, mirror)).collect();
-        let mut logits: Vec<_> = slices.iter().map(|(scan, _)| vec![0.0; classes * scan.size().pixels()]).collect();
-        let tiles: Vec<(usize, Tile)> =
-            covers.iter().enumerate().flat_map(|(slice, cover)| cover.tiles().map(move |tile| (slice, tile))).collect();
-        let sample_len = self.preprocessing.channels * window.pixels();
-        let mut images = vec![0.0; self.batch * sample_len];
-        for batch in tiles.chunks(self.batch) {
-            interrupt::check()?;
-            let samples = images.par_chunks_mut(sample_len).zip(batch);
-            samples.for_each(|(sample, &(slice, tile))| covers[slice].cut(tile, &inputs[slice], sample));
-            let mut results = self.model.logits(&images)?;
-            for (sample, &(slice, tile)) in results.chunks_mut(classes * window.pixels()).zip(batch) {
-                covers[slice].blend(tile, sample, &mut logits[slice]);
-            }
-        }
-        Ok(logits)
-    }
 }
 
 /// Averages the logits of its members.
@@ -112,6 +90,63 @@ pub struct Predictor<'a> {
 impl Predictor<'_> {
     /// Predicts scans, each given as every member's slices of it. At most a batch of slices is in memory as logits.
     pub fn predict(&mut self, scans: &[Vec<Slices>], probabilities: bool) -> Result<Vec<Prediction>> {
+        self.shared().predict(scans, probabilities)
+    }
+
+    fn shared(&mut self) -> Shared<'_> {
+        let members = self.members.iter_mut().map(|Member { model, preprocessing, batch }| SharedMember {
+            model: Mutex::new(model),
+            preprocessing,
+            batch: *batch,
+        });
+        Shared { members: members.collect(), mirror: self.mirror }
+    }
+}
+
+/// A [`Predictor`] that several [`lanes`] use at once.
+struct Shared<'a> {
+    members: Vec<SharedMember<'a>>,
+    mirror: bool,
+}
+
+struct SharedMember<'a> {
+    model: Mutex<&'a mut Model>,
+    preprocessing: &'a Preprocessing,
+    batch: usize,
+}
+
+impl SharedMember<'_> {
+    /// The logits of each slice, `[class][y][x]` at the slice's size.
+    fn logits(&self, slices: &[SliceOf], mirror: bool) -> Result<Vec<Vec<f32>>> {
+        let (window, classes) = (self.preprocessing.window(), self.preprocessing.classes.count());
+        let inputs: Vec<_> = slices.par_iter().map(|(scan, index)| scan.get(*index)).collect::<Result<_>>()?;
+        let covers: Vec<_> = slices.iter().map(|(scan, _)| Cover::new(scan.size(), window, mirror)).collect();
+        let mut logits: Vec<_> = slices.iter().map(|(scan, _)| vec![0.0; classes * scan.size().pixels()]).collect();
+        let tiles: Vec<(usize, Tile)> =
+            covers.iter().enumerate().flat_map(|(slice, cover)| cover.tiles().map(move |tile| (slice, tile))).collect();
+        let sample_len = self.preprocessing.channels * window.pixels();
+        let mut images = vec![0.0; self.batch.min(tiles.len()) * sample_len];
+        for batch in tiles.chunks(self.batch) {
+            let samples = images.par_chunks_mut(sample_len).zip(batch);
+            samples.for_each(|(sample, &(slice, tile))| covers[slice].cut(tile, &inputs[slice], sample));
+            let mut results = self.start(&images[..batch.len() * sample_len])?.wait()?;
+            for (sample, &(slice, tile)) in results.chunks_mut(classes * window.pixels()).zip(batch) {
+                covers[slice].blend(tile, sample, &mut logits[slice]);
+            }
+        }
+        Ok(logits)
+    }
+
+    /// Holds the model only for as long as it takes to queue a pass.
+    fn start(&self, images: &[f32]) -> Result<Pending<Vec<f32>>> {
+        let mut model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+        interrupt::check()?;
+        model.start_logits(images)
+    }
+}
+
+impl Shared<'_> {
+    fn predict(&self, scans: &[Vec<Slices>], probabilities: bool) -> Result<Vec<Prediction>> {
         // Members may see a scan at different sizes. The finest is the one that they are averaged at.
         let finest: Vec<&Slices> =
             scans.iter().flat_map(|views| views.iter().max_by_key(|v| v.size().pixels())).collect();
@@ -125,7 +160,7 @@ impl Predictor<'_> {
         for group in groups(&slices, self.batch(), |&(scan, _)| classes * finest[scan].size().pixels()) {
             let mut means: Vec<_> =
                 group.iter().map(|&(scan, _)| vec![0.0; classes * finest[scan].size().pixels()]).collect();
-            for (at, member) in self.members.iter_mut().enumerate() {
+            for (at, member) in self.members.iter().enumerate() {
                 let own: Vec<SliceOf> = group.iter().map(|&(scan, index)| (&scans[scan][at], index)).collect();
                 (&mut means, member.logits(&own, self.mirror)?, group).into_par_iter().for_each(
                     |(mean, logits, &(scan, _))| {
@@ -145,18 +180,6 @@ impl Predictor<'_> {
     fn batch(&self) -> usize {
         self.members.iter().map(|member| member.batch).max().unwrap_or(1)
     }
-}
-
-/// Cuts `items` into runs of at most `batch`. A run also ends once it has [`GROUP_VOXELS`].
-fn groups<T>(mut items: &[T], batch: usize, voxels: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
-    std::iter::from_fn(move || {
-        let mut total = 0;
-        let room = items.iter().take(batch).take_while(|item| {
-            total += voxels(item);
-            total - voxels(item) < GROUP_VOXELS
-        });
-        items.split_off(..room.count()).filter(|group| !group.is_empty())
-    })
 }
 
 /// Planes of logits at another size.
@@ -179,12 +202,6 @@ fn resized(logits: Vec<f32>, from: Size, to: Size) -> Vec<f32> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn groups_end_at_a_batch_or_at_a_large_scan() {
-        let sizes = [1, 1, 1, 1, GROUP_VOXELS, GROUP_VOXELS, 1];
-        assert_eq!(groups(&sizes, 3, |&size| size).map(<[_]>::len).collect::<Vec<_>>(), [3, 2, 1, 1]);
-    }
 
     #[test]
     fn logits_are_resized_bilinearly_and_not_clamped() {

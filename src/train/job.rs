@@ -95,7 +95,10 @@ impl Job {
         job.choose_length(&preprocessing)?;
         job.options.record(&job.recipe);
         stored.map_or(Ok(()), |stored| job.options.check_continues(stored))?;
-        job.workload(job.network(&preprocessing), &preprocessing).blueprint(job.recipe.batch)?;
+        // An adaptive batch above the least has been seen to fit, and planning takes a good part of the start.
+        if !job.recipe.batch_adapts || job.recipe.batch == 1 {
+            job.workload(job.network(&preprocessing), &preprocessing).blueprint(job.recipe.batch)?;
+        }
         Ok(job)
     }
 

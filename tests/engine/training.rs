@@ -63,6 +63,15 @@ fn a_snapshot_holds_the_arrays_of_its_moment_and_can_be_used_again() {
     }
 }
 
+#[test]
+fn part_of_a_batch_gets_the_same_logits_and_keeps_them_through_later_passes() {
+    let mut model = blueprint::<f32>(D2HU, Purpose::Infer).build(0).unwrap();
+    let images: Vec<f32> = (0..PIXELS).map(|at| (at % 13) as f32 / 13.0).collect();
+    let whole = model.logits(&images).unwrap();
+    let [second, first] = [&images[PIXELS / 2..], &images[..PIXELS / 2]].map(|one| model.start_logits(one).unwrap());
+    assert!([first.wait().unwrap(), second.wait().unwrap()].concat() == whole);
+}
+
 fn restore_and_go_on(purpose: Purpose) {
     let [mut original, mut restored] = [0, 1].map(|seed| blueprint::<f32>(D2HU, purpose).build(seed).unwrap());
     assert!(original.weights::<f32>().unwrap() != restored.weights().unwrap());
