@@ -1,7 +1,7 @@
 // Sums and dot products of feature maps that no gate multiplies. gate.cu has those that one does.
 #include "sweep.cuh"
 
-// `blend` writes the map `other`, and `blend_dot` multiplies by it, if it is there.
+// `blend` writes the map `other`, and `blend_dot` multiplies by it, if it is there, and has no addend.
 struct BlendArgs {
   Blend x;
   Map other;
@@ -22,7 +22,8 @@ SHARING_KERNEL(blend_dot, BlendArgs, 3) {
     uint4 others[SLOTS];
     Lanes values[SLOTS];
     turn.load(args.other, others);
-    BlendPixels(args.x, turn).evaluate(args.x, turn, values);
+    const Blend x = {args.x.map, {}, args.x.scale, args.x.mean_gradient};
+    BlendPixels(x, turn).evaluate(x, turn, values);
     if (args.other.data)
       EACH (k, SLOTS * LANES) values[k / LANES][k % LANES] *= lane_of(others[k / LANES], k % LANES);
     turn.store_sums(args.sums, values);

@@ -4,6 +4,17 @@
 
 #include "ptx.cuh"
 
+#ifdef WARM
+#define WARMUP                                                      \
+  {                                                                 \
+    unsigned w = 0;                                                 \
+    EACH (i, sizeof(args) > 1024 ? 1 : int(sizeof(args) + 63) / 64) \
+      w ^= reinterpret_cast<const unsigned*>(&args)[i * 16];        \
+    if (w == 0x12345677) prefetch(nullptr);                         \
+  }
+#else
+#define WARMUP
+#endif
 #define DEVICE __device__ __forceinline__
 // A loop over i from 0 to count that is unrolled, so that the arrays it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
@@ -11,7 +22,7 @@
 #define SHARING_KERNEL(name, Args, per_sm)                                                                \
   DEVICE void name##_body(const Args& args);                                                              \
   extern "C" __global__ void __launch_bounds__(THREADS, per_sm) name(const __grid_constant__ Args args) { \
-    await_earlier_kernels();                                                                              \
+    WARMUP await_earlier_kernels();                                                                       \
     name##_body(args);                                                                                    \
   }                                                                                                       \
   DEVICE void name##_body(const Args& args)
@@ -30,12 +41,20 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 // [n][c / 8][h][w] pixels of eight bf16 each. `data` is null for an operand that is absent.
 struct Map {
   uint4* data;
-  long long stride;
+  unsigned stride;
   int n, c, h, w;
 
   DEVICE int area() const { return h * w; }
   DEVICE int blocks() const { return ceil_div(c, LANES); }
-  DEVICE uint4* plane(int sample, int block) const { return data + sample * stride + block * area(); }
+  // A sample's pixels are counted in 32 bits, so an address is one wide multiplication.
+  DEVICE uint4* at(unsigned sample, unsigned block, unsigned pixel) const {
+    return data + (size_t{sample} * stride + (block * area() + pixel));
+  }
+  DEVICE uint4* plane(int sample, int block) const { return at(sample, block, 0); }
+  // Zeros where the pixel is not `there`, or the map is absent.
+  DEVICE uint4 load_if(bool there, int sample, int block, int pixel) const {
+    return there && data ? *at(sample, block, pixel) : make_uint4(0, 0, 0, 0);
+  }
 };
 
 DEVICE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
@@ -67,11 +86,6 @@ DEVICE float lane_of(uint4 pixel, int lane) { return unpack(pixel)[lane]; }
 
 DEVICE uint4 pack(const Lanes& v) {
   return make_uint4(pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7]));
-}
-
-// A pixel that is zero where it is not `there`.
-DEVICE uint4 load_if(bool there, const uint4* plane, int index) {
-  return there ? plane[index] : make_uint4(0, 0, 0, 0);
 }
 
 enum Activation : int { IDENTITY, RELU, SIGMOID, SILU };

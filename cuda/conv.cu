@@ -70,6 +70,11 @@ struct ConvLoads {
         n * args.sample_stages + ((unit.phase * args.slabs + unit.slab) * groups * groups + group) * args.chunks;
   }
 
+  template <class Each>
+  DEVICE void for_sources(Each each) const {
+    each(args.x);
+  }
+
   DEVICE bool done() const { return index >= args.units; }
 
   template <class Copier>
@@ -116,8 +121,7 @@ struct Place {
   template <class Each>
   DEVICE void for_pairs(const Map& map, float (&sums)[ACROSS][N / 2], int pixel, Each each) const {
     const int blocks = inside(pixel) ? out.blocks() - first_block : 0;
-    uint32_t* at =
-        reinterpret_cast<uint32_t*>(map.plane(n, first_block) + y(pixel) * out.w + x(pixel)) + lane_index() % 4;
+    uint32_t* at = reinterpret_cast<uint32_t*>(map.at(n, first_block, y(pixel) * out.w + x(pixel))) + lane_index() % 4;
     EACH (block, N / LANES) each(block < blocks, at, pair(sums, pixel, block)), at += 4 * out.area();
   }
 

@@ -55,6 +55,11 @@ struct GradientLoads {
 
   DEVICE explicit GradientLoads(const ConvGradientArgs& args) : args(args), index(blockIdx.x), unit(args, index) {}
 
+  template <class Each>
+  DEVICE void for_sources(Each each) const {
+    each(args.x), each(args.dy);
+  }
+
   DEVICE bool done() const { return index >= args.units; }
 
   template <class Copier>

@@ -50,7 +50,7 @@ SHARING_KERNEL(depthwise, DepthwiseArgs, 3) {
   Lanes sums = {}, squares = {};
   for (int n = blockIdx.z; n < args.out.n; n += gridDim.z)
     for (int pixel = thread_in_grid(); pixel < args.out.area(); pixel += gridDim.x * THREADS) {
-      const Lanes addend = unpack(load_if(args.addend.data, args.addend.plane(n, blockIdx.y), pixel));
+      const Lanes addend = unpack(args.addend.load_if(true, n, blockIdx.y, pixel));
       Lanes out = {};
       for (int down = 0; down < size; down++) {
         const int y = args.source(pixel / args.out.w, down, args.x.h);
@@ -58,7 +58,7 @@ SHARING_KERNEL(depthwise, DepthwiseArgs, 3) {
         uint4 raw[MOST_SIZE];
         EACH (across, MOST_SIZE) {
           const int x = args.source(pixel % args.out.w, across, args.x.w);
-          raw[across] = load_if(across < size && x >= 0, args.x.plane(n, blockIdx.y), y * args.x.w + x);
+          raw[across] = args.x.load_if(across < size && x >= 0, n, blockIdx.y, y * args.x.w + x);
         }
         EACH (across, MOST_SIZE)
           if (across < size) {
@@ -71,7 +71,7 @@ SHARING_KERNEL(depthwise, DepthwiseArgs, 3) {
         EACH (i, LANES) out[i] = activated(activation, out[i]);
       });
       EACH (i, LANES) sums[i] += out[i], squares[i] += out[i] * out[i];
-      args.out.plane(n, blockIdx.y)[pixel] = pack(out);
+      *args.out.at(n, blockIdx.y, pixel) = pack(out);
     }
   if (args.means.data) args.means.store_block(sums, args.x.c);
   if (!args.moments.first) return;
@@ -95,11 +95,10 @@ SHARING_KERNEL(depthwise_gradient, DepthwiseGradientArgs, 3) {
       const int y = (pixel / args.dy.w << args.footprint.shift) + down - args.footprint.padding;
       const int left = (pixel % args.dy.w << args.footprint.shift) - args.footprint.padding;
       if (y < 0 || y >= args.x.h) continue;
-      const Lanes dy = unpack(args.dy.plane(n, block)[pixel]);
+      const Lanes dy = unpack(*args.dy.at(n, block, pixel));
       EACH (across, MOST_SIZE) {
         const int x = left + across;
-        const Lanes value =
-            unpack(load_if(across < size && x >= 0 && x < args.x.w, args.x.plane(n, block), y * args.x.w + x));
+        const Lanes value = unpack(args.x.load_if(across < size && x >= 0 && x < args.x.w, n, block, y * args.x.w + x));
         EACH (i, LANES) sums[across][i] += value[i] * dy[i];
       }
     }

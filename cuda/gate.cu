@@ -84,7 +84,7 @@ DEVICE void combine_tile(const CombineArgs& args) {
     if (UNPOOLS) unpooled.add_to(values, lines, tile, i);
     EACH (j, TILE_ROWS) out[j][i] = tile.block * LANES + i < tile.c ? values[j] : 0;
   }
-  uint4* first = args.out.plane(tile.n, tile.block) + tile.pixel(0);
+  uint4* first = args.out.at(tile.n, tile.block, tile.pixel(0));
   Lanes sums = {};
   EACH (j, TILE_ROWS)
     if (tile.inside(j)) first[j * tile.w] = pack(out[j]), sums.add(out[j]);

@@ -28,7 +28,7 @@ SHARING_KERNEL(loss_sums, LossArgs, 3) {
   for (int n = blockIdx.z; n < args.logits.n; n += gridDim.z) {
 #pragma unroll 4
     for (int pixel = thread_in_grid(); pixel < args.logits.area(); pixel += gridDim.x * THREADS) {
-      const Lanes z = unpack(args.logits.plane(n, blockIdx.y)[pixel]);
+      const Lanes z = unpack(*args.logits.at(n, blockIdx.y, pixel));
       const int label = args.label(n, pixel);
       EACH (i, LANES)
         if (first + i < args.logits.c && label != IGNORED) {
@@ -78,7 +78,7 @@ KERNEL(loss_gradient, LossArgs) {
   }
   __syncthreads();
   for (int pixel = thread_in_grid(); pixel < args.logits.area(); pixel += gridDim.x * THREADS) {
-    const Lanes z = unpack(args.logits.plane(blockIdx.z, blockIdx.y)[pixel]);
+    const Lanes z = unpack(*args.logits.at(blockIdx.z, blockIdx.y, pixel));
     const int label = args.label(blockIdx.z, pixel);
     Lanes out = {};
     EACH (i, LANES)
@@ -86,6 +86,6 @@ KERNEL(loss_gradient, LossArgs) {
         const float t = label == first + i + 1, p = sigmoid(z[i]);
         out[i] = entropy[i] * (p - t) + (everywhere[i] - on_truth[i] * t) * (p - p * p);
       }
-    args.out.plane(blockIdx.z, blockIdx.y)[pixel] = pack(out);
+    *args.out.at(blockIdx.z, blockIdx.y, pixel) = pack(out);
   }
 }

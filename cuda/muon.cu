@@ -66,7 +66,7 @@ KERNEL(muon_direction, MuonArgs) {
   EACH (j, BATCH) {
     Lanes out;
     EACH (i, LANES) out[i] = args.ahead(gradients[j][i], velocity[j][i]) * scale;
-    if (args.holds(j, 0)) args.map.plane(blockIdx.z, blockIdx.y)[args.pixel(j)] = pack(out);
+    if (args.holds(j, 0)) *args.map.at(blockIdx.z, blockIdx.y, args.pixel(j)) = pack(out);
   }
 }
 
@@ -74,8 +74,9 @@ KERNEL(muon_update, MuonArgs) {
   if (*args.finite == 0) return;
   Lanes weights[BATCH];
   args.load(args.flat, weights);
-  const uint4* plane = args.map.plane(blockIdx.z, blockIdx.y);
-  EACH (j, BATCH) weights[j].add(unpack(load_if(args.holds(j, 0), plane, args.pixel(j))), -*args.rate * args.scale);
+  EACH (j, BATCH)
+    weights[j].add(unpack(args.map.load_if(args.holds(j, 0), blockIdx.z, blockIdx.y, args.pixel(j))),
+                   -*args.rate * args.scale);
   args.store(weights);
 }
 

@@ -100,6 +100,7 @@ DEVICE void store_parts(const NormArgs& args, const Blend& blend) {
   if (speaks_for_channel(args)) args.sums.first[index] = totals.x, args.sums.second[index] = totals.y;
 }
 
+// A `dy` that is just its map leaves registers for a third block.
 SHARING_KERNEL(channel_moments, NormArgs, 3) { store_parts<false>(args, {}); }
 SHARING_KERNEL(channel_sums, NormArgs, 3) { store_parts<true>(args, {args.dy.map}); }
 SHARING_KERNEL(channel_sums_of_blend, NormArgs, 2) { store_parts<true>(args, args.dy); }
@@ -147,14 +148,14 @@ SHARING_KERNEL(small_norm_forward, NormArgs, 2) {
 
 // `own()` gives this warp's channel's affine, with its drift and tilt.
 template <class Own>
-DEVICE void differentiate(const NormArgs& args, Affine* affines, Own own) {
+DEVICE void differentiate(const NormArgs& args, const Blend& dy, Affine* affines, Own own) {
   sweep<FORWARD>(args.x, [&](const Turn& turn, bool is_first) {
     uint4 xs[SLOTS];
     turn.load(args.x, xs);
-    const BlendPixels pixels(args.dy, turn);
+    const BlendPixels pixels(dy, turn);
     if (is_first) publish(affines, own());
     Lanes values[SLOTS];
-    pixels.evaluate(args.dy, turn, values);
+    pixels.evaluate(dy, turn, values);
     specialize(args.activation, [&](Activation activation) {
       EACH (i, LANES) {
         const Affine affine = affines[i];
@@ -171,16 +172,19 @@ DEVICE Affine with_totals(const NormArgs& args, Affine affine, float2 totals) {
   return affine;
 }
 
-SHARING_KERNEL(norm_gradient, NormArgs, 3) {
+DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
   __shared__ Affine affines[LANES];
-  differentiate(args, affines, [&] {
+  differentiate(args, dy, affines, [&] {
     const Affine affine = own_affine(args);
     return with_totals(args, affine, total_of_parts(args));
   });
 }
 
+SHARING_KERNEL(norm_gradient, NormArgs, 3) { differentiate_from_parts(args, {args.dy.map}); }
+SHARING_KERNEL(norm_gradient_of_blend, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
+
 SHARING_KERNEL(small_norm_gradient, NormArgs, 2) {
   __shared__ Affine before[LANES], affines[LANES];
   const float2 totals = total_of_pixels<true>(args, args.dy, before);
-  differentiate(args, affines, [&] { return with_totals(args, before[warp_index()], totals); });
+  differentiate(args, args.dy, affines, [&] { return with_totals(args, before[warp_index()], totals); });
 }

@@ -7,8 +7,8 @@
 // A product is M = 64 for each group of four warps, and leaves its sums in the same registers on both.
 //
 // A kernel brings a `Loads` cursor over all the stages of its block: STAGE and LOADED bytes, done(),
-// issue(copier, address) and advance(). PER_SM blocks share an SM, which sets the size of the ring; the launch in
-// kernels/pipeline.rs asks for the same bytes.
+// issue(copier, address), advance() and for_sources(each). PER_SM blocks share an SM, which sets the size of the ring;
+// the launch in kernels/pipeline.rs asks for the same bytes.
 #pragma once
 
 #include "common.cuh"
@@ -179,6 +179,7 @@ class Sm90 {
       for (int i = 0; i < STAGES; i++) barrier_init(full(i), 1), barrier_init(empty(i), CONSUMERS / WARP);
       async_proxy_fence();
     }
+    if (threadIdx.x == CONSUMERS) loads.for_sources([](const Source& source) { prefetch_map(&source.boxes); });
     __syncthreads();
     await_earlier_kernels();
     if (own_warp < CONSUMERS / WARP) return true;

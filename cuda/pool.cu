@@ -8,7 +8,7 @@ constexpr int CUBE_BLOCKS = TILE / LANES;
 // The cube's next channel block comes into L2 while this one is reduced.
 DEVICE void prefetch_next_block(const Map& map, const Tile& tile) {
   const int next = tile.block + 1, j = lane_index() % TILE_ROWS;
-  if (next % CUBE_BLOCKS && next < map.blocks() && tile.inside(j)) prefetch(map.plane(tile.n, next) + tile.pixel(j));
+  if (next % CUBE_BLOCKS && next < map.blocks() && tile.inside(j)) prefetch(map.at(tile.n, next, tile.pixel(j)));
 }
 
 // A maximum with its first position, and a sum. Values are taken in the order of their positions.

@@ -200,6 +200,11 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, int parity) {
       : "memory");
 }
 
+// Fetches a tensor map, which the first copy would otherwise wait for.
+__device__ __forceinline__ void prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
 // Starts a copy of one box to a 128-aligned address, densely, c0 fastest. Coordinates count elements and may be
 // negative; c0 is a multiple of 16 bytes. What lies outside the tensor is zeros, and counts as bytes landed.
 __device__ __forceinline__ void tma_load_5d(uint32_t shared, const TensorMap* map, uint32_t barrier, int c0, int c1,

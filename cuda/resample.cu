@@ -11,7 +11,7 @@ struct ResampleArgs {
 
 // Pixel `index`, in reading order, of the 2x2 that pool into (y, x).
 DEVICE Lanes window_pixel(const Map& map, int y, int x, int index) {
-  return unpack(map.plane(blockIdx.z, blockIdx.y)[(2 * y + index / 2) * map.w + 2 * x + index % 2]);
+  return unpack(*map.at(blockIdx.z, blockIdx.y, (2 * y + index / 2) * map.w + 2 * x + index % 2));
 }
 
 // An enlarged pixel is three quarters its own source (step 0), and one quarter the neighbour on its side (step 1).
@@ -33,14 +33,14 @@ KERNEL(resample, ResampleArgs) {
         out[i] = args.mode == AVERAGE_POOL ? out[i] + .25f * pixel[i] : k == 0 || pixel[i] > out[i] ? pixel[i] : out[i];
     }
   }
-  args.out.plane(blockIdx.z, blockIdx.y)[index] = pack(out);
+  *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }
 
 KERNEL(resample_gradient, ResampleArgs) {
   const int index = thread_in_grid(), y = index / args.out.w, x = index % args.out.w;
   if (index >= args.out.area()) return;
   const uint4* dy = args.dy.plane(blockIdx.z, blockIdx.y);
-  Lanes out = unpack(load_if(args.addend.data, args.addend.plane(blockIdx.z, blockIdx.y), index));
+  Lanes out = unpack(args.addend.load_if(true, blockIdx.z, blockIdx.y, index));
   if (args.mode == BILINEAR) {
     // A source pixel reaches four enlarged pixels along each axis. At an edge, the clamped one counts twice.
     EACH (k, 16) {
@@ -62,5 +62,5 @@ KERNEL(resample_gradient, ResampleArgs) {
     }
     out.add(kept, args.mode == MAX_POOL ? 1 : .25f);
   }
-  args.out.plane(blockIdx.z, blockIdx.y)[index] = pack(out);
+  *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }

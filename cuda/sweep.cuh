@@ -46,12 +46,12 @@ class Turn {
 
   // Zeros where there is no pixel, or no map.
   DEVICE void load(const Map& map, uint4 (&raw)[SLOTS]) const {
-    EACH (j, SLOTS) raw[j] = load_if(map.data && inside(j), map.plane(sample[j], blockIdx.x), pixel(j));
+    EACH (j, SLOTS) raw[j] = map.load_if(inside(j), sample[j], blockIdx.x, pixel(j));
   }
 
   DEVICE void store(const Map& map, const Lanes (&values)[SLOTS]) const {
     EACH (j, SLOTS)
-      if (inside(j)) map.plane(sample[j], blockIdx.x)[pixel(j)] = pack(values[j]);
+      if (inside(j)) *map.at(sample[j], blockIdx.x, pixel(j)) = pack(values[j]);
   }
 
   // This lane's value of a [sample][channel] tensor.

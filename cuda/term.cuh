@@ -54,9 +54,7 @@ struct Tile {
     return values && inside(j) ? values[size_t(plane) * h * w + pixel(j)] : 0;
   }
 
-  DEVICE uint4 load(const Map& map, int j) const {
-    return load_if(map.data && inside(j), map.plane(n, block), pixel(j));
-  }
+  DEVICE uint4 load(const Map& map, int j) const { return map.load_if(inside(j), n, block, pixel(j)); }
 };
 
 // A term's planes over one tile, by channel. Threads of all warps fill it, and a barrier follows.

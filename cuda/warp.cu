@@ -55,7 +55,7 @@ KERNEL(warp, WarpArgs) {
   } else {
     gather(pixel, 1);
   }
-  args.out.plane(n, blockIdx.y)[pixel] = pack(out);
+  *args.out.at(n, blockIdx.y, pixel) = pack(out);
 }
 
 struct UnblockArgs {
@@ -66,7 +66,7 @@ struct UnblockArgs {
 KERNEL(unblock, UnblockArgs) {
   const int pixel = thread_in_grid(), first = blockIdx.y * LANES;
   if (pixel >= args.x.area()) return;
-  const Lanes values = unpack(args.x.plane(blockIdx.z, blockIdx.y)[pixel]);
+  const Lanes values = unpack(*args.x.at(blockIdx.z, blockIdx.y, pixel));
   EACH (i, LANES)
     if (first + i < args.x.c) args.out[(size_t(blockIdx.z) * args.x.c + first + i) * args.x.area() + pixel] = values[i];
 }

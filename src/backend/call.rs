@@ -470,11 +470,17 @@ impl Call {
         self.clone().means_mut().and_then(|(map, means)| Some((map, (*means)?)))
     }
 
-    /// The bytes that the call must move: each operand once, and what it updates in place twice.
+    /// The bytes that the call must move: each operand once, and twice what it updates in place or must sum before it
+    /// can write anything.
     pub fn bytes(&self, precision: Precision) -> usize {
         let mut views = self.reads();
         views.dedup();
         views.extend(self.writes().into_iter().chain(self.updates()));
+        match self {
+            Self::BatchNorm(call) => views.push(call.x),
+            Self::BatchNormGradient(call) => views.extend([call.x, call.dy.map].into_iter().chain(call.dy.addend)),
+            _ => {}
+        }
         views.into_iter().map(|view| view.stored_len() * precision.bytes(view.element)).sum()
     }
 

@@ -149,6 +149,18 @@ fn the_planner_leaves_no_copy_and_no_pass_for_batch_statistics() {
 }
 
 #[test]
+fn the_planner_joins_a_norms_gradient_and_takes_means_where_maps_are_written() {
+    let model = model::<f32>(DOUBLE, 0);
+    let in_backbone: Vec<_> =
+        model.blueprint().plan().steps.iter().filter(|step| step.label.starts_with("backbone")).collect();
+    let count = |wanted: fn(&Call) -> bool| in_backbone.iter().filter(|step| wanted(&step.call)).count();
+    // B0 is cut after 11 blocks, each with one squeeze-excitation.
+    assert_eq!(count(|call| call.means().is_some()), 11);
+    assert_eq!(count(|call| matches!(call, Call::BatchNormGradient(call) if call.dy.scale.is_some())), 11);
+    assert_eq!(count(|call| matches!(call, Call::ChannelSums(_) | Call::NormGradient(_))), 0);
+}
+
+#[test]
 fn recomputing_saves_memory_and_changes_no_bit() {
     for architecture in [D2HU, DOUBLE] {
         let [full, smallest] =

@@ -117,6 +117,12 @@ impl Driver {
             sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             self.chip.shared_bytes as i32 - function.shared_size_bytes()?,
         )?;
+        if let Ok(v) = std::env::var("CARVE") {
+            function.set_attribute(
+                sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                if name.starts_with("conv_") { 100 } else { v.parse().unwrap() },
+            )?;
+        } //KNOB
         self.functions.insert(name.to_owned(), function);
         Ok(())
     }

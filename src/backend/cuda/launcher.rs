@@ -199,7 +199,7 @@ impl Args<'_, '_> {
     pub fn map(self, view: impl Into<Option<View>>) -> Self {
         let view = view.into();
         let (stride, Shape { n, c, h, w }) = view.map_or((0, Shape::new(0, 0, 0, 0)), |view| (view.stride, view.shape));
-        self.pointer(view).long(stride / LANES).ints([n, c, h, w])
+        self.pointer(view).ints([stride / LANES, n, c, h, w]).align(8)
     }
 
     /// A `Map` that the kernel writes.

@@ -167,3 +167,59 @@ fn joined(jobs: Vec<Job>) -> Launch {
     whole.args.resize(header + most * job_bytes, 0);
     whole
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A job for two samples, whose arguments are its name.
+    fn job(name: u8, joining: Joining, read: Range<u64>, write: Range<u64>) -> Job {
+        let (reads, writes) = (vec![read], vec![write]);
+        Job { launch: Launch { grid: [2, 1, 1], args: vec![name], reads, writes, ..Launch::default() }, joining }
+    }
+
+    fn stage(name: u8, read: Range<u64>, write: Range<u64>) -> Job {
+        let halves = |span: &Range<u64>, writes| Access {
+            span: span.clone(),
+            stride: Some((span.end - span.start) / 2),
+            writes,
+        };
+        job(name, Joining::InTurn(vec![halves(&read, false), halves(&write, true)]), read, write)
+    }
+
+    fn names(jobs: impl IntoIterator<Item = Job>) -> Vec<String> {
+        let letters = |launch: Launch| launch.args.into_iter().filter(u8::is_ascii_lowercase).map(char::from).collect();
+        merged(jobs.into_iter().collect()).into_iter().map(letters).collect()
+    }
+
+    #[test]
+    fn stages_join_where_each_sample_keeps_to_itself() {
+        assert_eq!(
+            names([stage(b'a', 0..8, 8..16), stage(b'b', 0..8, 16..24), stage(b'c', 8..16, 24..32)]),
+            ["b", "ac"]
+        );
+        // The first sample's block would overwrite what the second's may still have to read.
+        assert_eq!(names([stage(b'a', 0..8, 8..16), stage(b'b', 8..16, 4..6)]), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_stage_stays_before_whatever_else_needs_it() {
+        let between = job(b'x', Joining::Never, 8..16, 40..48);
+        assert_eq!(names([stage(b'a', 0..8, 8..16), between, stage(b'b', 8..16, 16..24)]), ["a", "x", "b"]);
+    }
+
+    #[test]
+    fn jobs_move_only_as_far_as_their_bytes_allow() {
+        let side = |name, read, write| job(name, Joining::SideBySide, read, write);
+        let jobs = [
+            side(b'a', 0..1, 10..11),
+            job(b'x', Joining::Never, 10..11, 20..21),
+            side(b'b', 20..21, 30..31),
+            // The next job needs this one.
+            side(b'c', 20..21, 40..41),
+            side(b'd', 40..41, 50..51),
+            side(b'e', 1..2, 60..61),
+        ];
+        assert_eq!(names(jobs), ["ae", "x", "c", "bd"]);
+    }
+}

@@ -9,6 +9,11 @@ use crate::backend::{Backend, Layout, Part, Plan, Step, View};
 /// Suits every vector load, cache line and bulk copy.
 const ALIGNMENT: usize = 256;
 
+/// A call waits for the last user of the bytes that it writes. So where it costs no memory, a buffer of less than this
+/// share of the plan takes bytes that lie idle for one of these numbers of steps before and after it.
+const SMALL_SHARE: usize = 64;
+const MARGINS: [usize; 2] = [96, 8];
+
 /// Bytes that are needed during some steps.
 struct Claim {
     bytes: usize,
@@ -26,6 +31,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 /// The steps in `lasting` keep their scratch to themselves, and so do the smallest buffers, up to `spare` bytes in all.
+/// With none to spare, nothing is done for calls to overlap.
 pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize], spare: usize) -> Plan {
     let (precision, end) = (backend.precision(), program.calls.len());
     let claim = |bytes: usize, steps| Claim { bytes: bytes.next_multiple_of(ALIGNMENT), steps };
@@ -60,8 +66,15 @@ pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize], spare:
     let mut taken = fixed_part(program, &layout, top);
     shared.sort_by_key(|&index| Reverse(claims[index].bytes));
     for index in shared {
-        layout.addresses[index] = take_lowest(&mut taken, &claims[index]);
-        top = top.max(layout.addresses[index] + claims[index].bytes);
+        let Claim { bytes, steps } = &claims[index];
+        let apart_by =
+            |margin: usize| lowest_free(&taken, *bytes, steps.start.saturating_sub(margin)..steps.end + margin);
+        let margins = if spare > 0 && *bytes <= top / SMALL_SHARE { &MARGINS[..] } else { &[] };
+        let apart = margins.iter().map(|&margin| apart_by(margin)).find(|address| address + bytes <= top);
+        let address = apart.unwrap_or_else(|| apart_by(0));
+        let position = taken.partition_point(|other| other.addresses.start < address);
+        taken.insert(position, Taken { addresses: address..address + bytes, steps: steps.clone() });
+        (layout.addresses[index], top) = (address, top.max(address + bytes));
     }
 
     let scratch = layout.addresses.split_off(program.buffers.len()).into_iter().zip(scratch_bytes);
@@ -98,16 +111,14 @@ fn fixed_part(program: &Program, layout: &Layout, top: usize) -> Vec<Taken> {
     taken
 }
 
-/// Takes the lowest address that is free for all of a claim's steps. `taken` is in the order of its addresses.
-fn take_lowest(taken: &mut Vec<Taken>, Claim { bytes, steps }: &Claim) -> usize {
+/// The lowest address with `bytes` free for all of `steps`. `taken` is in the order of its addresses.
+fn lowest_free(taken: &[Taken], bytes: usize, steps: Range<usize>) -> usize {
     let mut address = 0;
-    for rival in taken.iter().filter(|other| overlap(&other.steps, steps)) {
+    for rival in taken.iter().filter(|other| overlap(&other.steps, &steps)) {
         if address + bytes <= rival.addresses.start {
             break;
         }
         address = address.max(rival.addresses.end.next_multiple_of(ALIGNMENT));
     }
-    let position = taken.partition_point(|other| other.addresses.start < address);
-    taken.insert(position, Taken { addresses: address..address + bytes, steps: steps.clone() });
     address
 }

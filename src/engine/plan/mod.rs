@@ -82,7 +82,7 @@ impl Program {
             self,
             backend,
             lasting,
-            tight.bytes.min(SMALL_PLAN.saturating_sub(tight.bytes)).max(tight.bytes / 256),
+            tight.bytes.min(SMALL_PLAN.saturating_sub(tight.bytes)).max(tight.bytes / 64),
         )
     }
 

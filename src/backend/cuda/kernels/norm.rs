@@ -6,6 +6,8 @@ use crate::backend::{Activation, Blend, Moments, Normalization, View};
 
 /// Turns up to which one block takes a whole channel block, and so needs no other for its sums.
 const SMALL_MAP: usize = 2;
+const FORWARD: &str = "norm_forward";
+const GRADIENT: &str = "norm_gradient";
 
 impl Args<'_, '_> {
     pub(super) fn normalization(self, norm: Option<Normalization>) -> Self {
@@ -47,14 +49,24 @@ impl Operands {
         args.sample_sums(self.means).ints([self.parts.1, self.activation as usize]).launch();
     }
 
+    /// The variant of the kernel `name` for this `dy`, and its grid.
+    fn variant(self, name: &str) -> (String, [usize; 3]) {
+        let is_blend = self.dy.is_some_and(|dy| dy != dy.map.into()) && name != FORWARD;
+        let (suffix, per_sm) = if is_blend { ("_of_blend", 2) } else { ("", 3) };
+        (
+            format!("{name}{suffix}"),
+            sweep::resident_grid(self.x.shape, if name == FORWARD { super::knob("FORWARD", 3) } else { per_sm }),
+        )
+    }
+
+    fn apply(self, name: &str, launcher: &mut Launcher) {
+        let (name, grid) = self.variant(name);
+        self.launch(&name, grid, launcher);
+    }
+
     /// The kernel that leaves parts of the sums, and its grid. Without `dy`, they are the moments.
-    fn summing_kernel(self) -> (&'static str, [usize; 3]) {
-        let (name, per_sm) = match self.dy {
-            None => ("channel_moments", 3),
-            Some(dy) if dy == dy.map.into() => ("channel_sums", 3),
-            Some(_) => ("channel_sums_of_blend", 2),
-        };
-        (name, sweep::resident_grid(self.x.shape, per_sm))
+    fn summing_kernel(self) -> (String, [usize; 3]) {
+        self.variant(if self.dy.is_some() { "channel_sums" } else { "channel_moments" })
     }
 
     /// Launches the kernel `name`, which applies the sums that `summed` gives, and also writes them to `sums`.
@@ -65,8 +77,8 @@ impl Operands {
         }
         let (summing, grid) = summed.summing_kernel();
         let parts = [(); 2].map(|()| Some(launcher.scratch(shape.c * grid[1])));
-        Self { sums: parts, ..summed }.launch(summing, grid, launcher);
-        Self { parts: (parts, grid[1]), ..applying }.launch(name, sweep::resident_grid(shape, 3), launcher);
+        Self { sums: parts, ..summed }.launch(&summing, grid, launcher);
+        Self { parts: (parts, grid[1]), ..applying }.apply(name, launcher);
     }
 }
 
@@ -74,7 +86,7 @@ pub fn channel_sums(call: &ChannelSums, launcher: &mut Launcher) {
     let operands = Operands::new(call.x, (!call.takes_moments()).then(|| call.dy.into()), call.norm, call.activation);
     let (name, grid) = operands.summing_kernel();
     in_parts(launcher, pair(Some(call.sums)), grid[1], |launcher, sums| {
-        Operands { sums, ..operands }.launch(name, grid, launcher);
+        Operands { sums, ..operands }.launch(&name, grid, launcher);
     });
 }
 
@@ -89,15 +101,14 @@ fn forward(call: &Norm, launcher: &mut Launcher, launch: impl FnOnce(&mut Launch
 
 pub fn norm(call: &Norm, launcher: &mut Launcher) {
     forward(call, launcher, |launcher, operands| {
-        let grid = sweep::resident_grid(call.x.shape, super::knob("FORWARD", 3));
-        operands.given(call.norm.map(|norm| norm.moments)).launch("norm_forward", grid, launcher);
+        operands.given(call.norm.map(|norm| norm.moments)).apply(FORWARD, launcher);
     });
 }
 
 pub fn batch_norm(call: &BatchNorm, launcher: &mut Launcher) {
     forward(&call.norm(), launcher, |launcher, operands| {
         operands.launch_with_sums(
-            "norm_forward",
+            FORWARD,
             Operands::new(call.x, None, None, Activation::Identity),
             call.sums,
             launcher,
@@ -108,10 +119,10 @@ pub fn batch_norm(call: &BatchNorm, launcher: &mut Launcher) {
 pub fn norm_gradient(call: &NormGradient, launcher: &mut Launcher) {
     let operands =
         Operands { out: Some(call.out), ..Operands::new(call.x, Some(call.dy.into()), call.norm, call.activation) };
-    operands.given(call.sums).launch("norm_gradient", sweep::resident_grid(call.x.shape, 3), launcher);
+    operands.given(call.sums).apply(GRADIENT, launcher);
 }
 
 pub fn batch_norm_gradient(call: &BatchNormGradient, launcher: &mut Launcher) {
     let summed = Operands::new(call.x, Some(call.dy), Some(call.norm), call.activation);
-    Operands { out: Some(call.out), ..summed }.launch_with_sums("norm_gradient", summed, call.sums, launcher);
+    Operands { out: Some(call.out), ..summed }.launch_with_sums(GRADIENT, summed, call.sums, launcher);
 }

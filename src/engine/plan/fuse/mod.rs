@@ -9,9 +9,10 @@ use super::{Buffer, Lifetime, Program};
 use crate::backend::{Call, Element, Shape, View};
 
 /// Each is tried at every call in turn, and gives `None` where it does not apply.
-const RULES: [fn(&mut Calls, usize) -> Option<()>; 9] = [
+const RULES: [fn(&mut Calls, usize) -> Option<()>; 10] = [
     sums::fold_sum,
     norms::fold_norm,
+    norms::fold_relu,
     norms::take_own_moments,
     norms::fold_moments,
     sums::inline_term,

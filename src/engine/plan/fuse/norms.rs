@@ -1,7 +1,7 @@
 //! Batch norm's calls move into each other, and into their neighbours.
 
 use super::Calls;
-use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient, Remix};
+use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Conv, Norm, NormGradient, Remix};
 use crate::backend::{Activation, Blend, Call, Moments, Normalization, Shape};
 
 /// Pixels in a batch up to which reading a map twice costs less than handing its sums from one call to the next.
@@ -68,6 +68,17 @@ pub fn fold_norm(calls: &mut Calls, index: usize) -> Option<()> {
         _ => return None,
     }
     calls.sink(producer, index, fused);
+    Some(())
+}
+
+/// A ReLU whose input nothing else reads, as in inference, moves into the convolution before it.
+pub fn fold_relu(calls: &mut Calls, index: usize) -> Option<()> {
+    let Call::Norm(call) = calls.get(index)? else { return None };
+    let Norm { x, norm: None, addend: None, out, activation: Activation::Relu, .. } = *call else { return None };
+    let producer = calls.movable_producer(x, index)?;
+    let Call::Conv(conv) = calls.get(producer)? else { return None };
+    (conv.activation == Activation::Identity).then_some(())?;
+    calls.sink(producer, index, Conv { activation: Activation::Relu, out, ..*conv }.into());
     Some(())
 }
 
