@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use half::{bf16, f16};
-use memmap2::Mmap;
+use memmap2::MmapOptions;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
@@ -61,8 +61,9 @@ impl Checkpoint {
 
     /// Reads a file, and refuses it by name unless it is exactly what was written.
     pub fn read(path: &Path) -> Result<Self> {
+        // The mapping is private, since some network file systems refuse a shared one.
         // SAFETY: d2hu never writes into a checkpoint, but only renames a new one over it.
-        let bytes = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        let bytes = File::open(path).and_then(|file| unsafe { MmapOptions::new().map_copy_read_only(&file) });
         let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
         Self::parse(&bytes).with_context(|| format!("cannot use the checkpoint {}", path.display()))
     }

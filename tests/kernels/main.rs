@@ -26,3 +26,4 @@ mod fuzz;
 mod networks;
 mod table;
 mod target;
+mod transfers;
