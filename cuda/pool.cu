@@ -1,14 +1,13 @@
 // Reduces a feature map along W, H and C from one read: the maxima and means of the four attention views, and the
-// gradients of a gate's planes. A block takes a cube of 32 x 32 pixels and 32 channels, and leaves one part for
-// each line through it. A second kernel merges the parts.
+// gradients of a gate's planes. A block takes a cube of 32 x 32 pixels and `depth` channel blocks, and leaves one part
+// for each line through it. A second kernel merges the parts.
 #include "term.cuh"
 
-constexpr int CUBE_BLOCKS = TILE / LANES;
-
 // The cube's next channel block comes into L2 while this one is reduced.
-DEVICE void prefetch_next_block(const Map& map, const Tile& tile) {
+DEVICE void prefetch_next_block(const Map& map, const Tile& tile, int depth) {
   const int next = tile.block + 1, j = lane_index() % TILE_ROWS;
-  if (next % CUBE_BLOCKS && next < map.blocks() && tile.inside(j)) prefetch(map.at(tile.n, next, tile.pixel(j)));
+  if (next < min((blockIdx.y + 1) * depth, map.blocks()) && tile.inside(j))
+    prefetch(map.at(tile.n, next, tile.pixel(j)));
 }
 
 // A maximum with its first position, and a sum. Values are taken in the order of their positions.
@@ -42,6 +41,7 @@ struct Sum {
 template <class Line>
 struct Parts {
   typename Line::Part *rows, *columns, *pixels;
+  int depth;
 };
 
 // `read(tile, values)` gives this thread's pixels of one channel block.
@@ -50,9 +50,9 @@ DEVICE void reduce_cube(const Map& map, const Parts<Line>& parts, Read read) {
   // The odd pitch keeps both rows and columns free of bank conflicts.
   __shared__ float cube[LANES][TILE][TILE + 1];
   Line pixels[TILE_ROWS];
-  Tile tile(map, blockIdx.y * CUBE_BLOCKS);
+  Tile tile(map, blockIdx.y * parts.depth);
   const int lane = lane_index(), height = min(TILE, map.h - tile.top), width = min(TILE, map.w - tile.left);
-  for (const int end = min(tile.block + CUBE_BLOCKS, map.blocks()); tile.block < end; tile.block++) {
+  for (const int end = min(tile.block + parts.depth, map.blocks()); tile.block < end; tile.block++) {
     Lanes values[TILE_ROWS] = {};
     read(tile, values);
     __syncthreads();
@@ -89,7 +89,7 @@ struct PoolArgs {
 KERNEL(pool, PoolArgs) {
   reduce_cube(args.x, args.parts, [&](const Tile& tile, Lanes(&values)[TILE_ROWS]) {
     EACH (j, TILE_ROWS) values[j] = unpack(tile.load(args.x, j));
-    prefetch_next_block(args.x, tile);
+    prefetch_next_block(args.x, tile, args.parts.depth);
   });
 }
 
@@ -105,7 +105,7 @@ SHARING_KERNEL(gate_gradient, GateGradientArgs, 2) {
     const TermPixels dy(args.dy, tile);
     uint4 raw[TILE_ROWS];
     EACH (j, TILE_ROWS) raw[j] = tile.load(args.x, j);
-    prefetch_next_block(args.x, tile), prefetch_next_block(args.dy.map, tile);
+    prefetch_next_block(args.x, tile, args.parts.depth), prefetch_next_block(args.dy.map, tile, args.parts.depth);
     staged.fill(args.dy, tile);
     __syncthreads();
     EACH (i, LANES) {
@@ -142,7 +142,7 @@ struct PlaneLine {
   template <class Line>
   DEVICE Line merged(const Parts<Line>& all, int i) const {
     const auto* parts = pick(all.rows, all.columns, all.pixels);
-    const int count = ceil_div(pooled, TILE);
+    const int count = ceil_div(pooled, pick(TILE, TILE, all.depth * LANES));
     Line merged;
 #pragma unroll 8
     for (int part = 0; part < count; part++) merged.merge(parts[index(n * count + part, i)]);

@@ -1,6 +1,7 @@
 """Checks the machine code of the kernels that cargo built. Reads cargo's JSON messages on standard input.
 
 No kernel may spill registers or have its wgmmas serialized, and the convolutions must use the tensor cores.
+On Hopper, a kernel must wait for those before it ahead of its first access to global memory.
 """
 
 import json
@@ -56,6 +57,14 @@ def tensor_core_problems(code: dict[tuple[str, str], str]) -> Iterator[str]:
             yield from (f"'{name}' for '{target}' has no {instruction}" for target in lacking)
 
 
+def waiting_problems(code: dict[tuple[str, str], str]) -> Iterator[str]:
+    """ACQBULK is `await_earlier_kernels`. A load through the read-only cache may see what was there before it."""
+    for (name, target), sass in code.items():
+        first = re.search(r" (ACQBULK|LDG|STG|LDGSTS|UTMALDG|UBLKCP)\b", sass)
+        if target == "sm_90a" and (not first or first[1] != "ACQBULK" or ".CONSTANT" in sass):
+            yield f"'{name}' may touch global memory before earlier kernels have finished"
+
+
 def main() -> None:
     fatbins = built_fatbins()
     if not fatbins:
@@ -63,7 +72,7 @@ def main() -> None:
         return
     code = dict(kernel for fatbin in fatbins for kernel in machine_code(fatbin))
     problems = [problem for fatbin in fatbins for problem in log_problems(fatbin.with_suffix(".log").read_text())]
-    problems += tensor_core_problems(code)
+    problems += [*tensor_core_problems(code), *waiting_problems(code)]
     if problems:
         sys.exit("\n".join(problems))
     print(f"{len({name for name, _ in code})} kernels: no spills, and tensor cores where due.", file=sys.stderr)

@@ -82,15 +82,19 @@ table! {
     channel_sums: channel_sums;
     norm: norm;
     norm_gradient: norm_gradient;
-    batch_norm: batch_norm;
-    batch_norm_gradient: batch_norm_gradient;
+    batch_norm: |c| batch_norm(c, small_or_large);
+    batch_norm_gradient: |c| batch_norm_gradient(c, small_or_large);
+    batch_norm_in_many_turns / 8: |c| batch_norm(c, many_turns);
+    batch_norm_gradient_in_many_turns / 4: |c| batch_norm_gradient(c, many_turns);
     resample: resample;
     resample_gradient: resample_gradient;
-    pool: pool;
+    pool: |c| pool(c, Case::shape);
+    pool_in_deep_cubes / 8: |c| pool(c, many_cubes);
     combine: |c| combine(c, false);
     unpool: |c| combine(c, true);
     dot: dot;
-    gate_gradient: gate_gradient;
+    gate_gradient: |c| gate_gradient(c, Case::shape);
+    gate_gradient_in_deep_cubes / 8: |c| gate_gradient(c, many_cubes);
     matmul: matmul;
     matmul_of_samples: matmul_of_samples;
     matmul_long_sum / 4: matmul_long_sum;
@@ -340,8 +344,13 @@ fn small_or_large(c: &mut Case) -> Shape {
     c.shape_within(channels, (pixels * channels.next_multiple_of(8)).min(400_000))
 }
 
-fn batch_norm(c: &mut Case) -> BatchNorm {
-    let shape = small_or_large(c);
+/// More turns than blocks run at once, so that each block takes several. Thin samples give that cheaply.
+fn many_turns(c: &mut Case) -> Shape {
+    Shape::new(c.pick(200..=260), c.one_of(&[61, 72]), c.size(5), c.size(5))
+}
+
+fn batch_norm(c: &mut Case, shape: fn(&mut Case) -> Shape) -> BatchNorm {
+    let shape = shape(c);
     BatchNorm {
         x: c.map(shape),
         weight: c.vector(shape.c),
@@ -356,8 +365,8 @@ fn batch_norm(c: &mut Case) -> BatchNorm {
     }
 }
 
-fn batch_norm_gradient(c: &mut Case) -> BatchNormGradient {
-    let shape = small_or_large(c);
+fn batch_norm_gradient(c: &mut Case, shape: fn(&mut Case) -> Shape) -> BatchNormGradient {
+    let shape = shape(c);
     let (x, norm) = (c.map(shape), c.norm(shape.c, shape.n * shape.area()));
     let Term { map, scale, mean_gradient, .. } = c.term(shape);
     let blend = Blend { map, scale, mean_gradient, addend: c.maybe(|c| c.map(shape)) };
@@ -392,8 +401,13 @@ fn resample_gradient(c: &mut Case) -> ResampleGradient {
     ResampleGradient { x, dy: c.map(dy), addend, out: c.map_out(input), mode }
 }
 
-fn pool(c: &mut Case) -> Pool {
-    let shape = c.shape();
+/// A cube has several channel blocks only where cubes are many, which many small samples give cheaply.
+fn many_cubes(c: &mut Case) -> Shape {
+    Shape::new(c.pick(60..=120), c.one_of(&[67, 72, 80]), c.size(12), c.size(12))
+}
+
+fn pool(c: &mut Case, shape: fn(&mut Case) -> Shape) -> Pool {
+    let shape = shape(c);
     let positions = planes(shape, 1).map(|plane| c.buffer(Element::Index, plane));
     Pool { x: c.map(shape), pooled: planes(shape, 2).map(|plane| c.out(plane)), positions }
 }
@@ -411,8 +425,8 @@ fn dot(c: &mut Case) -> Dot {
     Dot { term: c.term(shape), other: c.maybe(|c| c.map(shape)), out, factor }
 }
 
-fn gate_gradient(c: &mut Case) -> GateGradient {
-    let shape = c.shape();
+fn gate_gradient(c: &mut Case, shape: fn(&mut Case) -> Shape) -> GateGradient {
+    let shape = shape(c);
     GateGradient { dy: c.term(shape), x: c.map(shape), out: planes(shape, 1).map(|plane| c.out(plane)) }
 }
 

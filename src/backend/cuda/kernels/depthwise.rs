@@ -1,32 +1,38 @@
-use super::reduce::{in_parts, in_sample_parts, mean_factor};
-use super::{pair, pixel_grid, summing_grid};
-use crate::backend::Geometry;
+use super::pair;
+use super::reduce::{SampleSums, in_parts, in_sample_parts, mean_factor};
 use crate::backend::call::{Depthwise, DepthwiseGradient};
 use crate::backend::cuda::launcher::Launcher;
+use crate::backend::{Geometry, Shape};
 
-/// Pixels to a thread where there is a sum to take.
+const TILE: usize = 16;
+/// Tiles that a block of the gradient adds before its sums are exchanged.
 const ROUNDS: usize = 4;
 
-fn footprint(geometry: Geometry) -> [usize; 3] {
-    [geometry.size, geometry.stride.ilog2() as usize, geometry.padding[0]]
+fn tiles(shape: Shape) -> usize {
+    shape.h.div_ceil(TILE) * shape.w.div_ceil(TILE)
 }
 
 pub fn depthwise(call: &Depthwise, launcher: &mut Launcher) {
-    let grid =
-        if call.moments.is_some() { summing_grid(call.out.shape, 1, ROUNDS) } else { pixel_grid(call.out.shape, 1) };
-    in_sample_parts(launcher, call.means, grid[0], mean_factor(call.out.shape), |launcher, means| {
-        in_parts(launcher, pair(call.moments), grid[0] * grid[2], |launcher, parts| {
-            let args = launcher.kernel("depthwise", grid).map(call.x).pointer(call.weight).normalization(call.norm);
-            let args = args.map(call.addend).output_map(call.out).outputs(parts).sample_sums(means);
-            args.ints(footprint(call.geometry)).ints([call.transposed.into(), call.activation as i32]).launch();
+    let (Geometry { size, stride, padding: [padding, _], .. }, out) = (call.geometry, call.out.shape);
+    let (step, spread, before) =
+        if call.transposed { (1, stride - 1, size - 1 - padding) } else { (stride, 0, padding) };
+    in_sample_parts(launcher, call.means, tiles(out), mean_factor(out), |launcher, means| {
+        in_parts(launcher, pair(call.moments), tiles(out) * out.n, |launcher, parts| {
+            let args = launcher.kernel(&format!("depthwise_k{size}_s{step}"), [tiles(out), out.blocks(), out.n]);
+            let args = args.map(call.x).map(call.addend).output_map(call.out).pointer(call.weight);
+            let args = args.normalization(call.norm).outputs(parts).sample_sums(means);
+            args.ints([spread, before, call.transposed.into(), call.activation as usize]).launch();
         });
     });
 }
 
 pub fn gradient(call: &DepthwiseGradient, launcher: &mut Launcher) {
-    let [runs, blocks, samples] = summing_grid(call.dy.shape, 1, 4 * ROUNDS);
-    in_parts(launcher, [Some(call.d_weight)], runs * samples, |launcher, parts| {
-        let args = launcher.kernel("depthwise_gradient", [runs, blocks * call.geometry.size, samples]);
-        args.map(call.x).map(call.dy).outputs(parts).ints(footprint(call.geometry)).launch();
+    let (Geometry { size, stride, padding: [padding, _], .. }, dy) = (call.geometry, call.dy.shape);
+    let runs = tiles(dy).div_ceil(ROUNDS);
+    let samples = dy.n.div_ceil((ROUNDS / tiles(dy)).max(1));
+    in_parts(launcher, [Some(call.d_weight)], runs * samples, |launcher, [parts]| {
+        let args = launcher.kernel(&format!("depthwise_gradient_k{size}_s{stride}"), [runs, dy.blocks(), samples]);
+        let args = args.map(call.x).map(call.dy).map(None).pointer(None).normalization(None);
+        args.outputs([parts, None]).sample_sums(SampleSums::default()).ints([0, padding, 0, 0]).launch();
     });
 }

@@ -1,10 +1,15 @@
+use super::pixel_grid;
 use super::reduce::in_parts;
-use super::{pixel_grid, summing_grid};
 use crate::backend::call::{LossGradient, LossSums, LossValue};
 use crate::backend::cuda::launcher::Launcher;
 
+/// Pixels that a thread adds before its block's sums are exchanged.
+const ROUNDS: usize = 16;
+
 pub fn sums(call: &LossSums, launcher: &mut Launcher) {
-    let grid = summing_grid(call.logits.shape, 1, 16);
+    // Where one block can take all samples, it does, and the sums need no second launch.
+    let [turns, blocks, samples] = pixel_grid(call.logits.shape, 1);
+    let grid = if turns * samples <= ROUNDS { [1, blocks, 1] } else { [turns.div_ceil(ROUNDS), blocks, samples] };
     in_parts(launcher, [Some(call.sums)], grid[0] * grid[2], |launcher, parts| {
         let args = launcher.kernel("loss_sums", grid).map(call.logits).pointer(call.labels).outputs(parts);
         args.pointer(None).map(None).ints([call.labels.shape.w / call.logits.shape.w]).floats([0.0]).launch();

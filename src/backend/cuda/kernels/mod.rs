@@ -72,13 +72,6 @@ fn pixel_grid(shape: Shape, per_thread: usize) -> [usize; 3] {
     [shape.area().div_ceil(per_thread * THREADS), shape.blocks(), shape.n]
 }
 
-/// A [`pixel_grid`] for a kernel that sums over pixels and samples. Where one block can take all samples in `rounds`
-/// turns of `per_thread` pixels, it does, and the sum needs no second launch.
-fn summing_grid(shape: Shape, per_thread: usize, rounds: usize) -> [usize; 3] {
-    let [turns, blocks, samples] = pixel_grid(shape, per_thread);
-    if turns * samples <= rounds { [1, blocks, 1] } else { [turns.div_ceil(rounds), blocks, samples] }
-}
-
 /// The 32×32 tiles that cover a plane.
 fn tiles(shape: Shape) -> usize {
     shape.h.div_ceil(TILE) * shape.w.div_ceil(TILE)
