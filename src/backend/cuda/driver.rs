@@ -12,6 +12,7 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 use super::detect::{self, Unavailable};
 use super::gpu::{Chip, Gpu, Launch, LaunchList, TensorMapSpec};
 use super::nccl::{Captured, Communicator};
+use super::order;
 use super::staging::{MOST_PENDING_BYTES, Staging};
 use crate::backend::transfer::read_at_once;
 use crate::backend::{Collective, Rank, Reading};
@@ -256,21 +257,28 @@ impl Gpu for Driver {
         let mut collectives = Captured::new(self.communicator.as_deref(), &launches, stream)?;
         let mut graph = Graph { template: collectives.graph, executable: null_mut() };
         let mut nodes = Vec::with_capacity(launches.len());
-        for (launch, mut earlier) in launches.iter().zip(waits_for) {
+        ensure!(
+            waits_for.iter().enumerate().all(|(index, earlier)| earlier.iter().all(|&other| other < index)),
+            "a launch waits for a later one"
+        );
+        // A kernel that starts early holds its multiprocessors while it waits, so side branches do not.
+        let chains = order::chains(&waits_for);
+        for ((launch, mut earlier), follows) in launches.iter().zip(waits_for).zip(chains) {
             // The driver refuses an edge that is given twice.
             earlier.sort_unstable();
             earlier.dedup();
-            ensure!(earlier.iter().all(|&index| index < nodes.len()), "{launch} waits for a later launch");
             let is_kernel = |launch: &Launch| launch.reductions.is_empty();
             let mut add = || {
                 if !is_kernel(launch) {
                     return collectives.connect(&earlier.iter().map(|&index| nodes[index]).collect::<Vec<_>>());
                 }
                 let node = self.add_node(graph.template, launch)?;
-                let knob = super::kernels::knob("PDL", 1);
+                let knob = super::kernels::knob("PDL", 4);
                 for &index in &earlier {
-                    let knob =
-                        knob == 1 || knob == 2 && Some(&index) == earlier.last() || knob == 3 && earlier.len() == 1;
+                    let knob = knob == 1
+                        || knob == 4 && follows == Some(index)
+                        || knob == 2 && Some(&index) == earlier.last()
+                        || knob == 3 && earlier.len() == 1;
                     graph.connect(
                         nodes[index],
                         node,

@@ -61,9 +61,29 @@ pub fn dependencies<'a>(launches: impl IntoIterator<Item = &'a Launch>) -> Vec<V
     launches.into_iter().enumerate().map(waits_of).collect()
 }
 
+/// Links launches into chains, and gives the one before each. A launch is followed by whichever of those that wait for
+/// it has the longest way still to go.
+pub fn chains(waits_for: &[Vec<usize>]) -> Vec<Option<usize>> {
+    // For each launch, the launches on the longest way from it, and the first of them.
+    let mut ahead = vec![(0, usize::MAX); waits_for.len()];
+    for (index, earlier) in waits_for.iter().enumerate().rev() {
+        earlier.iter().for_each(|&other| ahead[other] = ahead[other].max((ahead[index].0 + 1, index)));
+    }
+    let before =
+        |(index, earlier): (usize, &Vec<usize>)| earlier.iter().copied().filter(|&other| ahead[other].1 == index).max();
+    waits_for.iter().enumerate().map(before).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_chain_follows_the_longest_way() {
+        // 1 and 3 are side branches, which only the last launch waits for.
+        let waits_for = [vec![], vec![0], vec![0], vec![2], vec![2], vec![4], vec![1, 3, 5]];
+        assert_eq!(chains(&waits_for), [None, None, Some(0), None, Some(2), Some(4), Some(5)]);
+    }
 
     #[test]
     fn launches_wait_only_for_direct_conflicts() {
