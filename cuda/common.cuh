@@ -4,17 +4,6 @@
 
 #include "ptx.cuh"
 
-#ifdef WARM
-#define WARMUP                                                      \
-  {                                                                 \
-    unsigned w = 0;                                                 \
-    EACH (i, sizeof(args) > 1024 ? 1 : int(sizeof(args) + 63) / 64) \
-      w ^= reinterpret_cast<const unsigned*>(&args)[i * 16];        \
-    if (w == 0x12345677) prefetch(nullptr);                         \
-  }
-#else
-#define WARMUP
-#endif
 #define DEVICE __device__ __forceinline__
 // A loop over i from 0 to count that is unrolled, so that the arrays it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
@@ -22,7 +11,7 @@
 #define SHARING_KERNEL(name, Args, per_sm)                                                                \
   DEVICE void name##_body(const Args& args);                                                              \
   extern "C" __global__ void __launch_bounds__(THREADS, per_sm) name(const __grid_constant__ Args args) { \
-    WARMUP await_earlier_kernels();                                                                       \
+    await_earlier_kernels();                                                                              \
     name##_body(args);                                                                                    \
   }                                                                                                       \
   DEVICE void name##_body(const Args& args)

@@ -44,9 +44,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 __device__ __forceinline__ void await_earlier_kernels() {
 #if HAS_WGMMA
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifndef LATE
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 

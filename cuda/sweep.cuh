@@ -101,9 +101,5 @@ DEVICE void sweep(const Map& map, Each each) {
   const int turns = ceil_div(map.n * strips_of(map), SLOTS);
 #pragma unroll 1
   for (int index = blockIdx.y; index < turns; index += gridDim.y)
-#ifdef ONEWAY
-    each(Turn(map, index), index == int(blockIdx.y));
-#else
     each(Turn(map, DIRECTION == FORWARD ? index : turns - 1 - index), index == int(blockIdx.y));
-#endif
 }

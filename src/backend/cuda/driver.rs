@@ -118,12 +118,6 @@ impl Driver {
             sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             self.chip.shared_bytes as i32 - function.shared_size_bytes()?,
         )?;
-        if let Ok(v) = std::env::var("CARVE") {
-            function.set_attribute(
-                sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                if name.starts_with("conv_") { 100 } else { v.parse().unwrap() },
-            )?;
-        } //KNOB
         self.functions.insert(name.to_owned(), function);
         Ok(())
     }
@@ -273,17 +267,9 @@ impl Gpu for Driver {
                     return collectives.connect(&earlier.iter().map(|&index| nodes[index]).collect::<Vec<_>>());
                 }
                 let node = self.add_node(graph.template, launch)?;
-                let knob = super::kernels::knob("PDL", 4);
                 for &index in &earlier {
-                    let knob = knob == 1
-                        || knob == 4 && follows == Some(index)
-                        || knob == 2 && Some(&index) == earlier.last()
-                        || knob == 3 && earlier.len() == 1;
-                    graph.connect(
-                        nodes[index],
-                        node,
-                        knob && self.starts_kernels_early && is_kernel(&launches[index]),
-                    )?;
+                    let early = self.starts_kernels_early && follows == Some(index) && is_kernel(&launches[index]);
+                    graph.connect(nodes[index], node, early)?;
                 }
                 Ok(node)
             };

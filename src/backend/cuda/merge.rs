@@ -70,9 +70,7 @@ impl Job {
 
 /// The launches for some jobs, which are in an order that is valid to run.
 pub fn merged(jobs: Vec<Job>) -> Vec<Launch> {
-    let knob = super::kernels::knob("MERGE", 3);
-    let jobs = if knob & 1 == 1 { gathered(jobs) } else { jobs };
-    if knob & 2 == 2 { chained(jobs) } else { jobs.into_iter().map(Job::alone).collect() }
+    chained(gathered(jobs))
 }
 
 /// For each job, the jobs that it waits for, and those that wait for it.

@@ -1,7 +1,7 @@
 use super::conv_weights::{Cut, Packed, pack};
 use super::reduce::{in_parts, mean_factor};
 use super::windows::Windows;
-use super::{TYPICAL_SMS, knob, pair, per_sample};
+use super::{TYPICAL_SMS, pair, per_sample};
 use crate::backend::call::Conv;
 use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
 use crate::backend::{Activation, Part, View};
@@ -10,6 +10,9 @@ const TILE_ROWS: usize = 16;
 /// The most units, and a quarter of it the fewest, once each takes a run of tiles. Fewer units leave fewer parts of the
 /// moments, and this many still spread evenly over any card.
 const MOST_UNITS: usize = 32 * TYPICAL_SMS;
+
+/// Cycles that a tile is taken to cost beyond each product, so that the larger of two equal tiles wins.
+const TILE_COST: usize = 8;
 
 /// One of the table in `cuda/conv.cu`.
 #[derive(Clone, Copy)]
@@ -37,11 +40,9 @@ impl Tile {
             let tiles = bands * width.div_ceil(8 * tile.across) * channels.div_ceil(tile.channels);
             // Cycles of one product, by its reads of shared memory or by its arithmetic.
             let product = usize::max(16 + tile.channels / 4, tile.channels / 2);
-            tiles.div_ceil(TYPICAL_SMS) * (2 * tile.across * product + knob("TILECOST", 8))
+            tiles.div_ceil(TYPICAL_SMS) * (2 * tile.across * product + TILE_COST)
         };
-        let suits = |tile: &Self| {
-            (tile.channels <= 32 || activation != Activation::Silu) && tile.channels <= knob("WIDEST", 128)
-        };
+        let suits = |tile: &Self| tile.channels <= 32 || activation != Activation::Silu;
         TILES.into_iter().filter(suits).min_by_key(cost).expect("the narrow tiles always suit")
     }
 

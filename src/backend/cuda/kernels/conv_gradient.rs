@@ -61,11 +61,7 @@ pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
     let tiles = tiles_across * dy.h.div_ceil(tile.rows());
     let (set_tiles, units_per_part) = (tiles * x.n / sets, sets * in_slabs * out_slabs * windows.groups().pow(2));
     // Other cards differ widely in size, and smaller units spread more evenly over them.
-    let run = choose_run(
-        set_tiles,
-        units_per_part,
-        super::knob("ATONCE", if is_hopper { TYPICAL_SMS } else { 3 * TYPICAL_SMS }),
-    );
+    let run = choose_run(set_tiles, units_per_part, if is_hopper { TYPICAL_SMS } else { 3 * TYPICAL_SMS });
     let (parts, halo) = (set_tiles.div_ceil(run), windows.len - 1);
 
     let gradients =

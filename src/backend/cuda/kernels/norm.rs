@@ -53,10 +53,7 @@ impl Operands {
     fn variant(self, name: &str) -> (String, [usize; 3]) {
         let is_blend = self.dy.is_some_and(|dy| dy != dy.map.into()) && name != FORWARD;
         let (suffix, per_sm) = if is_blend { ("_of_blend", 2) } else { ("", 3) };
-        (
-            format!("{name}{suffix}"),
-            sweep::resident_grid(self.x.shape, if name == FORWARD { super::knob("FORWARD", 3) } else { per_sm }),
-        )
+        (format!("{name}{suffix}"), sweep::resident_grid(self.x.shape, per_sm))
     }
 
     fn apply(self, name: &str, launcher: &mut Launcher) {
@@ -72,7 +69,7 @@ impl Operands {
     /// Launches the kernel `name`, which applies the sums that `summed` gives, and also writes them to `sums`.
     fn launch_with_sums(self, name: &str, summed: Self, sums: Moments, launcher: &mut Launcher) {
         let (shape, applying) = (self.x.shape, Self { sums: pair(Some(sums)), ..self });
-        if sweep::turns(shape) <= super::knob("SMALL", SMALL_MAP) {
+        if sweep::turns(shape) <= SMALL_MAP {
             return applying.launch(&format!("small_{name}"), [shape.blocks(), 1, 1], launcher);
         }
         let (summing, grid) = summed.summing_kernel();

@@ -1,4 +1,4 @@
-use super::{TYPICAL_SMS, knob};
+use super::TYPICAL_SMS;
 use crate::backend::cuda::launcher::{Args, THREADS};
 use crate::backend::{Blend, Shape};
 
@@ -21,7 +21,7 @@ pub fn grid(shape: Shape) -> [usize; 3] {
 
 /// For one that has: about as many blocks as run at once, with `per_sm` on each multiprocessor.
 pub fn resident_grid(shape: Shape, per_sm: usize) -> [usize; 3] {
-    let most = (knob("WAVES", 1) * per_sm * TYPICAL_SMS / shape.blocks()).max(1);
+    let most = (per_sm * TYPICAL_SMS / shape.blocks()).max(1);
     [shape.blocks(), turns(shape).div_ceil(turns(shape).div_ceil(most)), 1]
 }
 
