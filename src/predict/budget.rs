@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use indicatif::HumanBytes;
 
 use crate::backend::Device;
+use crate::backend::cuda::STAGING_BYTES;
 use crate::data::Size;
 use crate::engine::Blueprint;
 use crate::messages::Usage;
@@ -69,10 +70,13 @@ impl Workload<'_> {
             .network
             .blueprint(shape, self.purpose, self.device.backend()?)
             .map_err(|error| Usage(error.to_string()))?;
-        let saves_here = self.purpose != Purpose::Infer && !self.device.is_gpu();
-        let saving = u64::from(saves_here) * CHECKPOINT_COPIES * (whole.parameters() * size_of::<f32>()) as u64;
-        let blueprint = whole.within(room.saturating_sub(saving));
-        let needed = blueprint.bytes() as u64 + saving;
+        let besides = match (self.device.is_gpu(), self.purpose) {
+            (true, _) => STAGING_BYTES as u64,
+            (false, Purpose::Infer) => 0,
+            (false, Purpose::Train(_)) => CHECKPOINT_COPIES * (whole.parameters() * size_of::<f32>()) as u64,
+        };
+        let blueprint = whole.within(room.saturating_sub(besides));
+        let needed = blueprint.bytes() as u64 + besides;
         Ok((blueprint, needed))
     }
 }

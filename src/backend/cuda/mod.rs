@@ -17,6 +17,7 @@ use super::{Backend, Call, Loaded, Part, Plan, Precision, Rank, Reading, Step};
 use gpu::{Chip, Gpu, Launch, LaunchList};
 use launcher::{Launcher, Place};
 use merge::Job;
+pub use staging::STAGING_BYTES;
 
 /// Runs plans on a [`Gpu`], with bf16 feature maps and fp32 for all else.
 pub struct Cuda {

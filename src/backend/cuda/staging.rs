@@ -13,6 +13,8 @@ use crate::backend::{Reading, copy_in_parallel};
 const PAGE_BYTES: usize = 16 << 20;
 /// Enough for two batches of 16 × 512² pictures: one for the step that is queued, and one for the step after it.
 const MOST_UPLOAD_PAGES: usize = 8;
+/// The most that copies take of the device's memory.
+pub const STAGING_BYTES: usize = MOST_UPLOAD_PAGES * PAGE_BYTES;
 /// A long read has this many pages under way, so that the bus stays busy while the host empties one.
 const READ_PAGES: usize = 3;
 /// Below this size, the calls of a detour cost more than the plain copy.
