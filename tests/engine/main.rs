@@ -1,5 +1,6 @@
 //! The engine on the CPU backend: against PyTorch, against finite differences, and against itself.
 
+mod convolution;
 mod gradients;
 mod parity;
 mod timm;

@@ -1,85 +1,82 @@
 //! Depthwise convolution, over the same padded bands as the dense one.
 
-use super::band::{Bands, with_buffers};
-use super::conv::Epilogue;
-use super::lanes::{Float, Lanes, Totals};
-use super::memory::{Memory, Rows, tasks};
+use super::band::{Bands, Cut, with_buffers};
+use super::epilogue::Epilogue;
+use super::lanes::{Float, Lanes};
+use super::memory::{Memory, tasks};
 use super::norm::folded;
-use super::tile::PIXEL_GROUP;
+use super::tile::QUAD;
 use crate::backend::LANES;
 use crate::backend::call::{Depthwise, DepthwiseGradient};
 
-/// Pixels in a band, which stays in L1 while every tap passes over it.
-const BAND_PIXELS: usize = 512;
+/// A band stays in L1 while every tap passes over it.
+const CUT: Cut = Cut { pixels: 512, joins_samples: true, winograd: false };
+const BANDS_PER_TASK: usize = 8;
+
+/// Adds `a * b`. As flat numbers, a quad fills vectors of any width.
+#[inline(always)]
+fn add_product<T: Float>(sums: &mut [T; QUAD * LANES], a: &[Lanes<T>], b: &[Lanes<T>]) {
+    let [a, b] = [a, b].map(|quad| bytemuck::cast_slice::<_, T>(&quad[..QUAD]));
+    (0..QUAD * LANES).for_each(|i| sums[i] += a[i] * b[i]);
+}
 
 pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
-    let out = call.out.shape;
-    let bands = Bands::new(call.geometry, call.transposed, [call.x.shape, out], BAND_PIXELS);
-    let parts = tasks(out.blocks() * out.n, out.area() * call.geometry.size, |task| {
-        let (block, n, mut totals) = (task / out.n, task % out.n, Totals::default());
-        let (scale, shift) = folded(memory, call.norm, call.out, block);
-        let epilogue = Epilogue { out: call.out, addend: call.addend, scale, shift, activation: call.activation };
+    let Depthwise { out, addend, activation, moments, means, .. } = *call;
+    let epilogue = Epilogue { out, addend, activation, moments, means };
+    let bands = Bands::new(call.geometry, call.transposed, [call.x.shape, out.shape], CUT);
+    let groups = bands.count().div_ceil(BANDS_PER_TASK);
+    let tallies = tasks(out.shape.blocks() * groups, bands.sums_len() * call.weight.shape.h, |task| {
+        let (block, mut tallies) = (task / groups, Vec::new());
+        let affine = folded(memory, call.norm, out, block);
         let weights: Vec<_> =
-            (0..call.weight.shape.h).map(|tap| memory.block_of(call.weight, out.c, tap, block)).collect();
-        with_buffers([bands.buffer_len(1), bands.rows * bands.pitch + PIXEL_GROUP], |x, sums| {
-            for band in 0..bands.count() {
-                bands.gather(memory, call.x, (n, band), block..block + 1, x);
-                for (phase, taps) in bands.taps.iter().enumerate() {
+            (0..call.weight.shape.h).map(|tap| [memory.block_of(call.weight, out.shape.c, tap, block); QUAD]).collect();
+        with_buffers([bands.block_len(), bands.sums_len()], |x, sums| {
+            for band in (task % groups * BANDS_PER_TASK..bands.count()).take(BANDS_PER_TASK) {
+                let band = bands.get(band);
+                bands.gather(memory, call.x, &band, block..block + 1, x);
+                for (taps, sums) in bands.taps.iter().zip(sums.chunks_mut(bands.pass_len())) {
+                    let sums = bytemuck::cast_slice_mut::<_, T>(sums).as_chunks_mut().0;
                     vectorized!({
-                        for start in (0..bands.pixels(band)).step_by(PIXEL_GROUP) {
-                            let mut group = [Lanes::default(); PIXEL_GROUP];
+                        for (&quad, out) in bands.quads(&band).iter().zip(sums) {
+                            let mut sums = [T::zero(); QUAD * LANES];
                             for &(index, offset) in taps {
-                                let (x, weight) = (&x[start + offset..][..PIXEL_GROUP], weights[index]);
-                                (0..PIXEL_GROUP).for_each(|pixel| group[pixel] += x[pixel] * weight);
+                                add_product(&mut sums, &x[quad + offset..], &weights[index]);
                             }
-                            sums[start..][..PIXEL_GROUP].copy_from_slice(&group);
+                            *out = sums;
                         }
                     });
-                    let at = Rows { n, block, rows: bands.rows_of(band) };
-                    epilogue.store(memory, (&bands, phase), at, (sums, 1), &mut totals);
                 }
+                epilogue.store(memory, (&bands, &band, block), (sums, 1), |_| affine, &mut tallies);
             }
         });
-        totals
+        tallies
     });
-    if let Some(moments) = call.moments {
-        let totals: Vec<_> = parts.chunks(out.n).map(|parts| parts.iter().copied().sum()).collect();
-        memory.store_moments(moments, &totals);
-    }
+    epilogue.finish(memory, tallies);
 }
 
 pub fn gradient<T: Float>(call: &DepthwiseGradient, memory: &Memory<T>) {
-    /// Independent sums, which hide the latency of an addition.
-    const CHAINS: usize = 4;
     let out = call.dy.shape;
-    let bands = Bands::new(call.geometry, false, [call.x.shape, out], BAND_PIXELS);
+    let bands = Bands::new(call.geometry, false, [call.x.shape, out], CUT);
     tasks(out.blocks(), out.n * out.area() * call.geometry.size, |block| {
-        let mut sums = vec![Lanes::<T>::default(); call.d_weight.shape.h];
-        with_buffers([bands.buffer_len(1), bands.rows * bands.pitch + CHAINS], |x, dy| {
-            // What lies past the band is multiplied by zero, so it must be finite.
-            x[bands.block_len()..].fill(Lanes::default());
-            for (n, band) in (0..out.n).flat_map(|n| (0..bands.count()).map(move |band| (n, band))) {
-                bands.gather(memory, call.x, (n, band), block..block + 1, x);
-                dy.fill(Lanes::default());
-                let rows = memory.rows(call.dy, &Rows { n, block, rows: bands.rows_of(band) });
-                for (line, row) in dy.chunks_mut(bands.pitch).zip(rows.chunks(out.w)) {
-                    line[..out.w].copy_from_slice(row);
-                }
-                let dy = dy[..bands.pixels(band).next_multiple_of(CHAINS)].as_chunks::<CHAINS>().0;
+        let mut totals = vec![Lanes::<T>::default(); call.d_weight.shape.h];
+        with_buffers([bands.block_len(), bands.sums_len()], |x, dy| {
+            for band in (0..bands.count()).map(|band| bands.get(band)) {
+                bands.gather(memory, call.x, &band, block..block + 1, x);
+                bands.spread(memory, call.dy, &band, block..block + 1, dy);
                 vectorized!({
                     for &(index, offset) in &bands.taps[0] {
-                        let mut chains = [Lanes::default(); CHAINS];
-                        for (x, dy) in x[offset..].as_chunks::<CHAINS>().0.iter().zip(dy) {
-                            (0..CHAINS).for_each(|chain| chains[chain] += x[chain] * dy[chain]);
+                        let mut sums = [T::zero(); QUAD * LANES];
+                        for (&quad, dy) in bands.quads(&band).iter().zip(dy.chunks_exact(QUAD)) {
+                            add_product(&mut sums, &x[quad + offset..], dy);
                         }
-                        chains.into_iter().for_each(|chain| sums[index] += chain);
+                        sums.chunks_exact(LANES).for_each(|sum| totals[index] += Lanes::load(sum));
                     }
                 });
             }
         });
-        for (tap, sum) in sums.into_iter().enumerate() {
+        for (tap, total) in totals.into_iter().enumerate() {
             let channels = tap * out.c + block * LANES..tap * out.c + out.c.min((block + 1) * LANES);
-            sum.store(memory.part_mut(call.d_weight, channels));
+            total.store(memory.part_mut(call.d_weight, channels));
         }
     });
 }

@@ -166,7 +166,7 @@ impl<T: Float> Lanes<T> {
     pub fn sigmoid(self) -> Self {
         Self::from_fn(
             #[inline(always)]
-            |i| T::one() / (T::one() + (-self[i]).quick_exp()),
+            |i| sigmoid(self[i]),
         )
     }
 
@@ -187,6 +187,38 @@ impl<T: Float> Lanes<T> {
             None => values.copy_from_slice(&self[..values.len()]),
         }
     }
+}
+
+/// As [`Lanes::activated`]. A flat loop gets the widest vectors, which the long way to a sigmoid is worth.
+#[inline(always)]
+pub fn activate_all<T: Float>(values: &mut [Lanes<T>], activation: Activation) {
+    match activation {
+        Activation::Identity => {}
+        Activation::Relu => values.iter_mut().for_each(|x| *x = x.activated(Activation::Relu)),
+        Activation::Sigmoid | Activation::Silu => {
+            for x in bytemuck::cast_slice_mut::<_, T>(values) {
+                *x = sigmoid(*x) * if activation == Activation::Silu { *x } else { T::one() };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn sigmoid<T: Float>(x: T) -> T {
+    T::one() / (T::one() + (-x).quick_exp())
+}
+
+/// Swaps the rows and columns of a square, in three rounds that each interleave two rows.
+#[inline(always)]
+pub fn transposed<T: Float>(mut rows: [Lanes<T>; LANES]) -> [Lanes<T>; LANES] {
+    const HALF: usize = LANES / 2;
+    for _ in 0..LANES.ilog2() {
+        let before = rows;
+        for (i, row) in rows.iter_mut().enumerate() {
+            *row = Lanes::from_fn(|lane| before[i / 2 + lane % 2 * HALF][i % 2 * HALF + lane / 2]);
+        }
+    }
+    rows
 }
 
 macro_rules! lanewise {

@@ -37,8 +37,8 @@ pub fn check_disjoint(step: &Step, layout: &Layout, bytes: usize) -> Result<()> 
 
 /// The memory during one step that has passed [`check_disjoint`].
 ///
-/// A kernel takes shared slices of what its call reads, and takes each part of what it writes once. It may read
-/// a part back once it is done with writing it.
+/// A kernel takes shared slices of what its call reads, and takes each part of what it writes once. It may take
+/// a part again once it is done with it.
 pub struct Memory<'a, T> {
     base: *mut u8,
     layout: &'a Layout,
@@ -102,10 +102,21 @@ impl<'a, T: Float> Memory<'a, T> {
         unsafe { &mut *self.locate(view, n, 0..view.sample_len(), 1) }
     }
 
-    pub fn scratch(&self) -> &mut [T] {
-        let start = self.base.wrapping_add(self.scratch.start).cast();
-        // SAFETY: in bounds, aligned by the planner, apart from every view, and taken once.
-        unsafe { std::slice::from_raw_parts_mut(start, self.scratch.len() / size_of::<T>()) }
+    fn locate_scratch(&self, range: Range<usize>) -> *mut [T] {
+        assert!(range.end * size_of::<T>() <= self.scratch.len());
+        let start = self.base.wrapping_add(self.scratch.start).cast::<T>();
+        std::ptr::slice_from_raw_parts_mut(start.wrapping_add(range.start), range.len())
+    }
+
+    /// The scratch, once all of it is written.
+    pub fn scratch(&self) -> &[T] {
+        // SAFETY: in bounds, aligned by the planner, and apart from every view.
+        unsafe { &*self.locate_scratch(0..self.scratch.len() / size_of::<T>()) }
+    }
+
+    pub fn scratch_mut(&self, range: Range<usize>) -> &mut [T] {
+        // SAFETY: as above, and each part is taken once.
+        unsafe { &mut *self.locate_scratch(range) }
     }
 
     #[inline(always)]

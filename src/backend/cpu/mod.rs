@@ -1,6 +1,6 @@
 //! The CPU backend: threaded, vectorized, and generic over its float so that it can be the oracle in `f64`.
 //!
-//! Work is cut by shape alone and partial sums are added in a fixed order, so the number of threads never
+//! Sums are cut into parts by shape alone and the parts are added in a fixed order, so the number of threads never
 //! changes a result.
 
 /// Compiles a loop body once for each vector width, and picks one at run time.
@@ -23,6 +23,7 @@ mod band;
 mod conv;
 mod dense;
 mod depthwise;
+mod epilogue;
 mod gate;
 mod lanes;
 mod loss;
@@ -30,11 +31,13 @@ mod memory;
 mod muon;
 mod norm;
 mod optimizer;
+mod packing;
 mod plane_conv;
 mod pool;
 mod resample;
 mod tile;
 mod warp;
+mod winograd;
 
 use std::marker::PhantomData;
 use std::time::Instant;
@@ -46,7 +49,7 @@ pub use lanes::Float;
 use memory::Memory;
 
 use super::call::Dot;
-use super::{Backend, Call, Loaded, Part, Plan, Precision, Step};
+use super::{Backend, Call, Loaded, Plan, Precision, Step};
 
 /// Runs plans on all cores, with every number a `T`.
 pub struct Cpu<T> {
@@ -118,7 +121,10 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::MuonUpdate(call) => muon::update(call, memory),
         Call::Commit(call) => optimizer::commit(call, memory),
     }
-    if let Some((map, means)) = step.call.means().filter(|_| step.part != Part::Packing) {
+    // A convolution's epilogue gives its own means.
+    if !matches!(step.call, Call::Conv(_) | Call::Depthwise(_))
+        && let Some((map, means)) = step.call.means()
+    {
         gate::dot(&Dot::means(map, means), memory);
     }
 }

@@ -1,13 +1,11 @@
 //! Batch norm with its activation, for feature maps and for dense planes.
 
-use std::borrow::Cow;
-
-use super::lanes::{Float, Lanes, Totals};
-use super::memory::{Memory, Rows, over_values, sum_by_block};
+use super::lanes::{Float, Lanes, Totals, activate_all};
+use super::memory::{Memory, over_values, sum_by_block};
 use crate::backend::call::{
     Activate, ActivateGradient, ActivateSums, BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient,
 };
-use crate::backend::{Activation, Blend, LANES, Moments, Normalization, View};
+use crate::backend::{Activation, LANES, Moments, Normalization, View};
 
 /// A norm and its activation for eight lanes. Without a norm, `x̂ = z = x`.
 #[derive(Clone, Copy)]
@@ -21,38 +19,55 @@ struct Affine<T: Float> {
     activation: Activation,
 }
 
-/// A channel's mean and biased variance.
-fn statistics<T: Float>(memory: &Memory<T>, norm: &Normalization, channel: usize) -> (f64, f64) {
-    let [first, second] = [norm.moments.first, norm.moments.second].map(|view| memory.dense(view)[channel].as_());
+/// The mean and biased variance, from the two numbers of a norm's moments.
+fn statistics(norm: &Normalization, first: f64, second: f64) -> (f64, f64) {
     let Some(count) = norm.count else { return (first, second) };
     let mean = first / count as f64;
     (mean, (second / count as f64 - mean * mean).clamp(0.0, f64::INFINITY))
 }
 
 impl<T: Float> Affine<T> {
-    /// `channel_of` gives each lane's channel, or `None` for padding.
+    /// `load` gives the lanes' values of a tensor with one for each channel.
     fn new(
-        memory: &Memory<T>,
         (norm, sums): (Option<Normalization>, Option<Moments>),
         activation: Activation,
-        channel_of: impl Fn(usize) -> Option<usize>,
+        load: impl Fn(View) -> Lanes<T>,
     ) -> Self {
         let (zero, one) = (Lanes::default(), Lanes::splat(T::one()));
         let mut affine =
             Self { mean: zero, inverse_deviation: one, weight: one, bias: zero, drift: [zero; 2], activation };
         let Some(norm) = norm else { return affine };
-        for (lane, channel) in (0..LANES).filter_map(|lane| Some((lane, channel_of(lane)?))) {
-            let (mean, variance) = statistics(memory, &norm, channel);
+        let (first, second) = (load(norm.moments.first), load(norm.moments.second));
+        for lane in 0..LANES {
+            let (mean, variance) = statistics(&norm, first[lane].as_(), second[lane].as_());
             affine.mean[lane] = T::from_f64(mean);
             affine.inverse_deviation[lane] = T::from_f64((variance + norm.epsilon).sqrt().recip());
-            affine.weight[lane] = memory.dense(norm.weight)[channel];
-            affine.bias[lane] = memory.dense(norm.bias)[channel];
-            if let (Some(sums), Some(count)) = (sums, norm.count) {
-                affine.drift[0][lane] = memory.dense(sums.first)[channel] / T::of(count);
-                affine.drift[1][lane] = memory.dense(sums.second)[channel] / T::of(count);
-            }
+        }
+        (affine.weight, affine.bias) = (load(norm.weight), load(norm.bias));
+        if let (Some(sums), Some(count)) = (sums, norm.count) {
+            affine.drift = [sums.first, sums.second].map(|view| load(view) * T::of(count).recip());
         }
         affine
+    }
+
+    /// For one block of `x`.
+    fn of_block(
+        memory: &Memory<T>,
+        statistics: (Option<Normalization>, Option<Moments>),
+        activation: Activation,
+        x: View,
+        block: usize,
+    ) -> Self {
+        Self::new(statistics, activation, |view| memory.block_of(view, x.shape.c, 0, block))
+    }
+
+    /// For a dense tensor, all of which is one channel.
+    fn of_plane(
+        memory: &Memory<T>,
+        statistics: (Option<Normalization>, Option<Moments>),
+        activation: Activation,
+    ) -> Self {
+        Self::new(statistics, activation, |view| Lanes::splat(memory.dense(view)[0]))
     }
 
     /// x̂ and z.
@@ -83,17 +98,13 @@ impl<T: Float> Affine<T> {
     }
 }
 
-fn channels_of(x: View, block: usize) -> impl Fn(usize) -> Option<usize> {
-    move |lane| Some(block * LANES + lane).filter(|&channel| channel < x.shape.c)
-}
-
 fn block_affines<T: Float>(
     memory: &Memory<T>,
     x: View,
     statistics: (Option<Normalization>, Option<Moments>),
     activation: Activation,
 ) -> Vec<Affine<T>> {
-    (0..x.shape.blocks()).map(|block| Affine::new(memory, statistics, activation, channels_of(x, block))).collect()
+    (0..x.shape.blocks()).map(|block| Affine::of_block(memory, statistics, activation, x, block)).collect()
 }
 
 /// A norm as a scale and a shift for one block of `x`.
@@ -103,7 +114,7 @@ pub fn folded<T: Float>(
     x: View,
     block: usize,
 ) -> (Lanes<T>, Lanes<T>) {
-    let affine = Affine::new(memory, (norm, None), Activation::Identity, channels_of(x, block));
+    let affine = Affine::of_block(memory, (norm, None), Activation::Identity, x, block);
     let scale = affine.weight * affine.inverse_deviation;
     (scale, affine.bias - affine.mean * scale)
 }
@@ -112,39 +123,17 @@ fn observe<T: Float>(memory: &Memory<T>, norm: Option<Normalization>, observed: 
     let (Some(norm @ Normalization { count: Some(count), .. }), Some(observed)) = (norm, observed) else { return };
     let outputs = memory.dense_mut(observed.first).iter_mut().zip(memory.dense_mut(observed.second));
     for (channel, (out_mean, out_variance)) in outputs.enumerate() {
-        let (mean, variance) = statistics(memory, &norm, channel);
+        let [first, second] = [norm.moments.first, norm.moments.second].map(|view| memory.dense(view)[channel].as_());
+        let (mean, variance) = statistics(&norm, first, second);
         *out_mean = T::from_f64(mean);
         *out_variance = T::from_f64(variance * count as f64 / (count - 1).max(1) as f64);
     }
 }
 
-/// Some rows of a blend.
-fn blended<'a, T: Float>(memory: &'a Memory<T>, blend: Blend, at: &Rows) -> Cow<'a, [Lanes<T>]> {
-    let (mut values, shape) = (Cow::from(memory.rows(blend.map, at)), blend.map.shape);
-    if blend.scale.or(blend.mean_gradient).is_some() {
-        let [scale, shift] = [(blend.scale, T::one()), (blend.mean_gradient, T::zero())].map(|(view, otherwise)| {
-            view.map_or(Lanes::splat(otherwise), |view| memory.block_of(view, shape.c, at.n, at.block))
-        });
-        let shift = shift * T::of(shape.area()).recip();
-        vectorized!(values.to_mut().iter_mut().for_each(|value| *value = *value * scale + shift));
-    }
-    if let Some(addend) = blend.addend {
-        vectorized!(
-            values.to_mut().iter_mut().zip(memory.rows(addend, at)).for_each(|(value, &addend)| *value += addend)
-        );
-    }
-    values
-}
-
 pub fn channel_sums<T: Float>(call: &ChannelSums, memory: &Memory<T>) {
-    sums_of_blend(call, call.dy.into(), memory);
-}
-
-/// `dy` stands in for the call's.
-fn sums_of_blend<T: Float>(call: &ChannelSums, dy: Blend, memory: &Memory<T>) {
     let affines = block_affines(memory, call.x, (call.norm, None), call.activation);
     let totals = sum_by_block(call.x.shape, |at| {
-        let (x, dy, affine) = (memory.rows(call.x, at), &*blended(memory, dy, at), affines[at.block]);
+        let (x, dy, affine) = (memory.rows(call.x, at), memory.rows(call.dy, at), affines[at.block]);
         let mut totals = Totals::default();
         vectorized!(totals.add_all(
             x.len(),
@@ -161,21 +150,51 @@ pub fn batch_norm<T: Float>(call: &BatchNorm, memory: &Memory<T>) {
     norm(&call.norm(), memory);
 }
 
+/// The first pass leaves dz in the output, so that the blend and the activation's slope are worked out once.
 pub fn batch_norm_gradient<T: Float>(call: &BatchNormGradient, memory: &Memory<T>) {
-    let BatchNormGradient { x, dy, norm, out, sums, activation } = *call;
-    sums_of_blend(&ChannelSums { x, dy: dy.map, norm: Some(norm), sums, activation }, dy, memory);
-    gradient_of_blend(&NormGradient { x, dy: dy.map, norm: Some(norm), sums: Some(sums), out, activation }, dy, memory);
+    let (&BatchNormGradient { dy: blend, norm, sums, activation, .. }, shape) = (call, call.x.shape);
+    let affines = block_affines(memory, call.x, (Some(norm), None), activation);
+    let totals = sum_by_block(shape, |at| {
+        let vector = |view: View| memory.block_of(view, shape.c, at.n, at.block);
+        let scale = blend.scale.map_or(Lanes::splat(T::one()), vector);
+        let shift = blend.mean_gradient.map_or(Lanes::default(), vector) * T::of(shape.area()).recip();
+        let (x, dy, out) = (memory.rows(call.x, at), memory.rows(blend.map, at), memory.rows_mut(call.out, at));
+        let (addend, affine) = (blend.addend.map(|view| memory.rows(view, at)), affines[at.block]);
+        let mut totals = Totals::default();
+        vectorized!(totals.add_all(
+            x.len(),
+            #[inline(always)]
+            |i| {
+                let terms = affine.terms(x[i], dy[i] * scale + addend.map_or(shift, |addend| shift + addend[i]));
+                out[i] = terms[0];
+                terms
+            }
+        ));
+        totals
+    });
+    memory.store_moments(sums, &totals);
+    let affines = block_affines(memory, call.x, (Some(norm), Some(sums)), activation);
+    memory.fill(call.out, |at, out| {
+        let affine = Affine { activation: Activation::Identity, ..affines[at.block] };
+        vectorized!({
+            for (dz, &x) in out.iter_mut().zip(memory.rows(call.x, at)) {
+                *dz = affine.gradient(x, *dz);
+            }
+        });
+    });
 }
 
 pub fn norm<T: Float>(call: &Norm, memory: &Memory<T>) {
     let affines = block_affines(memory, call.x, (call.norm, None), call.activation);
     memory.fill(call.out, |at, out| {
         let (x, affine) = (memory.rows(call.x, at), affines[at.block]);
-        // A sigmoid would turn the padding into halves.
-        let real = Lanes::of_block(at.block, call.x.shape.c, |_| T::one());
         vectorized!({
-            for (out, &x) in out.iter_mut().zip(x) {
-                *out = affine.apply(x) * real;
+            out.iter_mut().zip(x).for_each(|(out, &x)| *out = affine.normalize(x).1);
+            activate_all(out, call.activation);
+            if call.activation == Activation::Sigmoid {
+                // It has turned the padding into halves.
+                let real = Lanes::of_block(at.block, call.x.shape.c, |_| T::one());
+                out.iter_mut().for_each(|out| *out = *out * real);
             }
             if let Some(addend) = call.addend {
                 out.iter_mut().zip(memory.rows(addend, at)).for_each(|(out, &addend)| *out += addend);
@@ -186,14 +205,9 @@ pub fn norm<T: Float>(call: &Norm, memory: &Memory<T>) {
 }
 
 pub fn norm_gradient<T: Float>(call: &NormGradient, memory: &Memory<T>) {
-    gradient_of_blend(call, call.dy.into(), memory);
-}
-
-/// `dy` stands in for the call's.
-fn gradient_of_blend<T: Float>(call: &NormGradient, dy: Blend, memory: &Memory<T>) {
     let affines = block_affines(memory, call.x, (call.norm, call.sums), call.activation);
     memory.fill(call.out, |at, out| {
-        let (x, dy, affine) = (memory.rows(call.x, at), &*blended(memory, dy, at), affines[at.block]);
+        let (x, dy, affine) = (memory.rows(call.x, at), memory.rows(call.dy, at), affines[at.block]);
         vectorized!({
             for ((out, &x), &dy) in out.iter_mut().zip(x).zip(dy) {
                 *out = affine.gradient(x, dy);
@@ -207,8 +221,7 @@ fn share_of<T: Float>(memory: &Memory<T>, share: Option<View>) -> T {
 }
 
 pub fn activate_sums<T: Float>(call: &ActivateSums, memory: &Memory<T>) {
-    let (affine, share) =
-        (Affine::new(memory, (call.norm, None), call.activation, |_| Some(0)), share_of(memory, call.share));
+    let (affine, share) = (Affine::of_plane(memory, (call.norm, None), call.activation), share_of(memory, call.share));
     let parts = over_values(call.x.shape.count(), |range| {
         let (x, dy) = (&memory.dense(call.x)[range.clone()], &memory.dense(call.dy)[range]);
         let mut totals = Totals::default();
@@ -230,8 +243,7 @@ pub fn activate_sums<T: Float>(call: &ActivateSums, memory: &Memory<T>) {
 }
 
 pub fn activate<T: Float>(call: &Activate, memory: &Memory<T>) {
-    let (affine, share) =
-        (Affine::new(memory, (call.norm, None), call.activation, |_| Some(0)), share_of(memory, call.share));
+    let (affine, share) = (Affine::of_plane(memory, (call.norm, None), call.activation), share_of(memory, call.share));
     over_values(call.x.shape.count(), |range| {
         let (x, out) = (&memory.dense(call.x)[range.clone()], memory.part_mut(call.out, range));
         vectorized!({
@@ -244,7 +256,7 @@ pub fn activate<T: Float>(call: &Activate, memory: &Memory<T>) {
 }
 
 pub fn activate_gradient<T: Float>(call: &ActivateGradient, memory: &Memory<T>) {
-    let affine = Affine::new(memory, (call.norm, call.sums), call.activation, |_| Some(0));
+    let affine = Affine::of_plane(memory, (call.norm, call.sums), call.activation);
     let share = share_of(memory, call.share);
     over_values(call.x.shape.count(), |range| {
         let (x, dy) = (&memory.dense(call.x)[range.clone()], &memory.dense(call.dy)[range.clone()]);

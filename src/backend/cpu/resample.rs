@@ -2,8 +2,8 @@
 
 use super::lanes::{Float, Lanes};
 use super::memory::Memory;
-use crate::backend::Resampling;
 use crate::backend::call::{Resample, ResampleGradient};
+use crate::backend::{Resampling, Shape};
 
 /// The 2×2 pixels that pool into `(y, x)`, in reading order.
 #[inline(always)]
@@ -17,70 +17,81 @@ fn larger<T: Float>(a: Lanes<T>, b: Lanes<T>) -> Lanes<T> {
     b.pick(T::gt, a, b, a)
 }
 
+/// The two neighbours of `i` along an axis of `len`. At an edge, it stands in for the one that is missing.
+#[inline(always)]
+fn neighbours(i: usize, len: usize) -> [usize; 2] {
+    [i.saturating_sub(1), (i + 1).min(len - 1)]
+}
+
 pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
-    let (input, quarter, most) = (call.x.shape, T::from_f64(0.25), T::from_f64(0.75));
-    // An enlarged pixel is three quarters its own source, and one quarter the neighbour on its side.
-    let neighbour = |i: usize, len: usize| (i / 2 + i % 2 * 2).saturating_sub(1).min(len - 1);
+    let (Shape { h, w, .. }, quarter, most) = (call.x.shape, T::from_f64(0.25), T::from_f64(0.75));
     memory.fill(call.out, |at, out| {
         let plane = memory.plane(call.x, at.n, at.block);
         vectorized!({
             for (y, line) in at.rows.clone().zip(out.chunks_mut(call.out.shape.w)) {
+                if call.mode == Resampling::Bilinear {
+                    // An enlarged pixel is three quarters its own source, and one quarter the neighbour on its side.
+                    let [near, far] = [y / 2, neighbours(y / 2, h)[y % 2]].map(|y| &plane[y * w..][..w]);
+                    let mut own = near[0] * most + far[0] * quarter;
+                    let mut left = own;
+                    for (x, pair) in line.as_chunks_mut().0.iter_mut().enumerate() {
+                        let [_, next] = neighbours(x, w);
+                        let right = near[next] * most + far[next] * quarter;
+                        *pair = [own * most + left * quarter, own * most + right * quarter];
+                        (left, own) = (own, right);
+                    }
+                    continue;
+                }
                 for (x, out) in line.iter_mut().enumerate() {
-                    *out = if call.mode == Resampling::Bilinear {
-                        let (near, far) = (&plane[y / 2 * input.w..], &plane[neighbour(y, input.h) * input.w..]);
-                        let side = neighbour(x, input.w);
-                        (near[x / 2] * most + near[side] * quarter) * most
-                            + (far[x / 2] * most + far[side] * quarter) * quarter
-                    } else {
-                        let [a, b, c, d] = window(plane, input.w, y, x);
-                        if call.mode == Resampling::MaxPool {
-                            larger(larger(a, b), larger(c, d))
-                        } else {
-                            (a + b + c + d) * quarter
-                        }
-                    };
+                    let [a, b, c, d] = window(plane, w, y, x);
+                    let is_max = call.mode == Resampling::MaxPool;
+                    *out = if is_max { larger(larger(a, b), larger(c, d)) } else { (a + b + c + d) * quarter };
                 }
             }
         });
     });
 }
 
+/// The gradient of a source pixel from the four enlarged ones that it reaches along an axis.
+#[inline(always)]
+fn reached<T: Float>([before, first, second, after]: [Lanes<T>; 4]) -> Lanes<T> {
+    (before + after) * T::from_f64(0.25) + (first + second) * T::from_f64(0.75)
+}
+
+/// Hands `dy` to the larger of two values, or on a tie to the first.
+#[inline(always)]
+fn split<T: Float>(a: Lanes<T>, b: Lanes<T>, dy: Lanes<T>) -> [Lanes<T>; 2] {
+    [b.pick(T::gt, a, Lanes::default(), dy), b.pick(T::gt, a, dy, Lanes::default())]
+}
+
 pub fn gradient<T: Float>(call: &ResampleGradient, memory: &Memory<T>) {
-    let (size, width, quarter) = (call.dy.shape, call.out.shape.w, T::from_f64(0.25));
-    // The four enlarged pixels that a source pixel reaches. At an edge, the clamped one counts twice.
-    let reached = |i: usize, len: usize| [(2 * i).saturating_sub(1), 2 * i, 2 * i + 1, (2 * i + 2).min(len - 1)];
-    let weights = [0.25, 0.75, 0.75, 0.25].map(T::from_f64);
+    let (Shape { h, w, .. }, width) = (call.dy.shape, call.out.shape.w);
     memory.fill(call.out, |at, out| {
         let dy = memory.plane(call.dy, at.n, at.block);
         let input = call.x.map_or(&[][..], |x| memory.plane(x, at.n, at.block));
         vectorized!({
             for (y, line) in at.rows.clone().zip(out.chunks_mut(width)) {
-                for (x, out) in line.iter_mut().enumerate() {
-                    *out = match call.mode {
-                        Resampling::AveragePool => dy[y / 2 * size.w + x / 2] * quarter,
-                        Resampling::MaxPool => {
-                            let (window, own) = (window(input, width, y / 2, x / 2), y % 2 * 2 + x % 2);
-                            let (mine, mut kept) = (window[own], dy[y / 2 * size.w + x / 2]);
-                            for (index, other) in window.into_iter().enumerate() {
-                                let lost = Lanes::default();
-                                kept = if index < own {
-                                    other.pick(T::ge, mine, lost, kept)
-                                } else {
-                                    other.pick(T::gt, mine, lost, kept)
-                                };
-                            }
-                            kept
-                        }
-                        Resampling::Bilinear => {
-                            let mut sum = Lanes::default();
-                            for (row, down) in reached(y, size.h).into_iter().zip(weights) {
-                                for (column, across) in reached(x, size.w).into_iter().zip(weights) {
-                                    sum += dy[row * size.w + column] * (down * across);
-                                }
-                            }
-                            sum
-                        }
-                    };
+                if call.mode == Resampling::Bilinear {
+                    let rows = [neighbours(2 * y, h)[0], 2 * y, 2 * y + 1, neighbours(2 * y + 1, h)[1]];
+                    let [a, b, c, d] = rows.map(|y| &dy[y * w..][..w]);
+                    let mut first = reached([a[0], b[0], c[0], d[0]]);
+                    let mut before = first;
+                    for (x, out) in line.iter_mut().enumerate() {
+                        let (i, j) = (2 * x + 1, neighbours(2 * x + 1, w)[1]);
+                        let (second, after) = (reached([a[i], b[i], c[i], d[i]]), reached([a[j], b[j], c[j], d[j]]));
+                        *out = reached([before, first, second, after]);
+                        (before, first) = (second, after);
+                    }
+                    continue;
+                }
+                for (x, (pair, &dy)) in line.as_chunks_mut().0.iter_mut().zip(&dy[y / 2 * w..]).enumerate() {
+                    if call.mode == Resampling::AveragePool {
+                        *pair = [dy * T::from_f64(0.25); 2];
+                        continue;
+                    }
+                    let [a, b, c, d] = window(input, width, y / 2, x);
+                    let [to_top, to_bottom] = split(larger(a, b), larger(c, d), dy);
+                    *pair = if y % 2 == 0 { split(a, b, to_top) } else { split(c, d, to_bottom) };
                 }
             }
             if let Some(addend) = call.addend {

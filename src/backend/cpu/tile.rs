@@ -4,22 +4,19 @@
 use super::lanes::{Float, Lanes};
 use crate::backend::LANES;
 
-/// Pixels of a forward tile divide this, and its buffers have this many to spare.
-pub const PIXEL_GROUP: usize = 12;
-
-/// The weights that stay in L1 while all of a band's pixels pass them.
-const RESIDENT_WEIGHT_BYTES: usize = 20 << 10;
+/// Neighbouring pixels that are always computed together.
+pub const QUAD: usize = 4;
 
 /// The loops for one vector width.
 #[derive(Clone, Copy)]
 pub struct Tile<T: Float> {
     /// Output channels that one call computes.
     pub width: usize,
-    forward: unsafe fn(&Operands<T>, *const T, *mut T),
+    forward: unsafe fn(&Operands<T>, *const T, *mut T, bool),
     gradient: unsafe fn(&Operands<T>, *const T, *mut T),
 }
 
-/// The input of a tile: channel blocks of a band whose rows are laid end to end.
+/// The input of a tile: channel blocks of a band.
 pub struct Operands<'a, T: Float> {
     pub x: &'a [Lanes<T>],
     pub blocks: usize,
@@ -28,27 +25,28 @@ pub struct Operands<'a, T: Float> {
     pub taps: &'a [(usize, usize)],
     /// Taps in the whole kernel.
     pub kernel_taps: usize,
-    pub pixels: usize,
+    /// The first pixel of each quad.
+    pub quads: &'a [usize],
 }
 
 impl<T: Float> Tile<T> {
-    fn check(&self, input: &Operands<T>, pixels: usize, kernel_len: usize, pixels_len: usize) {
-        let last_block = (input.blocks - 1) * input.block_len;
-        let inside = |&(index, offset)| index < input.kernel_taps && last_block + offset + pixels <= input.x.len();
-        assert!(input.taps.iter().all(inside) && pixels * self.width <= pixels_len);
+    fn check(&self, input: &Operands<T>, kernel_len: usize, pixels_len: usize) {
+        let end = (input.blocks - 1) * input.block_len + input.quads.iter().fold(0, |a, &b| b.max(a)) + QUAD;
+        let inside = |&(index, offset)| index < input.kernel_taps && end + offset <= input.x.len();
+        assert!(input.taps.iter().all(inside) && input.quads.len() * QUAD * self.width <= pixels_len);
         assert!(input.blocks * input.kernel_taps * LANES * self.width <= kernel_len);
     }
 
-    /// Writes `out[pixel][width]` from `kernel[block][tap][8][width]`, in whole groups of pixels.
-    pub fn forward(&self, input: &Operands<T>, kernel: &[T], out: &mut [T]) {
-        self.check(input, input.pixels.next_multiple_of(PIXEL_GROUP), kernel.len(), out.len());
+    /// Writes `out[pixel][width]` from `kernel[block][tap][8][width]`, or `adds` to it.
+    pub fn forward(&self, input: &Operands<T>, kernel: &[T], out: &mut [T], adds: bool) {
+        self.check(input, kernel.len(), out.len());
         // SAFETY: the bounds were just checked, and a tile is only made where its instructions exist.
-        unsafe { (self.forward)(input, kernel.as_ptr(), out.as_mut_ptr()) }
+        unsafe { (self.forward)(input, kernel.as_ptr(), out.as_mut_ptr(), adds) }
     }
 
     /// Adds to `kernel[block][tap][8][width]` from `dy[pixel][width]`.
     pub fn gradient(&self, input: &Operands<T>, dy: &[T], kernel: &mut [T]) {
-        self.check(input, input.pixels, kernel.len(), dy.len());
+        self.check(input, kernel.len(), dy.len());
         // SAFETY: as above.
         unsafe { (self.gradient)(input, dy.as_ptr(), kernel.as_mut_ptr()) }
     }
@@ -96,31 +94,50 @@ unsafe fn outer_product<T: Float, V: Vector<T>, const ROWS: usize, const WIDE: u
 }
 
 #[inline(always)]
-unsafe fn forward<T: Float, V: Vector<T>, const ROWS: usize, const WIDE: usize>(
+unsafe fn forward<T: Float, V: Vector<T>, const QUADS: usize, const WIDE: usize>(
     input: &Operands<T>,
     kernel: *const T,
     out: *mut T,
+    adds: bool,
 ) {
-    let width = WIDE * V::LEN;
-    let blocks_at_once = (RESIDENT_WEIGHT_BYTES / (input.taps.len().max(1) * LANES * width * size_of::<T>())).max(1);
-    // SAFETY: `Tile::check` covers every address.
-    unsafe {
-        for first in (0..input.blocks).step_by(blocks_at_once) {
-            for pixel in (0..input.pixels).step_by(ROWS) {
-                let place = out.add(pixel * width).cast::<[[V; WIDE]; ROWS]>();
-                let mut sums = if first == 0 { [[V::splat(T::zero()); WIDE]; ROWS] } else { place.read_unaligned() };
-                for block in first..input.blocks.min(first + blocks_at_once) {
-                    for &(index, offset) in input.taps {
-                        let x = input.x.as_ptr().add(block * input.block_len + offset + pixel).cast::<T>();
-                        let weights = kernel.add((block * input.kernel_taps + index) * LANES * width);
-                        for lane in 0..LANES {
-                            outer_product(&mut sums, x.add(lane), LANES, weights.add(lane * width));
-                        }
-                    }
-                }
-                place.write_unaligned(sums);
+    for (index, quads) in input.quads.chunks(QUADS).enumerate() {
+        // SAFETY: `Tile::check` covers every address.
+        unsafe {
+            let out = out.add(index * QUADS * QUAD * WIDE * V::LEN);
+            match *quads {
+                [a] => forward_quads::<T, V, 1, WIDE>(input, [a], kernel, out, adds),
+                [a, b] => forward_quads::<T, V, 2, WIDE>(input, [a, b], kernel, out, adds),
+                [a, b, c] => forward_quads::<T, V, 3, WIDE>(input, [a, b, c], kernel, out, adds),
+                _ => unreachable!("no tile has more quads"),
             }
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn forward_quads<T: Float, V: Vector<T>, const QUADS: usize, const WIDE: usize>(
+    input: &Operands<T>,
+    quads: [usize; QUADS],
+    kernel: *const T,
+    out: *mut T,
+    adds: bool,
+) {
+    let (width, out) = (WIDE * V::LEN, out.cast::<[[[V; WIDE]; QUAD]; QUADS]>());
+    // SAFETY: `Tile::check` covers every address.
+    unsafe {
+        let mut sums = if adds { out.read_unaligned() } else { [[[V::splat(T::zero()); WIDE]; QUAD]; QUADS] };
+        for block in 0..input.blocks {
+            for &(index, offset) in input.taps {
+                let x = input.x.as_ptr().add(block * input.block_len + offset);
+                let weights = kernel.add((block * input.kernel_taps + index) * LANES * width);
+                for lane in 0..LANES {
+                    for (sums, &quad) in sums.iter_mut().zip(&quads) {
+                        outer_product(sums, x.add(quad).cast::<T>().add(lane), LANES, weights.add(lane * width));
+                    }
+                }
+            }
+        }
+        out.write_unaligned(sums);
     }
 }
 
@@ -139,8 +156,11 @@ unsafe fn gradient<T: Float, V: Vector<T>, const ROWS: usize, const WIDE: usize>
                     let x = input.x.as_ptr().add(block * input.block_len + offset).cast::<T>().add(lane);
                     let place = kernel.add(((block * input.kernel_taps + index) * LANES + lane) * width);
                     let mut sums = place.cast::<[[V; WIDE]; ROWS]>().read_unaligned();
-                    for pixel in 0..input.pixels {
-                        outer_product(&mut sums, x.add(pixel * LANES), 1, dy.add(pixel * width));
+                    for (index, &quad) in input.quads.iter().enumerate() {
+                        let (x, dy) = (x.add(quad * LANES), dy.add(index * QUAD * width));
+                        for pixel in 0..QUAD {
+                            outer_product(&mut sums, x.add(pixel * LANES), 1, dy.add(pixel * width));
+                        }
                     }
                     place.cast::<[[V; WIDE]; ROWS]>().write_unaligned(sums);
                 }
@@ -151,7 +171,7 @@ unsafe fn gradient<T: Float, V: Vector<T>, const ROWS: usize, const WIDE: usize>
 
 /// For any processor and float. The compiler vectorizes it as far as the baseline allows.
 pub fn portable<T: Float>() -> Tile<T> {
-    Tile { width: LANES, forward: forward::<T, Lanes<T>, 6, 1>, gradient: gradient::<T, Lanes<T>, 4, 1> }
+    Tile { width: LANES, forward: forward::<T, Lanes<T>, 1, 1>, gradient: gradient::<T, Lanes<T>, 4, 1> }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -190,13 +210,13 @@ mod x86 {
     vector!(__m256, 8, _mm256_set1_ps, _mm256_fmadd_ps);
     vector!(__m512, 16, _mm512_set1_ps, _mm512_fmadd_ps);
 
-    /// Rows are as many as leave registers for the columns and one broadcast.
+    /// Forward quads and gradient rows are as many as leave registers for the columns and one broadcast.
     macro_rules! tile {
-        ($features:literal, $vector:ty, wide $wide:literal, rows $forward:literal $gradient:literal) => {{
+        ($features:literal, $vector:ty, wide $wide:literal, quads $forward:literal, rows $gradient:literal) => {{
             #[target_feature(enable = $features)]
-            unsafe fn forward(input: &Operands<f32>, kernel: *const f32, out: *mut f32) {
+            unsafe fn forward(input: &Operands<f32>, kernel: *const f32, out: *mut f32, adds: bool) {
                 // SAFETY: the caller's promises are passed on.
-                unsafe { super::forward::<f32, $vector, $forward, $wide>(input, kernel, out) }
+                unsafe { super::forward::<f32, $vector, $forward, $wide>(input, kernel, out, adds) }
             }
             #[target_feature(enable = $features)]
             unsafe fn gradient(input: &Operands<f32>, dy: *const f32, kernel: *mut f32) {
@@ -212,10 +232,10 @@ mod x86 {
         let avx512 = is_x86_feature_detected!("avx512f");
         let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
         match channels {
-            17.. if avx512 => tile!("avx512f", __m512, wide 2, rows 12 8),
-            9.. if avx512 => tile!("avx512f", __m512, wide 1, rows 12 8),
-            9.. if avx2 => tile!("avx2,fma", __m256, wide 2, rows 6 4),
-            _ if avx2 => tile!("avx2,fma", __m256, wide 1, rows 12 8),
+            17.. if avx512 => tile!("avx512f", __m512, wide 2, quads 3, rows 8),
+            9.. if avx512 => tile!("avx512f", __m512, wide 1, quads 3, rows 8),
+            9.. if avx2 => tile!("avx2,fma", __m256, wide 2, quads 1, rows 4),
+            _ if avx2 => tile!("avx2,fma", __m256, wide 1, quads 3, rows 8),
             _ => super::portable(),
         }
     }

@@ -1,0 +1,81 @@
+//! What dense and depthwise convolutions do with their sums.
+
+use super::band::{Band, Bands};
+use super::lanes::{Float, Lanes, Totals, activate_all};
+use super::memory::{Memory, Rows};
+use crate::backend::{Activation, LANES, Moments, View};
+
+/// The sums of some results of one sample and block, and of their squares.
+pub struct Tally {
+    n: usize,
+    block: usize,
+    totals: Totals<2>,
+}
+
+pub struct Epilogue {
+    pub out: View,
+    pub addend: Option<View>,
+    pub activation: Activation,
+    pub moments: Option<Moments>,
+    pub means: Option<View>,
+}
+
+impl Epilogue {
+    /// Stores one block of a band. Pixel `q` is at `sums[q * spacing]`, and `affine` gives a sample's scale and shift.
+    pub fn store<T: Float>(
+        &self,
+        memory: &Memory<T>,
+        (bands, band, block): (&Bands, &Band, usize),
+        (sums, spacing): (&[Lanes<T>], usize),
+        affine: impl Fn(usize) -> (Lanes<T>, Lanes<T>),
+        tallies: &mut Vec<Tally>,
+    ) {
+        for (sample, n) in band.samples.clone().enumerate() {
+            let (at, (scale, shift)) = (Rows { n, block, rows: band.rows.clone() }, affine(n));
+            let (out, phases) = (memory.rows_mut(self.out, &at), bands.phases);
+            vectorized!({
+                for (row, line) in out.chunks_exact_mut(self.out.shape.w).enumerate() {
+                    for phase in 0..phases {
+                        let (mut from, mut to) = (bands.row_start(sample, row, phase) * spacing, phase);
+                        while to < line.len() {
+                            line[to] = sums[from] * scale + shift;
+                            (from, to) = (from + spacing, to + phases);
+                        }
+                    }
+                }
+                if let Some(addend) = self.addend {
+                    out.iter_mut().zip(memory.rows(addend, &at)).for_each(|(out, &addend)| *out += addend);
+                }
+                activate_all(out, self.activation);
+                if self.moments.is_some() || self.means.is_some() {
+                    let mut totals = Totals::default();
+                    totals.add_all(
+                        out.len(),
+                        #[inline(always)]
+                        |i| [out[i], out[i] * out[i]],
+                    );
+                    tallies.push(Tally { n, block, totals });
+                }
+            });
+        }
+    }
+
+    /// Stores the moments or the means, from what each task tallied.
+    pub fn finish<T: Float>(&self, memory: &Memory<T>, tallies: Vec<Vec<Tally>>) {
+        let (shape, by_sample) = (self.out.shape, self.means.is_some());
+        let mut totals = vec![Totals::default(); shape.blocks() * if by_sample { shape.n } else { 1 }];
+        for tally in tallies.into_iter().flatten() {
+            let first = if by_sample { tally.n * shape.blocks() } else { 0 };
+            totals[first + tally.block].add(tally.totals.0);
+        }
+        if let Some(moments) = self.moments {
+            memory.store_moments(moments, &totals);
+        }
+        let Some(means) = self.means else { return };
+        for (n, totals) in totals.chunks(shape.blocks()).enumerate() {
+            for (channel, mean) in memory.sample_mut(means, n).iter_mut().enumerate() {
+                *mean = T::from_f64(totals[channel / LANES].0[0][channel % LANES] / shape.area() as f64);
+            }
+        }
+    }
+}
