@@ -8,7 +8,7 @@ struct BlendArgs {
   SampleSums sums;
 };
 
-SHARING_KERNEL(blend, BlendArgs, 3) {
+SWEEPING_KERNEL(blend, BlendArgs, 3) {
   sweep<REVERSE>(args.other, [&](const Turn& turn, bool) {
     Lanes values[SLOTS];
     BlendPixels(args.x, turn).evaluate(args.x, turn, values);
@@ -17,7 +17,7 @@ SHARING_KERNEL(blend, BlendArgs, 3) {
   });
 }
 
-SHARING_KERNEL(blend_dot, BlendArgs, 3) {
+SWEEPING_KERNEL(blend_dot, BlendArgs, 3) {
   sweep<REVERSE>(args.x.map, [&](const Turn& turn, bool) {
     uint4 others[SLOTS];
     Lanes values[SLOTS];

@@ -8,13 +8,15 @@
 // A loop over i from 0 to count that is unrolled, so that the arrays it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 // A kernel with blocks of THREADS, and few enough registers that `per_sm` of them share an SM.
-#define SHARING_KERNEL(name, Args, per_sm)                                                                \
+#define KERNEL_THAT(admits_next, name, Args, per_sm)                                                      \
   DEVICE void name##_body(const Args& args);                                                              \
   extern "C" __global__ void __launch_bounds__(THREADS, per_sm) name(const __grid_constant__ Args args) { \
     await_earlier_kernels();                                                                              \
+    if (admits_next) admit_next_kernel();                                                                 \
     name##_body(args);                                                                                    \
   }                                                                                                       \
   DEVICE void name##_body(const Args& args)
+#define SHARING_KERNEL(name, Args, per_sm) KERNEL_THAT(true, name, Args, per_sm)
 #define KERNEL(name, Args) SHARING_KERNEL(name, Args, 4)
 
 constexpr int LANES = 8;

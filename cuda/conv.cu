@@ -10,14 +10,18 @@ constexpr int TILE_ROWS = 2 * WARPS;
 
 // A unit of work is a run of tiles for one sample, phase and slab of N channels. It leaves one part of the
 // moments for each warp, so their order depends on the shape alone and not on the grid.
+//
+// Where the smallest tile still leaves few units, the grid's y shares out `all_chunks` of input channels, `chunks` to
+// each, and leaves its sums in `shares`. A second launch with no chunks adds those up and does the rest.
 struct ConvArgs {
   Source x;
   const uint4* weights;
   const float *bias, *mean_gradient;
   Map addend, out;
   Moments moments;
+  float4* shares;
   Windows windows;
-  int sample_stages, slabs, chunks, tiles_across, tiles, run, units;
+  int sample_stages, slabs, chunks, all_chunks, share_count, tiles_across, tiles, run, units;
   Activation activation;
 };
 
@@ -67,7 +71,7 @@ struct ConvLoads {
     left = tile % args.tiles_across * 8 * ACROSS * args.x.step +
            windows.offsets[unit.phase % windows.phases * groups + group % groups];
     first_stage =
-        n * args.sample_stages + ((unit.phase * args.slabs + unit.slab) * groups * groups + group) * args.chunks;
+        n * args.sample_stages + ((unit.phase * args.slabs + unit.slab) * groups * groups + group) * args.all_chunks;
   }
 
   template <class Each>
@@ -75,13 +79,13 @@ struct ConvLoads {
     each(args.x);
   }
 
-  DEVICE bool done() const { return index >= args.units; }
+  DEVICE bool done() const { return index >= args.units || (ACROSS == 1 && !args.chunks); }
 
   template <class Copier>
   DEVICE void issue(const Copier& copier, uint32_t stage) const {
-    copier.template box<ROWS, DEPTH, COLUMNS>(stage, args.x, n, chunk * DEPTH, top, left);
-    copier.template bytes<WEIGHTS>(stage + aligned(BOX),
-                                   args.weights + size_t(first_stage + chunk) * (WEIGHTS / PIXEL));
+    const int own = chunk + (ACROSS == 1 ? blockIdx.y * args.chunks : 0);
+    copier.template box<ROWS, DEPTH, COLUMNS>(stage, args.x, n, own * DEPTH, top, left);
+    copier.template bytes<WEIGHTS>(stage + aligned(BOX), args.weights + size_t(first_stage + own) * (WEIGHTS / PIXEL));
   }
 
   DEVICE void advance() {
@@ -111,7 +115,9 @@ struct Place {
 
   DEVICE int y(int pixel) const { return top + pixel / ACROSS * phases; }
   DEVICE int x(int pixel) const { return left + pixel % ACROSS * 8 * phases; }
-  DEVICE bool inside(int pixel) const { return y(pixel) < out.h && x(pixel) < out.w; }
+  DEVICE bool inside(int pixel) const {
+    return pixel / ACROSS * phases < out.h - top && pixel % ACROSS * 8 * phases < out.w - left;
+  }
 
   DEVICE static float* pair(float (&sums)[ACROSS][N / 2], int pixel, int block) {
     return sums[pixel % ACROSS] + 4 * block + pixel / ACROSS * 2;
@@ -133,25 +139,60 @@ struct Place {
   }
 };
 
+// What is added to each channel of a unit. A lane holds every 32nd, since loading them for each tile would stall it.
+template <int N>
+struct UnitShifts {
+  float own[ceil_div(N, WARP)];
+
+  DEVICE UnitShifts(const ConvArgs& args, const Unit& unit) {
+    EACH (i, ceil_div(N, WARP)) {
+      const int channel = unit.slab * N + i * WARP + lane_index();
+      const float bias = args.bias && channel < args.out.c ? args.bias[channel] : 0;
+      const float mean =
+          args.mean_gradient && channel < args.out.c ? args.mean_gradient[unit.n * args.out.c + channel] : 0;
+      own[i] = bias + __fdividef(mean, args.out.area());
+    }
+  }
+};
+
 // The sums start from all that is added to the convolution. These loads wait beside the first stage, and the
 // epilogue is left with stores alone.
 template <int N, int ACROSS>
-DEVICE void start_sums(const ConvArgs& args, const Place<N, ACROSS>& place, float (&sums)[ACROSS][N / 2]) {
-  const auto shift = [&](const float* values, float factor) {
-    EACH (i, N / 4) {
-      const int channel = (place.first_block + i / 2) * LANES + lane_index() % 4 * 2 + i % 2;
-      const float value = channel < args.out.c ? values[channel] : 0;
-      EACH (pixel, place.PIXELS) place.pair(sums, pixel, i / 2)[i % 2] += value * factor;
-    }
-  };
+DEVICE void start_sums(const ConvArgs& args, const Place<N, ACROSS>& place, const UnitShifts<N>& shifts,
+                       float (&sums)[ACROSS][N / 2]) {
   if (args.addend.data)
     EACH (pixel, place.PIXELS)
       place.for_pairs(args.addend, sums, pixel, [](bool there, const uint32_t* at, float* own) {
         const uint32_t pair = there ? *at : 0;
         own[0] = low_half(pair), own[1] = high_half(pair);
       });
-  if (args.bias) shift(args.bias, 1);
-  if (args.mean_gradient) shift(args.mean_gradient + place.n * args.out.c, __fdividef(1, args.out.area()));
+  if (args.bias || args.mean_gradient)
+    EACH (i, N / 4) {
+      const float shift = shuffle(shifts.own[i / 8], i / 2 % 4 * LANES + lane_index() % 4 * 2 + i % 2);
+      EACH (pixel, place.PIXELS) place.pair(sums, pixel, i / 2)[i % 2] += shift;
+    }
+}
+
+// Shares lie as the threads hold them: [share][unit][four sums][thread].
+template <int COUNT>
+DEVICE float4* share_of(const ConvArgs& args, int share, int unit) {
+  return args.shares + (share * args.units + unit) * (COUNT / 4 * THREADS) + threadIdx.x;
+}
+
+template <int COUNT>
+DEVICE void store_share(const ConvArgs& args, int unit, const float (&sums)[COUNT]) {
+  float4* to = share_of<COUNT>(args, blockIdx.y, unit);
+  EACH (i, COUNT / 4) to[i * THREADS] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+}
+
+template <int COUNT>
+DEVICE void add_shares(const ConvArgs& args, int unit, float (&sums)[COUNT]) {
+#pragma unroll 2
+  for (int share = 0; share < args.share_count; share++)
+    EACH (i, COUNT / 4) {
+      const float4 four = share_of<COUNT>(args, share, unit)[i * THREADS];
+      sums[4 * i] += four.x, sums[4 * i + 1] += four.y, sums[4 * i + 2] += four.z, sums[4 * i + 3] += four.w;
+    }
 }
 
 template <Activation ACTIVATION, int TILES, int COUNT>
@@ -199,11 +240,13 @@ DEVICE void conv(const ConvArgs& args) {
   const int stages = args.windows.groups * args.windows.groups * args.chunks;
   for (int index = blockIdx.x; index < args.units; index += gridDim.x) {
     const Unit unit(args, index);
+    const UnitShifts<N> shifts(args, unit);
     UnitMoments<N> moments;
     for (int tile = unit.first_tile; tile < unit.end_tile; tile++) {
       float sums[ACROSS][N / 2] = {};
       const Place<N, ACROSS> place(args, unit, tile, chip.warp());
-      start_sums(args, place, sums);
+      start_sums(args, place, shifts, sums);
+      if (ACROSS == 1) add_shares(args, index, sums[0]);
       chip.begin(sums);
 #pragma unroll 1
       for (int i = 0; i < stages; i++) {
@@ -215,9 +258,13 @@ DEVICE void conv(const ConvArgs& args) {
         chip.release();
       }
       chip.drain(sums);
+      if (ACROSS == 1 && gridDim.y > 1) {
+        store_share(args, index, sums[0]);
+        continue;
+      }
       if (args.activation == RELU) activate<RELU>(sums);
-      // A wider tile has no registers to spare for SiLU, and is never chosen for it.
-      if (N <= 32 && args.activation == SILU) activate<SILU>(sums);
+      // A larger tile has no registers to spare for SiLU, and is never chosen for it.
+      if (N * ACROSS <= 64 && args.activation == SILU) activate<SILU>(sums);
       if (args.moments.first) moments.add(place, sums);
       place.store(sums);
     }
@@ -247,3 +294,7 @@ CONV_TILES(1, 4, 8)
 CONV_TILES(2, 2, 4)
 CONV_TILES(3, 2, 2)
 CONV(3, 8, 4, 1, 2, 2)
+IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, 2, 2, 32, 4, 2))
+IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, 2, 3, 32, 4, 2))
+IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, 1, 2, 64, 4, 2))
+IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, 1, 3, 64, 4, 2))

@@ -48,8 +48,8 @@ class CoreRow {
     rows = phases * phases * groups * groups * args.chunks * places * all;
 
     const int own = stage_core(args.window, args.depth, place) / args.depth;
-    const bool exists =
-        produced<(args.transposed ? args.inputs : args.outputs), repeats = places> cores && place == cores - 1;
+    const bool exists = produced < (args.transposed ? args.inputs : args.outputs);
+    const bool repeats = places > cores && place == cores - 1;
     tap = !exists || repeats
               ? -1
               : windows.tap(phase / phases * groups + group / groups, phase % phases * groups + group % groups,

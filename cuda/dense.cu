@@ -82,9 +82,9 @@ SHARING_KERNEL(matmul, Jobs<MatmulArgs>, 2) {
 }
 
 KERNEL(remix, RemixArgs) {
-  if (thread_in_grid() < args.count) args.run(thread_in_grid());
+  if (thread_in_grid() < args.count) args.run(thread_in_grid() / args.area, thread_in_grid() % args.area);
 }
 
 KERNEL(softmax, SoftmaxArgs) {
-  if (thread_in_grid() < args.count) args.run(thread_in_grid());
+  if (thread_in_grid() < args.count) args.run(thread_in_grid() / args.area, thread_in_grid() % args.area);
 }

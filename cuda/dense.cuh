@@ -1,12 +1,13 @@
-// Channel mixes and softmax of dense fp32 tensors, for one pixel. Pixels are numbered through the samples.
+// Channel mixes and softmax of dense fp32 tensors, for one pixel.
 #pragma once
 
 #include "common.cuh"
 
 constexpr int MOST_REMIX = 4;
 
-DEVICE size_t channel_at(int pixel, int area, int channels, int channel) {
-  return (size_t(pixel / area) * channels + channel) * area + pixel % area;
+// Where a pixel's channel lies, in a tensor of `channels`.
+DEVICE size_t channel_at(int sample, int pixel, int area, int channels, int channel) {
+  return size_t(sample) * (channels * area) + (channel * area + pixel);
 }
 
 struct RemixArgs {
@@ -15,15 +16,15 @@ struct RemixArgs {
   int count, area, inputs, outputs;
   float weights[MOST_REMIX][MOST_REMIX], constant;
 
-  DEVICE void run(int pixel) const {
+  DEVICE void run(int sample, int pixel) const {
     float values[MOST_REMIX], sums[MOST_REMIX];
     EACH (i, MOST_REMIX) {
-      values[i] = i < inputs ? x[channel_at(pixel, area, inputs, i)] : 0;
-      sums[i] = constant + (addend && i < outputs ? addend[channel_at(pixel, area, outputs, i)] : 0);
+      values[i] = i < inputs ? x[channel_at(sample, pixel, area, inputs, i)] : 0;
+      sums[i] = constant + (addend && i < outputs ? addend[channel_at(sample, pixel, area, outputs, i)] : 0);
     }
     EACH (i, MOST_REMIX) {
       EACH (j, MOST_REMIX) sums[i] += weights[i][j] * values[j];
-      if (i < outputs) out[channel_at(pixel, area, outputs, i)] = sums[i];
+      if (i < outputs) out[channel_at(sample, pixel, area, outputs, i)] = sums[i];
     }
   }
 };
@@ -36,8 +37,8 @@ struct SoftmaxArgs {
 
   // Calls `each(index, x, dy)` for a pixel's channels, which are loaded eight at a time.
   template <class Each>
-  DEVICE void for_channels(int pixel, Each each) const {
-    const size_t start = channel_at(pixel, area, channels, 0);
+  DEVICE void for_channels(int sample, int pixel, Each each) const {
+    const size_t start = channel_at(sample, pixel, area, channels, 0);
     for (int first = 0; first < channels; first += LANES) {
       Lanes xs, dys;
       EACH (i, LANES) {
@@ -49,15 +50,15 @@ struct SoftmaxArgs {
     }
   }
 
-  DEVICE void run(int pixel) const {
+  DEVICE void run(int sample, int pixel) const {
     float largest = -INFINITY, total = 0;
     if (dy) {
-      for_channels(pixel, [&](size_t, float y, float dy) { total += y * dy; });
-      for_channels(pixel, [&](size_t at, float y, float dy) { out[at] = y * (dy - total); });
+      for_channels(sample, pixel, [&](size_t, float y, float dy) { total += y * dy; });
+      for_channels(sample, pixel, [&](size_t at, float y, float dy) { out[at] = y * (dy - total); });
     } else {
-      for_channels(pixel, [&](size_t, float z, float) { largest = max(largest, z); });
-      for_channels(pixel, [&](size_t, float z, float) { total += __expf(z - largest); });
-      for_channels(pixel, [&](size_t at, float z, float) { out[at] = __fdividef(__expf(z - largest), total); });
+      for_channels(sample, pixel, [&](size_t, float z, float) { largest = max(largest, z); });
+      for_channels(sample, pixel, [&](size_t, float z, float) { total += __expf(z - largest); });
+      for_channels(sample, pixel, [&](size_t at, float z, float) { out[at] = __fdividef(__expf(z - largest), total); });
     }
   }
 };

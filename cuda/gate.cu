@@ -73,14 +73,19 @@ DEVICE void combine_tile(const CombineArgs& args) {
   const Tile tile(args.out, blockIdx.y);
   const TermPixels terms[MOST_TERMS] = {{args.terms[0], tile}, {args.terms[1], tile}};
   const UnpooledPixels unpooled(UNPOOLS ? args.unpooling : Unpooling{}, tile);
-  EACH (k, MOST_TERMS) staged[k].fill(args.terms[k], tile);
+  EACH (k, MOST_TERMS)
+    if (args.terms[k].map.data) staged[k].fill(args.terms[k], tile);
+  // Two blocks to an SM are too few to hide their loads. The next channel block's turn comes about a round later.
+  EACH (k, MOST_TERMS)
+    if (UNPOOLS) tile.prefetch_next_block(args.terms[k].map, args.out.blocks());
   if (UNPOOLS) lines.fill(args.unpooling, tile);
   __syncthreads();
 
   Lanes out[TILE_ROWS];
   EACH (i, LANES) {
     float values[TILE_ROWS] = {};
-    EACH (k, MOST_TERMS) terms[k].add_to(values, staged[k], i);
+    EACH (k, MOST_TERMS)
+      if (args.terms[k].map.data) terms[k].add_to(values, staged[k], i);
     if (UNPOOLS) unpooled.add_to(values, lines, tile, i);
     EACH (j, TILE_ROWS) out[j][i] = tile.block * LANES + i < tile.c ? values[j] : 0;
   }

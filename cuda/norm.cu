@@ -101,9 +101,9 @@ DEVICE void store_parts(const NormArgs& args, const Blend& blend) {
 }
 
 // A `dy` that is just its map leaves registers for a third block.
-SHARING_KERNEL(channel_moments, NormArgs, 3) { store_parts<false>(args, {}); }
-SHARING_KERNEL(channel_sums, NormArgs, 3) { store_parts<true>(args, {args.dy.map}); }
-SHARING_KERNEL(channel_sums_of_blend, NormArgs, 2) { store_parts<true>(args, args.dy); }
+SWEEPING_KERNEL(channel_moments, NormArgs, 3) { store_parts<false>(args, {}); }
+SWEEPING_KERNEL(channel_sums, NormArgs, 3) { store_parts<true>(args, {args.dy.map}); }
+SWEEPING_KERNEL(channel_sums_of_blend, NormArgs, 2) { store_parts<true>(args, args.dy); }
 
 // `totals()` gives this warp's channel's moments.
 template <class Totals>
@@ -139,10 +139,10 @@ DEVICE void normalize(const NormArgs& args, Totals totals) {
   });
 }
 
-SHARING_KERNEL(norm_forward, NormArgs, 3) {
+SWEEPING_KERNEL(norm_forward, NormArgs, 3) {
   normalize(args, [&] { return total_of_parts(args); });
 }
-SHARING_KERNEL(small_norm_forward, NormArgs, 2) {
+SWEEPING_KERNEL(small_norm_forward, NormArgs, 2) {
   normalize(args, [&] { return total_of_pixels<false>(args, {}, nullptr); });
 }
 
@@ -180,10 +180,10 @@ DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
   });
 }
 
-SHARING_KERNEL(norm_gradient, NormArgs, 3) { differentiate_from_parts(args, {args.dy.map}); }
-SHARING_KERNEL(norm_gradient_of_blend, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
+SWEEPING_KERNEL(norm_gradient, NormArgs, 3) { differentiate_from_parts(args, {args.dy.map}); }
+SWEEPING_KERNEL(norm_gradient_of_blend, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
 
-SHARING_KERNEL(small_norm_gradient, NormArgs, 2) {
+SWEEPING_KERNEL(small_norm_gradient, NormArgs, 2) {
   __shared__ Affine before[LANES], affines[LANES];
   const float2 totals = total_of_pixels<true>(args, args.dy, before);
   differentiate(args, args.dy, affines, [&] { return with_totals(args, before[warp_index()], totals); });

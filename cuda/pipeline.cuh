@@ -183,12 +183,13 @@ class Sm90 {
     __syncthreads();
     await_earlier_kernels();
     if (own_warp < CONSUMERS / WARP) return true;
-    if (lane_index() == 0)
-      for (; !loads.done(); loads.advance(), next()) {
-        barrier_wait(empty(stage), parity ^ 1);
-        barrier_expect(full(stage), Loads::LOADED);
-        loads.issue(Copier{full(stage)}, ring + stage * Loads::STAGE);
-      }
+    if (lane_index() != 0) return false;
+    for (; !loads.done(); loads.advance(), next()) {
+      barrier_wait(empty(stage), parity ^ 1);
+      barrier_expect(full(stage), Loads::LOADED);
+      loads.issue(Copier{full(stage)}, ring + stage * Loads::STAGE);
+    }
+    admit_next_kernel();
     return false;
   }
 

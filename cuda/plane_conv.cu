@@ -5,65 +5,91 @@
 constexpr int SIZE = 7, TAPS = SIZE * SIZE;
 constexpr int TILE = 32, RUN = TILE / WARPS, STAGED = TILE + SIZE - 1;
 
-// The grid is (tile, channel, sample). For `plane_conv`, `other` is the weight. For `plane_conv_gradient`, it is dy
-// and `out` is [channel][tap][part].
+// The grid is (tile, 1, sample) for `plane_conv`, whose `other` is the weight. For `plane_conv_gradient`, it is (run of
+// tiles, channel, sample), `other` is dy and `out` is [channel][tap][part].
 struct PlaneConvArgs {
   const float *x, *other;
   float* out;
-  int inputs, h, w, transposed;
-
-  DEVICE int top() const { return blockIdx.x / ceil_div(w, TILE) * TILE; }
-  DEVICE int left() const { return blockIdx.x % ceil_div(w, TILE) * TILE; }
-  DEVICE size_t index(int plane, int y, int x) const { return (size_t(plane) * h + y) * w + x; }
+  int h, w;
 };
 
-// Calls `each(tap, j, value)` with the input that each tap brings to this thread's pixel j.
-template <class Each>
-DEVICE void for_taps(const PlaneConvArgs& args, int plane, Each each) {
-  __shared__ float staged[STAGED][STAGED];
-  const int top = args.top() - SIZE / 2, left = args.left() - SIZE / 2;
-  __syncthreads();
-  EACH (round, ceil_div(STAGED * STAGED, THREADS)) {
-    const int i = round * THREADS + threadIdx.x, y = top + i / STAGED, x = left + i % STAGED;
-    if (i < STAGED * STAGED)
-      staged[i / STAGED][i % STAGED] =
-          y >= 0 && y < args.h && x >= 0 && x < args.w ? args.x[args.index(plane, y, x)] : 0;
+using Staged = float[STAGED][STAGED];
+
+struct Tile {
+  int h, w, top, left;
+
+  DEVICE Tile(const PlaneConvArgs& args, int index)
+      : h(args.h), w(args.w), top(index / ceil_div(w, TILE) * TILE), left(index % ceil_div(w, TILE) * TILE) {}
+
+  // This thread's pixel j.
+  DEVICE bool inside(int j) const { return top + warp_index() * RUN + j < h && left + lane_index() < w; }
+  DEVICE int pixel(int j) const { return (top + warp_index() * RUN + j) * w + left + lane_index(); }
+
+  // Stages this tile of some planes with its halo. A thread keeps to one column, and loads all before it stores any.
+  template <int PLANES>
+  DEVICE void stage(const float* planes, Staged* staged) const {
+    constexpr int ROWS = THREADS / STAGED, ROUNDS = ceil_div(STAGED, ROWS);
+    const int row = threadIdx.x / STAGED, column = threadIdx.x % STAGED, x = left + column - SIZE / 2;
+    const auto is_own = [&](int round) { return row < ROWS && round * ROWS + row < STAGED; };
+    float values[ROUNDS][PLANES];
+    EACH (round, ROUNDS) {
+      const int y = top + round * ROWS + row - SIZE / 2;
+      const bool there = is_own(round) && unsigned(y) < unsigned(h) && unsigned(x) < unsigned(w);
+      EACH (plane, PLANES) values[round][plane] = there ? planes[(plane * h + y) * w + x] : 0;
+    }
+    EACH (i, ROUNDS * PLANES)
+      if (is_own(i / PLANES)) staged[i % PLANES][i / PLANES * ROWS + row][column] = values[i / PLANES][i % PLANES];
+    __syncthreads();
   }
-  __syncthreads();
+};
+
+// Calls `each(down, across, j, value)` with the input that each tap brings to this thread's pixel j.
+template <class Each>
+DEVICE void for_taps(const Staged& staged, Each each) {
   EACH (across, SIZE) {
     float column[RUN + SIZE - 1];
     EACH (i, RUN + SIZE - 1) column[i] = staged[warp_index() * RUN + i][lane_index() + across];
-    EACH (down, SIZE) {
-      EACH (j, RUN) each(down * SIZE + across, j, column[j + down]);
-    }
+    EACH (k, SIZE * RUN) each(k / RUN, across, k % RUN, column[k % RUN + k / RUN]);
   }
 }
 
-KERNEL(plane_conv, PlaneConvArgs) {
-  __shared__ float weights[2 * TAPS];
-  if (threadIdx.x < 2 * TAPS)
-    weights[threadIdx.x] = args.other[args.transposed ? 2 * TAPS - 1 - threadIdx.x : threadIdx.x];
-  float sums[RUN] = {};
-  for (int input = 0; input < args.inputs; input++) {
-    // Reversing all the weights flips each kernel, and also swaps the two.
-    const float* kernel = weights + (args.transposed ? 1 - blockIdx.y : input) * TAPS;
-    for_taps(args, blockIdx.z * args.inputs + input,
-             [&](int tap, int j, float value) { sums[j] += kernel[tap] * value; });
-  }
-  EACH (j, RUN) {
-    const int y = args.top() + warp_index() * RUN + j, x = args.left() + lane_index();
-    if (y < args.h && x < args.w) args.out[args.index(blockIdx.z * gridDim.y + blockIdx.y, y, x)] = sums[j];
-  }
+// From two planes to one, or with flipped kernels from one to two.
+template <int INPUTS, int OUTPUTS>
+DEVICE void convolve(const PlaneConvArgs& args) {
+  __shared__ Staged staged[INPUTS];
+  // A kernel's column is read at once.
+  __shared__ Lanes weights[2][SIZE];
+  const Tile tile(args, blockIdx.x);
+  const int kernel = threadIdx.x / TAPS, own = threadIdx.x % TAPS, tap = INPUTS == 2 ? own : TAPS - 1 - own;
+  if (kernel < 2) weights[kernel][tap % SIZE][tap / SIZE] = args.other[threadIdx.x];
+  tile.stage<INPUTS>(args.x + size_t(blockIdx.z) * INPUTS * args.h * args.w, staged);
+  float sums[OUTPUTS][RUN] = {};
+  EACH (input, INPUTS)
+    for_taps(staged[input], [&](int down, int across, int j, float value) {
+      EACH (output, OUTPUTS) sums[output][j] += weights[input + output][across][down] * value;
+    });
+  EACH (k, OUTPUTS * RUN)
+    if (tile.inside(k % RUN))
+      args.out[(size_t(blockIdx.z) * OUTPUTS + k / RUN) * args.h * args.w + tile.pixel(k % RUN)] =
+          sums[k / RUN][k % RUN];
 }
 
-KERNEL(plane_conv_gradient, PlaneConvArgs) {
-  float dy[RUN], sums[2 * WARP] = {};
-  EACH (j, RUN) {
-    const int y = args.top() + warp_index() * RUN + j, x = args.left() + lane_index();
-    dy[j] = y < args.h && x < args.w ? args.other[args.index(blockIdx.z, y, x)] : 0;
+KERNEL(plane_conv, PlaneConvArgs) { convolve<2, 1>(args); }
+KERNEL(plane_conv_adjoint, PlaneConvArgs) { convolve<1, 2>(args); }
+
+SHARING_KERNEL(plane_conv_gradient, PlaneConvArgs, 3) {
+  __shared__ Staged staged;
+  const size_t area = args.h * args.w;
+  float sums[2 * WARP] = {};
+#pragma unroll 1
+  for (int index = blockIdx.x; index < ceil_div(args.h, TILE) * ceil_div(args.w, TILE); index += gridDim.x) {
+    const Tile tile(args, index);
+    float dy[RUN];
+    EACH (j, RUN) dy[j] = tile.inside(j) ? args.other[blockIdx.z * area + tile.pixel(j)] : 0;
+    tile.stage<1>(args.x + (2 * blockIdx.z + blockIdx.y) * area, &staged);
+    for_taps(staged, [&](int down, int across, int j, float value) { sums[down * SIZE + across] += dy[j] * value; });
+    __syncthreads();
   }
-  for_taps(args, blockIdx.z * args.inputs + blockIdx.y,
-           [&](int tap, int j, float value) { sums[tap] += dy[j] * value; });
 #pragma unroll
   for (int first = 0; first < TAPS; first += WARP) {
     const float total = block_sums<WARP>(sums + first);

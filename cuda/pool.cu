@@ -3,13 +3,6 @@
 // for each line through it. A second kernel merges the parts.
 #include "term.cuh"
 
-// The cube's next channel block comes into L2 while this one is reduced.
-DEVICE void prefetch_next_block(const Map& map, const Tile& tile, int depth) {
-  const int next = tile.block + 1, j = lane_index() % TILE_ROWS;
-  if (next < min((blockIdx.y + 1) * depth, map.blocks()) && tile.inside(j))
-    prefetch(map.at(tile.n, next, tile.pixel(j)));
-}
-
 // A maximum with its first position, and a sum. Values are taken in the order of their positions.
 struct MaxAndSum {
   float max = -INFINITY, sum = 0;
@@ -44,7 +37,7 @@ struct Parts {
   int depth;
 };
 
-// `read(tile, values)` gives this thread's pixels of one channel block.
+// `read(tile, the cube's end, values)` gives this thread's pixels of one channel block.
 template <class Line, class Read>
 DEVICE void reduce_cube(const Map& map, const Parts<Line>& parts, Read read) {
   // The odd pitch keeps both rows and columns free of bank conflicts.
@@ -54,7 +47,7 @@ DEVICE void reduce_cube(const Map& map, const Parts<Line>& parts, Read read) {
   const int lane = lane_index(), height = min(TILE, map.h - tile.top), width = min(TILE, map.w - tile.left);
   for (const int end = min(tile.block + parts.depth, map.blocks()); tile.block < end; tile.block++) {
     Lanes values[TILE_ROWS] = {};
-    read(tile, values);
+    read(tile, end, values);
     __syncthreads();
     EACH (i, LANES)
       if (tile.block * LANES + i < map.c) {
@@ -87,9 +80,9 @@ struct PoolArgs {
 };
 
 KERNEL(pool, PoolArgs) {
-  reduce_cube(args.x, args.parts, [&](const Tile& tile, Lanes(&values)[TILE_ROWS]) {
+  reduce_cube(args.x, args.parts, [&](const Tile& tile, int end, Lanes(&values)[TILE_ROWS]) {
     EACH (j, TILE_ROWS) values[j] = unpack(tile.load(args.x, j));
-    prefetch_next_block(args.x, tile, args.parts.depth);
+    tile.prefetch_next_block(args.x, end);
   });
 }
 
@@ -101,11 +94,11 @@ struct GateGradientArgs {
 
 SHARING_KERNEL(gate_gradient, GateGradientArgs, 2) {
   __shared__ StagedTerm staged;
-  reduce_cube(args.x, args.parts, [&](const Tile& tile, Lanes(&values)[TILE_ROWS]) {
+  reduce_cube(args.x, args.parts, [&](const Tile& tile, int end, Lanes(&values)[TILE_ROWS]) {
     const TermPixels dy(args.dy, tile);
     uint4 raw[TILE_ROWS];
     EACH (j, TILE_ROWS) raw[j] = tile.load(args.x, j);
-    prefetch_next_block(args.x, tile, args.parts.depth), prefetch_next_block(args.dy.map, tile, args.parts.depth);
+    tile.prefetch_next_block(args.x, end), tile.prefetch_next_block(args.dy.map, end);
     staged.fill(args.dy, tile);
     __syncthreads();
     EACH (i, LANES) {
@@ -124,66 +117,87 @@ struct MergeArgs {
   int c, h, w;
 };
 
-// The grid's y picks a plane of `lines` x `len`, from which `pooled` was reduced away. A warp takes one line.
-struct PlaneLine {
-  int n, line, lines, len, pooled;
+constexpr int PIXELS_OF_A_BLOCK = 2 * THREADS;
 
-  DEVICE PlaneLine(int c, int h, int w) : n(blockIdx.z), line(blockIdx.x * WARPS + warp_index()) {
-    lines = pick(c, c, h), len = pick(h, w, w), pooled = pick(w, h, c);
+// The grid's x has a block for each channel's line of the rows' plane, which also gives that channel's own value. Then
+// it has blocks for the entries of the columns' plane, and for those of the pixels'.
+template <class Line>
+struct Entries {
+  const MergeArgs<Line>& args;
+  // 0 for the rows, 1 for the columns and 2 for the pixels.
+  int plane, first, end, len;
+
+  DEVICE explicit Entries(const MergeArgs<Line>& args) : args(args) {
+    const int block = blockIdx.x, after_columns = args.c + ceil_div(args.c * args.w, THREADS);
+    plane = block < args.c ? 0 : block < after_columns ? 1 : 2;
+    len = pick(args.c * args.h, args.c * args.w, args.h * args.w);
+    first = pick(block * args.h, (block - args.c) * THREADS, (block - after_columns) * PIXELS_OF_A_BLOCK);
+    end = plane == 0 ? first + args.h : min(first + pick(0, THREADS, PIXELS_OF_A_BLOCK), len);
   }
 
   template <class T>
-  DEVICE static T pick(T rows, T columns, T pixels) {
-    return blockIdx.y == 0 ? rows : blockIdx.y == 1 ? columns : pixels;
+  DEVICE T pick(T rows, T columns, T pixels) const {
+    return plane == 0 ? rows : plane == 1 ? columns : pixels;
   }
 
-  DEVICE size_t index(int plane, int i) const { return (size_t(plane) * lines + line) * len + i; }
+  template <class T>
+  DEVICE T* of(const Planes<T>& planes, int sample) const {
+    return pick(planes.rows, planes.columns, planes.pixels) + size_t(sample) * len;
+  }
 
-  template <class Line>
-  DEVICE Line merged(const Parts<Line>& all, int i) const {
-    const auto* parts = pick(all.rows, all.columns, all.pixels);
-    const int count = ceil_div(pooled, pick(TILE, TILE, all.depth * LANES));
+  DEVICE int pooled() const { return pick(args.w, args.h, args.c); }
+
+  DEVICE Line merged(int i) const {
+    constexpr int BATCH = 8;
+    const int count = plane == 2 ? ceil_div(args.c, args.parts.depth * LANES) : ceil_div(pooled(), TILE);
+    const auto* parts =
+        pick(args.parts.rows, args.parts.columns, args.parts.pixels) + size_t(blockIdx.z) * count * len + i;
     Line merged;
-#pragma unroll 8
-    for (int part = 0; part < count; part++) merged.merge(parts[index(n * count + part, i)]);
+    if (count == 1) return merged.merge(*parts), merged;
+    for (int start = 0; start < count; start += BATCH) {
+      typename Line::Part loaded[BATCH];
+      EACH (j, BATCH) loaded[j] = start + j < count ? parts[size_t(start + j) * len] : Line{}.part();
+      EACH (j, BATCH) merged.merge(loaded[j]);
+    }
     return merged;
   }
 };
 
 KERNEL(pool_merge, MergeArgs<MaxAndSum>) {
-  const PlaneLine at(args.c, args.h, args.w);
-  if (at.line >= at.lines) return;
-  float* out = at.pick(args.out.rows, args.out.columns, args.out.pixels);
-  int* positions = at.pick(args.positions.rows, args.positions.columns, args.positions.pixels);
+  __shared__ float maxima[WARPS];
+  __shared__ int positions[WARPS];
+  const Entries<MaxAndSum> entries(args);
+  const int n = blockIdx.z;
   MaxAndSum whole;
-  for (int i = lane_index(); i < at.len; i += WARP) {
-    const MaxAndSum line = at.merged(args.parts, i);
-    out[at.index(2 * at.n, i)] = line.max;
-    out[at.index(2 * at.n + 1, i)] = line.sum / at.pooled;
-    positions[at.index(at.n, i)] = line.position;
-    whole.take(line.max, i * args.w + line.position, line.sum);
+  for (int i = entries.first + threadIdx.x; i < entries.end; i += THREADS) {
+    const MaxAndSum line = entries.merged(i);
+    entries.of(args.out, 2 * n)[i] = line.max;
+    entries.of(args.out, 2 * n + 1)[i] = __fdividef(line.sum, entries.pooled());
+    entries.of(args.positions, n)[i] = line.position;
+    whole.take(line.max, (i - entries.first) * args.w + line.position, line.sum);
   }
-  if (blockIdx.y != 0) return;
+  if (entries.plane != 0) return;
 
-  // A line of the rows' plane is one whole channel.
-#pragma unroll
-  for (int bit = WARP / 2; bit; bit /= 2) {
-    const float max = shuffle_xor(whole.max, bit);
-    const int position = shuffle_xor(whole.position, bit);
+  const auto keep_first = [&](float max, int position) {
     if (max > whole.max || (max == whole.max && position < whole.position)) whole.max = max, whole.position = position;
-  }
-  const float sum = warp_sums<1>(&whole.sum);
-  if (lane_index() != 0) return;
-  args.out.channels[2 * at.n * args.c + at.line] = whole.max;
-  args.out.channels[(2 * at.n + 1) * args.c + at.line] = sum / (args.h * args.w);
-  args.positions.channels[at.n * args.c + at.line] = whole.position;
+  };
+  EACH (bit, 5) keep_first(shuffle_xor(whole.max, 1 << bit), shuffle_xor(whole.position, 1 << bit));
+  if (lane_index() == 0) maxima[warp_index()] = whole.max, positions[warp_index()] = whole.position;
+  // This has the barrier for the maxima too.
+  const float sum = block_sums<1>(&whole.sum);
+  if (threadIdx.x != 0) return;
+  EACH (warp, WARPS) keep_first(maxima[warp], positions[warp]);
+  args.out.channels[2 * n * args.c + blockIdx.x] = whole.max;
+  args.out.channels[(2 * n + 1) * args.c + blockIdx.x] = __fdividef(sum, args.h * args.w);
+  args.positions.channels[n * args.c + blockIdx.x] = whole.position;
 }
 
 KERNEL(gate_gradient_merge, MergeArgs<Sum>) {
-  const PlaneLine at(args.c, args.h, args.w);
-  if (at.line >= at.lines) return;
-  float *out = at.pick(args.out.rows, args.out.columns, args.out.pixels), whole = 0;
-  for (int i = lane_index(); i < at.len; i += WARP) whole += out[at.index(at.n, i)] = at.merged(args.parts, i).sum;
-  whole = warp_sums<1>(&whole);
-  if (blockIdx.y == 0 && lane_index() == 0) args.out.channels[at.n * args.c + at.line] = whole;
+  const Entries<Sum> entries(args);
+  float whole = 0;
+  for (int i = entries.first + threadIdx.x; i < entries.end; i += THREADS)
+    whole += entries.of(args.out, blockIdx.z)[i] = entries.merged(i).sum;
+  if (entries.plane != 0) return;
+  whole = block_sums<1>(&whole);
+  if (threadIdx.x == 0) args.out.channels[blockIdx.z * args.c + blockIdx.x] = whole;
 }

@@ -39,11 +39,18 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// On Hopper a kernel starts while those that it waits for still run, which hides the cost of a launch. It must call
-// this before it touches global memory. That also lets the kernels after it start.
+// On Hopper a kernel may start while those that it waits for still run, which hides the cost of a launch. It must call
+// this before it touches global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if HAS_WGMMA
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel starts once a thread of every block has called this, or has ended. It then holds its registers and
+// shared memory while it waits, so a block that runs long calls this near its end.
+__device__ __forceinline__ void admit_next_kernel() {
+#if HAS_WGMMA
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

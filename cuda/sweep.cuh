@@ -8,6 +8,8 @@
 
 #include "common.cuh"
 
+#define SWEEPING_KERNEL(name, Args, per_sm) KERNEL_THAT(false, name, Args, per_sm)
+
 constexpr int SLOTS = 4;
 
 // A map that is worked out as it is read: map * scale + mean_gradient / area + addend.
@@ -100,6 +102,8 @@ template <Direction DIRECTION, class Each>
 DEVICE void sweep(const Map& map, Each each) {
   const int turns = ceil_div(map.n * strips_of(map), SLOTS);
 #pragma unroll 1
-  for (int index = blockIdx.y; index < turns; index += gridDim.y)
+  for (int index = blockIdx.y; index < turns; index += gridDim.y) {
+    if (index + 2 * int(gridDim.y) >= turns) admit_next_kernel();
     each(Turn(map, DIRECTION == FORWARD ? index : turns - 1 - index), index == int(blockIdx.y));
+  }
 }

@@ -54,6 +54,12 @@ struct Tile {
     return values && inside(j) ? values[size_t(plane) * h * w + pixel(j)] : 0;
   }
 
+  // Brings this tile of the next channel block into L2, if that lies before `end`.
+  DEVICE void prefetch_next_block(const Map& map, int end) const {
+    const int j = lane_index() % TILE_ROWS;
+    if (map.data && block + 1 < end && inside(j)) prefetch(map.at(n, block + 1, pixel(j)));
+  }
+
   DEVICE uint4 load(const Map& map, int j) const { return map.load_if(inside(j), n, block, pixel(j)); }
 };
 

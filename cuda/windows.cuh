@@ -12,7 +12,7 @@ constexpr int MOST_WINDOW = 3;
 // position, and its `taps` are indices in a kernel of `size`, or -1.
 struct Windows {
   int size, phases, groups;
-  int8_t offsets[MOST_WINDOWS];
+  short offsets[MOST_WINDOWS];
   int8_t taps[MOST_WINDOWS][MOST_WINDOW];
 
   // The index in the whole kernel of position (y, x) in the window (down, across), or -1.

@@ -387,6 +387,12 @@ impl ConvGradient {
 }
 
 impl BatchNorm {
+    /// Whether reading a map twice costs less than handing its sums from one kernel to the next. On a GPU, one block
+    /// then takes all pixels of its channels, 256 of a sample at a time.
+    pub fn is_small(shape: super::Shape) -> bool {
+        shape.n * shape.area().div_ceil(256) <= 8
+    }
+
     /// The second of the two calls that this stands for.
     pub fn norm(&self) -> Norm {
         let Self { x, weight, bias, addend, out, sums, observed, means, epsilon, activation } = *self;
@@ -417,7 +423,7 @@ impl Combine {
 impl Dot {
     /// The means of a feature map over its pixels.
     pub fn means(map: View, out: View) -> Self {
-        Self { term: map.into(), other: None, out, factor: (map.shape.area() as f64).recip() }
+        Self { term: map.into(), other: None, out, factor: map.shape.mean_factor() }
     }
 }
 

@@ -45,6 +45,11 @@ impl Shape {
         self.h * self.w
     }
 
+    /// What turns a sum over one channel's pixels into their mean.
+    pub fn mean_factor(self) -> f64 {
+        (self.area() as f64).recip()
+    }
+
     /// Channel blocks in a feature map of this shape.
     pub fn blocks(self) -> usize {
         self.c.div_ceil(LANES)

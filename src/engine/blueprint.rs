@@ -77,7 +77,7 @@ impl Blueprint {
             }
             Pass { plan: program.place(&*backend), program, results }
         };
-        let mut inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
+        let inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
         let training = objective.as_ref().zip(state.training).map(|(objective, training)| {
             let mut lowering = Lowering::forward(&graph, program, &state, Some(training));
             backward(&mut lowering, objective.loss, training.gradients);
@@ -85,20 +85,32 @@ impl Blueprint {
             objective.optimizer.emit(&mut lowering, &state, training, loss);
             finish(lowering, &objective.watched)
         });
-        let setup = training.is_none().then(|| {
-            let [setup, rest] = inference.program.place_with_setup(&*backend, &[state.weights, state.running]);
-            inference.plan = rest;
-            setup
-        });
-        Self { graph, backend, state, inference, setup, training }
+        let mut blueprint = Self { graph, backend, state, inference, setup: None, training };
+        if blueprint.training.is_none() {
+            blueprint.place_inference(usize::MAX);
+        }
+        blueprint
     }
 
-    /// Fits a training step into `bytes` if it can, by computing some feature maps again in the backward pass. The
-    /// results stay the same, bit for bit. [`Blueprint::footprint`] says how far it got.
+    fn place_inference(&mut self, bytes: usize) {
+        let (Pass { program, plan, .. }, backend) = (&mut self.inference, &*self.backend);
+        if self.training.is_some() {
+            *plan = program.place_sparing(backend, bytes);
+        } else {
+            let [setup, rest] = program.place_with_setup(backend, &[self.state.weights, self.state.running], bytes);
+            (self.setup, *plan) = (Some(setup), rest);
+        }
+    }
+
+    /// Fits the model into `bytes` if it can, by packing its buffers tightly and by computing some feature maps again in
+    /// the backward pass. The results stay the same, bit for bit. [`Blueprint::footprint`] says how far it got.
     #[must_use]
     pub fn within(mut self, bytes: u64) -> Self {
         if let Some(training) = self.training.as_mut().filter(|pass| pass.plan.bytes as u64 > bytes) {
             training.plan = training.program.place_within(&*self.backend, bytes as usize);
+        }
+        if self.inference.plan.bytes as u64 > bytes {
+            self.place_inference(bytes as usize);
         }
         self
     }

@@ -87,8 +87,7 @@ impl Model {
 
     /// Waits for the step that was last started.
     pub fn finish_step(&mut self) -> Result<Outcome> {
-        let (state, _) = self.trainer()?;
-        Ok(Outcome { loss: self.loss()?, applied: self.fetch::<f64>(state.finite)? == [1.0] })
+        self.outcome()?.wait()
     }
 
     /// [`Model::finish_step`] without the wait, so that the next step can be queued behind this one.

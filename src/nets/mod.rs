@@ -12,7 +12,7 @@ pub use d2hu_net::D2huNet;
 pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
 
-use crate::backend::{Backend, IGNORED, Rank, Shape};
+use crate::backend::{Backend, Element, IGNORED, Rank, Shape};
 use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
 
 /// Sides and widths are multiples of this: five halvings stay whole, and so does a quarter's last channel block.
@@ -102,6 +102,9 @@ impl Network {
         let graph = graph.finish();
         let fits = graph.tensors.iter().all(|(_, shape)| shape.count() / shape.n < MAX_SAMPLE_LEN);
         ensure!(fits, "a layer would hold over 2^31 values for one image: choose a smaller size or width");
+        let fits =
+            graph.tensors.iter().all(|&(element, shape)| element == Element::Map || shape.count() < MAX_SAMPLE_LEN);
+        ensure!(fits, "a batch's images or logits would hold over 2^31 values: choose a smaller batch or size");
         Ok(Traced { graph, heads, loss })
     }
 

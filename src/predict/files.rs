@@ -79,7 +79,9 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
         Ok(((targets, outputs.overlays.then_some(scan)), views))
     };
     let bytes = |path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize);
-    let voxels = |(source, _): &(Source, String)| VOXELS_PER_BYTE * source.paths.iter().map(bytes).sum::<usize>();
+    // A voxel's probabilities take as much as two voxels do for each class.
+    let per_byte = VOXELS_PER_BYTE * if outputs.probabilities { 1 + 2 * classes.count() } else { 1 };
+    let voxels = |(source, _): &(Source, String)| per_byte * source.paths.iter().map(bytes).sum::<usize>();
     let predictor = predictor.shared();
     failures.bar.set_length(jobs.len() as u64);
     // Whole batches, and a file for every core.

@@ -121,7 +121,6 @@ fn empty(tray: &Mutex<Tray>, folder: &Path) -> Result<()> {
         let tray = &mut *lock(tray);
         (mem::take(&mut tray.texts), mem::take(&mut tray.checkpoints))
     };
-    texts.into_iter().try_for_each(|(name, contents)| atomic::write(&folder.join(name), contents))?;
     for ((kind, name), waiting) in [(Kind::Best, BEST), (Kind::Last, LAST)].into_iter().zip(checkpoints) {
         let Some((header, mut snapshot)) = waiting else { continue };
         checkpoint::write(&folder.join(name), &header, &snapshot.arrays())?;
@@ -129,7 +128,7 @@ fn empty(tray: &Mutex<Tray>, folder: &Path) -> Result<()> {
         tray.spare[kind as usize].push(snapshot);
         tray.holds_last &= kind != Kind::Last;
     }
-    Ok(())
+    texts.into_iter().try_for_each(|(name, contents)| atomic::write(&folder.join(name), contents))
 }
 
 #[cfg(test)]

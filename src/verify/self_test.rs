@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 
 use super::{Checked, Culprit, Trial};
 use crate::backend::cpu::Cpu;
@@ -45,7 +45,11 @@ pub fn self_test(new_backend: impl Fn() -> Result<Box<dyn Backend>>) -> Result<F
             let has_twin = backend.precision() == Precision::GPU;
             let choose = move |backend: &dyn Backend, step: &Step| has_twin && lock(&shared).sample(backend, step);
             let (mut model, loss) = trial.step(Box::new(Checked::choosing(backend, choose)))?;
+            let weights = model.weights::<f32>()?;
             model.logits(&trial.images())?;
+            // Only a whole graph has its launches overlap and start early, as they do in training.
+            let agrees = !has_twin || trial.step(new_backend()?)?.0.weights::<f32>()? == weights;
+            ensure!(agrees, "a step as one graph gives other weights than its calls do one by one");
             anyhow::Ok((trial.name, loss, trial.compare_loss(loss, Box::new(Cpu::<f64>::default()))?))
         };
         let losses = run().map_err(name_the_family).with_context(|| format!("a small {}", trial.name))?;

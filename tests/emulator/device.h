@@ -89,6 +89,7 @@ inline uint32_t pack_bf16(float lo, float hi) { return bf16(lo).bits | uint32_t{
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::sync_block(line); }
 inline void await_earlier_kernels() {}
+inline void admit_next_kernel() {}
 inline void prefetch(const void*) {}
 inline void prefetch_map(const TensorMap*) {}
 inline void __syncwarp() { emulator::sync_warp(); }

@@ -1,7 +1,8 @@
 //! Whole training steps of small networks.
 
 use d2hu::backend::cpu::Cpu;
-use d2hu::engine::Model;
+use d2hu::backend::cuda::Cuda;
+use d2hu::engine::{Blueprint, Model};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 use d2hu::verify::{Checked, Trial};
 
@@ -47,6 +48,27 @@ fn full_size_steps_stay_within_the_hardware_limits() {
             target.backend(2).load(blueprint.plan()).unwrap_or_else(|error| panic!("{error:#}"));
         }
     }
+}
+
+fn planned(shape: BatchShape, purpose: Purpose) -> anyhow::Result<Blueprint> {
+    let network = Network { channels: 3, classes: 1, architecture: Architecture::D2hu(D2huNet::default()) };
+    network.blueprint(shape, purpose, Box::new(Cuda::planning_for_h100()))
+}
+
+#[test]
+fn the_bytes_that_let_launches_overlap_give_way_to_a_budget() {
+    for (batch, side, purpose) in [(2, 512, Purpose::Train(Trial::D2HU.optimizer)), (1, 1024, Purpose::Infer)] {
+        let roomy = planned(BatchShape { batch, height: side, width: side }, purpose).unwrap();
+        let budget = roomy.footprint().bytes / 8 * 7;
+        let tight = roomy.within(budget).footprint();
+        assert!(tight.bytes <= budget && tight.recomputed == 0.0, "{tight:?} for {budget}");
+    }
+}
+
+#[test]
+fn a_batch_past_what_kernels_can_count_is_refused() {
+    let refusal = planned(BatchShape { batch: 128, height: 4096, width: 4096 }, Purpose::Infer).err().unwrap();
+    assert!(refusal.to_string().contains("choose a smaller batch"), "{refusal}");
 }
 
 mod d2hu_net_step {

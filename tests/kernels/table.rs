@@ -73,6 +73,13 @@ table! {
     conv_transposed_tiles_of_32 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [32, 27]);
     conv_transposed_tiles_of_64 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [64, 52]);
     conv_transposed_tiles_of_128 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [128, 250]);
+    conv_3x3_broad_tiles_of_32 / 16: |c| conv_broad_tiles(c, Geometry::same(3), [32, 27]);
+    conv_3x3_broad_tiles_of_64 / 16: |c| conv_broad_tiles(c, Geometry::same(3), [64, 52]);
+    conv_transposed_broad_tiles_of_32 / 16: |c| conv_broad_tiles(c, Geometry::halving(4, 1), [32, 27]);
+    conv_transposed_broad_tiles_of_64 / 16: |c| conv_broad_tiles(c, Geometry::halving(4, 1), [64, 52]);
+    conv_long_sum / 4: conv_long_sum;
+    conv_transposed_narrow_gradient / 16: |c| conv_transposed_gradient_of(c, 24, [32, 27]);
+    conv_transposed_wide_gradient / 16: |c| conv_transposed_gradient_of(c, 72, [128, 136]);
     conv_runs_of_tiles / 64: conv_runs_of_tiles;
     depthwise_forward: |c| depthwise(c, false);
     depthwise_adjoint: |c| depthwise(c, true);
@@ -167,9 +174,33 @@ fn conv(c: &mut Case, geometry: Geometry, experts: usize, transposed: bool) -> C
     conv_between(c, shapes, geometry, transposed)
 }
 
+/// Few pixels and many channels, whose sum is shared out among blocks.
+fn conv_long_sum(c: &mut Case) -> Conv {
+    let (geometry, transposed) = (c.one_of(&[Geometry::same(3), Geometry::same(5), Geometry::halving(2, 0)]), c.flip());
+    let (from, to) = (c.one_of(&[520, 541]), c.one_of(&[8, 40]));
+    let channels = if transposed { [to, from] } else { [from, to] };
+    let [x, y] = convolved(c, geometry, channels, 100 * channels[1]);
+    conv_between(c, [x, y, Shape::new(1, y.c, geometry.size.pow(2), x.c)], geometry, transposed)
+}
+
+fn conv_transposed_gradient_of(c: &mut Case, inputs: usize, outputs: [usize; 2]) -> ConvGradient {
+    let (geometry, outputs) = (Geometry::halving(4, 1), c.one_of(&outputs));
+    let [x, dy] = convolved(c, geometry, [inputs, outputs], 20_000);
+    let d_weight = c.out(Shape::new(1, dy.c, 16, x.c));
+    ConvGradient { x: c.map(x), dy: c.map(dy), weight: None, shares: None, d_weight, d_shares: None, geometry }
+}
+
 /// All but the smallest tile are taken only where there are many tiles, which many small samples give cheaply.
 fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2]) -> Conv {
-    let (to, transposed, columns) = (c.one_of(&outputs), geometry.stride == 2, if outputs[0] < 32 { 32 } else { 16 });
+    conv_of_samples(c, geometry, from, outputs, if outputs[0] < 32 { 32 } else { 16 })
+}
+
+fn conv_broad_tiles(c: &mut Case, geometry: Geometry, outputs: [usize; 2]) -> Conv {
+    Conv { activation: Activation::Identity, ..conv_of_samples(c, geometry, 24, outputs, 32) }
+}
+
+fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2], columns: usize) -> Conv {
+    let (to, transposed) = (c.one_of(&outputs), geometry.stride == 2);
     let samples = 100 / (geometry.stride.pow(2) * usize::div_ceil(to, 128)) + 1;
     let x = Shape::new(samples, from, c.pick(1..=16), columns - c.pick(0..=7));
     let out = Shape::new(x.n, to, geometry.stride * x.h, geometry.stride * x.w);

@@ -108,7 +108,7 @@ pub trait Gpu: Send {
     /// The bytes of a `TensorMap`, for a 64-aligned place in a kernel's arguments. Needs [`Chip::has_wgmma`].
     fn encode(&self, spec: &TensorMapSpec) -> Result<[u8; 128]>;
 
-    /// `waits_for[i]` lists the launches, all before `i`, that must finish before launch `i` starts.
+    /// `waits_for[i]` lists the launches, all before `i`, that must finish before launch `i` touches memory.
     fn prepare(&mut self, launches: Vec<Launch>, waits_for: Vec<Vec<usize>>) -> Result<LaunchList>;
 
     /// Frees a list from [`Gpu::prepare`].

@@ -147,9 +147,10 @@ impl Args<'_, '_> {
         values.into_iter().fold(self, |args, value| args.field(&int(value).to_le_bytes(), 4))
     }
 
-    pub fn bytes(self, values: impl IntoIterator<Item = isize>) -> Self {
-        let byte = |value| i8::try_from(value).expect("the networks' kernels reach less far than this");
-        values.into_iter().fold(self, |args, value| args.field(&byte(value).to_le_bytes(), 1))
+    /// Integers of a type narrower than `int`.
+    pub fn narrow<T: TryFrom<isize> + bytemuck::Pod>(self, values: impl IntoIterator<Item = isize>) -> Self {
+        let narrowed = |value| T::try_from(value).ok().expect("a kernel reaches less far than this");
+        values.into_iter().fold(self, |args, value| args.field(bytemuck::bytes_of(&narrowed(value)), size_of::<T>()))
     }
 
     pub fn long(self, value: usize) -> Self {

@@ -67,23 +67,24 @@ impl Program {
 
     /// Gives every buffer, and every call's scratch, an address for `backend`.
     pub fn place(&self, backend: &dyn Backend) -> Plan {
-        self.place_roomily(backend, &[])
+        self.place_roomily(backend, &[], usize::MAX)
+    }
+
+    /// As [`Program::place`], but with no bytes to spare if that would take more than `bytes`.
+    pub fn place_sparing(&self, backend: &dyn Backend, bytes: usize) -> Plan {
+        self.place_roomily(backend, &[], bytes)
     }
 
     /// Calls that share bytes must wait for each other. A small plan is bound by that waiting and not by its memory, so
     /// where calls can overlap it takes up to twice the bytes, and shares only its large buffers.
-    fn place_roomily(&self, backend: &dyn Backend, lasting: &[usize]) -> Plan {
+    fn place_roomily(&self, backend: &dyn Backend, lasting: &[usize], most: usize) -> Plan {
         const SMALL_PLAN: usize = 4 << 30;
         let tight = arena::place(self, backend, lasting, 0);
         if !backend.overlaps_calls() {
             return tight;
         }
-        arena::place(
-            self,
-            backend,
-            lasting,
-            tight.bytes.min(SMALL_PLAN.saturating_sub(tight.bytes)).max(tight.bytes / 64),
-        )
+        let spare = tight.bytes.min(SMALL_PLAN.saturating_sub(tight.bytes)).max(tight.bytes / 64);
+        Some(arena::place(self, backend, lasting, spare)).filter(|roomy| roomy.bytes <= most).unwrap_or(tight)
     }
 
     /// As [`Program::place`], for a training step that should take at most `bytes`. As few feature maps as that
@@ -110,9 +111,9 @@ impl Program {
         best
     }
 
-    /// As [`Program::place`], for calls whose `constants` seldom change. Returns a plan to run once they have, which
+    /// As [`Program::place_sparing`], for calls whose `constants` seldom change. Returns a plan to run once they have, which
     /// takes all that depends on them alone, and the plan for the rest.
-    pub fn place_with_setup(&self, backend: &dyn Backend, constants: &[View]) -> [Plan; 2] {
+    pub fn place_with_setup(&self, backend: &dyn Backend, constants: &[View], bytes: usize) -> [Plan; 2] {
         let mut constant = vec![false; self.buffers.len()];
         constants.iter().for_each(|view| constant[view.buffer] = true);
         let (setup, rest): (Vec<_>, Vec<_>) = self.calls.iter().cloned().partition(|(call, _)| {
@@ -132,7 +133,7 @@ impl Program {
         let packed_once: Vec<_> =
             (setup_len..program.calls.len()).filter(|&index| is_static(&program.calls[index].0)).collect();
 
-        let mut plan = program.place_roomily(backend, &packed_once);
+        let mut plan = program.place_roomily(backend, &packed_once, bytes);
         let mut setup = plan.steps[..setup_len].to_vec();
         for index in packed_once {
             setup.push(Step { part: Part::Packing, ..plan.steps[index].clone() });

@@ -21,7 +21,7 @@ pub fn sums(call: &ActivateSums, launcher: &mut Launcher) {
 }
 
 pub fn activate(call: &Activate, launcher: &mut Launcher) {
-    if call.norm.is_none() && per_sample::takes(call.x) {
+    if call.norm.is_none() && per_sample::takes(call.x.shape.n, call.x.sample_len()) {
         return per_sample::pointwise(call.x, [None, call.share], call.out, call.activation, launcher);
     }
     let args = launcher.kernel("activate", dense_grid(call.x, 1)).pointers([Some(call.x), None, call.share]);
@@ -30,7 +30,7 @@ pub fn activate(call: &Activate, launcher: &mut Launcher) {
 }
 
 pub fn gradient(call: &ActivateGradient, launcher: &mut Launcher) {
-    if call.norm.is_none() && per_sample::takes(call.x) {
+    if call.norm.is_none() && per_sample::takes(call.x.shape.n, call.x.sample_len()) {
         return per_sample::pointwise(call.x, [Some(call.dy), call.share], call.out, call.activation, launcher);
     }
     let args =

@@ -1,11 +1,11 @@
-use super::reduce::{in_sample_parts, mean_factor};
+use super::reduce::in_sample_parts;
 use super::sweep;
 use crate::backend::call::Dot;
 use crate::backend::cuda::launcher::Launcher;
 use crate::backend::{Blend, View};
 
 pub fn blend(x: Blend, out: View, means: Option<View>, launcher: &mut Launcher) {
-    in_sample_parts(launcher, means, sweep::strips(out.shape), mean_factor(out.shape), |launcher, means| {
+    in_sample_parts(launcher, means, sweep::strips(out.shape), out.shape.mean_factor(), |launcher, means| {
         launcher.kernel("blend", sweep::grid(out.shape)).blend(Some(x)).output_map(out).sample_sums(means).launch();
     });
 }

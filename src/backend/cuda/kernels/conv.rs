@@ -1,5 +1,5 @@
 use super::conv_weights::{Cut, Packed, pack};
-use super::reduce::{in_parts, mean_factor};
+use super::reduce::in_parts;
 use super::windows::Windows;
 use super::{TYPICAL_SMS, pair, per_sample};
 use crate::backend::call::Conv;
@@ -14,19 +14,26 @@ const MOST_UNITS: usize = 32 * TYPICAL_SMS;
 /// Cycles that a tile is taken to cost beyond each product, so that the larger of two equal tiles wins.
 const TILE_COST: usize = 8;
 
+/// A second launch takes about as long as two shares of this many products, so fewer shares would not pay for it.
+const PRODUCTS_OF_A_SHARE: usize = 64;
+const LEAST_SHARES: usize = 4;
+const MOST_SHARES: usize = 16;
+
 /// One of the table in `cuda/conv.cu`.
 #[derive(Clone, Copy)]
 struct Tile {
     channels: usize,
     /// Runs of eight columns.
     across: usize,
-    /// On sm_80 and on Hopper.
+    /// On sm_80 and on Hopper. A tile that only Hopper has is for windows of several taps.
     per_sm: [usize; 2],
 }
 
-const TILES: [Tile; 6] = [
+const TILES: [Tile; 8] = [
     Tile { channels: 128, across: 2, per_sm: [1, 1] },
+    Tile { channels: 64, across: 4, per_sm: [0, 1] },
     Tile { channels: 64, across: 2, per_sm: [1, 2] },
+    Tile { channels: 32, across: 4, per_sm: [0, 2] },
     Tile { channels: 32, across: 2, per_sm: [2, 2] },
     Tile { channels: 16, across: 4, per_sm: [2, 2] },
     Tile { channels: 8, across: 4, per_sm: [2, 2] },
@@ -35,14 +42,13 @@ const TILES: [Tile; 6] = [
 
 impl Tile {
     /// The tile that finishes soonest, for `bands` of a tile's rows that are each `width` pixels wide.
-    fn choose(channels: usize, bands: usize, width: usize, activation: Activation) -> Self {
+    fn choose(channels: usize, bands: usize, width: usize, suits: impl Fn(&Self) -> bool) -> Self {
         let cost = |tile: &Self| {
             let tiles = bands * width.div_ceil(8 * tile.across) * channels.div_ceil(tile.channels);
             // Cycles of one product, by its reads of shared memory or by its arithmetic.
             let product = usize::max(16 + tile.channels / 4, tile.channels / 2);
             tiles.div_ceil(TYPICAL_SMS) * (2 * tile.across * product + TILE_COST)
         };
-        let suits = |tile: &Self| tile.channels <= 32 || activation != Activation::Silu;
         TILES.into_iter().filter(suits).min_by_key(cost).expect("the narrow tiles always suit")
     }
 
@@ -57,6 +63,12 @@ impl Tile {
     }
 }
 
+/// The chunks of each share, where few `units` have a long sum. `products` are those of one chunk.
+fn choose_share(units: usize, chunks: usize, products: usize) -> usize {
+    let shares = (TYPICAL_SMS / units).min(chunks * products / PRODUCTS_OF_A_SHARE).min(MOST_SHARES);
+    if shares >= super::knob("SHARES", LEAST_SHARES) { chunks.div_ceil(shares) } else { chunks }
+}
+
 /// The tiles in a unit, of the `tiles` of each of some `planes`.
 fn choose_run(planes: usize, tiles: usize) -> usize {
     let runs = (planes * tiles).div_ceil(MOST_UNITS).min(tiles)..=(4 * planes * tiles).div_ceil(MOST_UNITS).min(tiles);
@@ -68,7 +80,11 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let (windows, out) = (Windows::new(call.geometry, call.transposed), call.out.shape);
     let (planes, width) = (out.n * windows.phases().pow(2), out.w.div_ceil(windows.phases()));
     let tiles_down = out.h.div_ceil(windows.phases() * TILE_ROWS);
-    let tile = Tile::choose(out.c, planes * tiles_down, width, call.activation);
+    let tile = Tile::choose(out.c, planes * tiles_down, width, |tile| {
+        let exists = tile.per_sm[0] > 0
+            || launcher.chip().has_wgmma && windows.len > 1 && super::knob("BIG", 96) & tile.channels != 0;
+        exists && (call.activation != Activation::Silu || tile.channels * tile.across <= 64)
+    });
     let (Tile { channels, across, per_sm }, depth) = (tile, tile.depth(windows.len, call.x.shape.blocks()));
     let (slabs, chunks) = (out.c.div_ceil(channels), call.x.shape.blocks().div_ceil(depth));
     let (tiles_across, halo) = (width.div_ceil(8 * across), windows.len - 1);
@@ -76,28 +92,44 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let run = choose_run(planes * slabs, tiles);
     let units = planes * slabs * tiles.div_ceil(run);
 
+    // A strided box takes as long to load as all its pixels would.
+    let products = (windows.groups() * windows.len * windows.step).pow(2) * depth / 2;
+    let share = if across == 1 { choose_share(units, chunks, products) } else { chunks };
+    let (share_count, chunks) = (chunks.div_ceil(share), chunks.next_multiple_of(share));
+
     let Packed { weights, sample_stages, bias } =
         pack(call, &windows, Cut { width: channels, slabs, depth, chunks }, launcher);
     if launcher.part == Part::Packing {
         return;
     }
-    let launch = |launcher: &mut Launcher, parts: [Option<View>; 2]| {
+    let shares = (share_count > 1).then(|| launcher.scratch(share_count * units * channels / 2 * THREADS));
+    // Each launch sums `own` chunks in each of its `rows` of blocks, and `added` shares.
+    let launch_for = |launcher: &mut Launcher, [rows, own, added]: [usize; 3], parts: [Option<View>; 2]| {
+        let ending = |view: Option<View>| view.filter(|_| rows == 1);
         launcher
-            .pipelined(&format!("conv_w{}_n{channels}_a{across}_d{depth}", windows.len), units, THREADS, per_sm)
+            .pipelined(&format!("conv_w{}_n{channels}_a{across}_d{depth}", windows.len), [units, rows], THREADS, per_sm)
             .source(call.x, windows.step, [TILE_ROWS + halo, depth, 8 * across + halo])
             .pointer(weights)
-            .pointers([bias, call.mean_gradient])
-            .map(call.addend)
+            .pointers([bias, call.mean_gradient].map(ending))
+            .map(ending(call.addend))
             .output_map(call.out)
             .outputs(parts)
+            .outputs([shares])
             .windows(&windows)
-            .ints([sample_stages, slabs, chunks, tiles_across, tiles, run, units, call.activation as usize])
+            .ints([sample_stages, slabs, own, chunks, added, tiles_across, tiles, run, units, call.activation as usize])
             .launch();
+    };
+    let launch = |launcher: &mut Launcher, parts| {
+        if shares.is_none() {
+            return launch_for(launcher, [1, chunks, 0], parts);
+        }
+        launch_for(launcher, [share_count, share, 0], [None; 2]);
+        launch_for(launcher, [1, 0, share_count], parts);
     };
     let count = units / slabs * WARPS;
     let Some(means) = call.means else { return in_parts(launcher, pair(call.moments), count, launch) };
     // A channel's parts lie in the order of the samples.
     let parts = launcher.scratch(out.c * count);
     launch(launcher, [Some(parts), None]);
-    per_sample::sum(parts, [count / out.n, count], count / out.n, mean_factor(out), means, launcher);
+    per_sample::sum(parts, [count / out.n, count], count / out.n, out.mean_factor(), means, launcher);
 }

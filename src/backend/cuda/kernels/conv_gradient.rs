@@ -25,6 +25,9 @@ impl Tile {
         let (blocks, channels, stack) = match (inputs, outputs) {
             // With one tap, only a larger tile does enough with each byte. Two of its stages fit on Hopper alone.
             (97.., 97..) if window == 1 && is_hopper => (16, 128, 1),
+            // Two taps mean a stride, whose boxes are slow to load, so each is used for as many outputs as fit.
+            (..=32, 33..) if window == 2 => (4, 64, 1),
+            (_, 97..) if window == 2 && is_hopper => (8, 128, 1),
             (..=8, ..=8) if window == 3 => (1, 8, 4),
             (..=8, _) if window == 3 => (1, 32, 2),
             (..=16, ..=16) => (2, 16, stack),
@@ -70,7 +73,7 @@ pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
         launcher
             .pipelined(
                 &format!("conv_gradient_w{}_b{blocks}_n{channels}", windows.len),
-                parts * units_per_part,
+                [parts * units_per_part, 1],
                 windows.len * 128,
                 [1, 1],
             )

@@ -40,7 +40,7 @@ fn over_pixels<'l, 'a>(
     out: View,
 ) -> Args<'l, 'a> {
     let count = out.shape.n * out.shape.area();
-    let args = if per_sample::takes(out) {
+    let args = if per_sample::takes(out.shape.n, out.shape.area()) {
         per_sample::stage(launcher, kind, out.shape.n)
     } else {
         launcher.kernel(name, [count.div_ceil(THREADS), 1, 1])

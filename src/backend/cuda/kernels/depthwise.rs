@@ -1,5 +1,5 @@
 use super::pair;
-use super::reduce::{SampleSums, in_parts, in_sample_parts, mean_factor};
+use super::reduce::{SampleSums, in_parts, in_sample_parts};
 use crate::backend::call::{Depthwise, DepthwiseGradient};
 use crate::backend::cuda::launcher::Launcher;
 use crate::backend::{Geometry, Shape};
@@ -16,7 +16,7 @@ pub fn depthwise(call: &Depthwise, launcher: &mut Launcher) {
     let (Geometry { size, stride, padding: [padding, _], .. }, out) = (call.geometry, call.out.shape);
     let (step, spread, before) =
         if call.transposed { (1, stride - 1, size - 1 - padding) } else { (stride, 0, padding) };
-    in_sample_parts(launcher, call.means, tiles(out), mean_factor(out), |launcher, means| {
+    in_sample_parts(launcher, call.means, tiles(out), out.mean_factor(), |launcher, means| {
         in_parts(launcher, pair(call.moments), tiles(out) * out.n, |launcher, parts| {
             let args = launcher.kernel(&format!("depthwise_k{size}_s{step}"), [tiles(out), out.blocks(), out.n]);
             let args = args.map(call.x).map(call.addend).output_map(call.out).pointer(call.weight);

@@ -1,4 +1,4 @@
-use super::reduce::{in_sample_parts, mean_factor};
+use super::reduce::in_sample_parts;
 use super::{blend, tiles};
 use crate::backend::call::{Combine, Dot, MAX_TERMS};
 use crate::backend::cuda::launcher::{Args, Launcher};
@@ -19,7 +19,7 @@ pub fn combine(call: &Combine, launcher: &mut Launcher) {
         return blend::blend(x, call.out, call.means, launcher);
     }
     let (shape, name) = (call.out.shape, if call.unpooling.is_some() { "combine_and_unpool" } else { "combine" });
-    in_sample_parts(launcher, call.means, tiles(shape), mean_factor(shape), |launcher, means| {
+    in_sample_parts(launcher, call.means, tiles(shape), shape.mean_factor(), |launcher, means| {
         let args = launcher.kernel(name, [tiles(shape), shape.blocks(), shape.n]);
         let args = (0..MAX_TERMS).fold(args, |args, index| args.term(call.terms.get(index).copied()));
         let planes = call.unpooling.map(|from| [from.gradients, from.positions.map(Some)]).unwrap_or_default();

@@ -1,5 +1,5 @@
 //! Turns calls into launches. Each file here packs the arguments of the file of the same name in `cuda/`, and
-//! chooses its tiles and grids by rules that read the shape alone.
+//! chooses its tiles and grids by rules that read only the shape and the kind of tensor cores.
 
 mod activate;
 mod blend;
@@ -79,6 +79,10 @@ fn tiles(shape: Shape) -> usize {
 
 /// `TILE` in `cuda/term.cuh` and `cuda/plane_conv.cu`.
 const TILE: usize = 32;
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
 
 /// Multiprocessors of the card that work is cut for. The cut sets the order of sums, so it must not follow the card
 /// at hand.

@@ -1,11 +1,9 @@
-use super::reduce::{SampleSums, in_parts, in_sample_parts, mean_factor};
+use super::reduce::{SampleSums, in_parts, in_sample_parts};
 use super::{pair, sweep};
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient};
 use crate::backend::cuda::launcher::{Args, Launcher};
 use crate::backend::{Activation, Blend, Moments, Normalization, View};
 
-/// Turns up to which one block takes a whole channel block, and so needs no other for its sums.
-const SMALL_MAP: usize = 2;
 const FORWARD: &str = "norm_forward";
 const GRADIENT: &str = "norm_gradient";
 
@@ -69,7 +67,7 @@ impl Operands {
     /// Launches the kernel `name`, which applies the sums that `summed` gives, and also writes them to `sums`.
     fn launch_with_sums(self, name: &str, summed: Self, sums: Moments, launcher: &mut Launcher) {
         let (shape, applying) = (self.x.shape, Self { sums: pair(Some(sums)), ..self });
-        if sweep::turns(shape) <= SMALL_MAP {
+        if BatchNorm::is_small(shape) {
             return applying.launch(&format!("small_{name}"), [shape.blocks(), 1, 1], launcher);
         }
         let (summing, grid) = summed.summing_kernel();
@@ -90,7 +88,7 @@ pub fn channel_sums(call: &ChannelSums, launcher: &mut Launcher) {
 /// Hands `launch` the forward kernels' operands, and then finishes the means.
 fn forward(call: &Norm, launcher: &mut Launcher, launch: impl FnOnce(&mut Launcher, Operands)) {
     let (shape, with_addend) = (call.x.shape, Blend { addend: call.addend, ..call.x.into() });
-    in_sample_parts(launcher, call.means, sweep::strips(shape), mean_factor(shape), |launcher, means| {
+    in_sample_parts(launcher, call.means, sweep::strips(shape), shape.mean_factor(), |launcher, means| {
         let operands = Operands::new(call.x, Some(with_addend), call.norm, call.activation);
         launch(launcher, Operands { observed: call.observed, out: Some(call.out), means, ..operands });
     });

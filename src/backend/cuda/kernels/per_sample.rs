@@ -3,15 +3,15 @@ use crate::backend::call::Matmul;
 use crate::backend::cuda::launcher::{Args, Launcher};
 use crate::backend::{Activation, Matrix, View};
 
-const THREADS: usize = 1024;
+const THREADS: usize = 512;
 /// A block for each of more samples than this would mostly idle.
 const MOST_SAMPLES: usize = 64;
 /// Values of one sample that its block gets through in about the time of a launch.
-const MOST_VALUES: usize = 4 * THREADS;
+const MOST_VALUES: usize = 2 * THREADS;
 /// The same for the weights of a product. More are shared out among blocks, and that product joins no chain.
-const MOST_WEIGHTS: usize = 32 * THREADS;
-const WEIGHTS_OF_A_SHARE: usize = 8 * THREADS;
-const MOST_WAYS: usize = 128;
+const MOST_WEIGHTS: usize = 4 * WEIGHTS_OF_A_TURN;
+const WEIGHTS_OF_A_TURN: usize = QUAD * QUAD * THREADS;
+const QUAD: usize = 4;
 
 /// `Kind` in `cuda/per_sample.cu`.
 #[derive(Clone, Copy)]
@@ -22,9 +22,9 @@ pub enum Kind {
     Softmax,
 }
 
-/// Whether a pointwise step over this tensor is small enough to be a stage.
-pub fn takes(x: View) -> bool {
-    x.shape.n <= MOST_SAMPLES && x.sample_len() <= MOST_VALUES
+/// Whether a step with `threads` for each sample is small enough to be a stage.
+pub fn takes(samples: usize, threads: usize) -> bool {
+    samples <= MOST_SAMPLES && threads <= MOST_VALUES
 }
 
 pub fn stage<'l, 'a>(launcher: &'l mut Launcher<'a>, kind: Kind, samples: usize) -> Args<'l, 'a> {
@@ -60,18 +60,28 @@ struct Product {
 impl Product {
     fn launch(self, launcher: &mut Launcher) {
         let Self { x, weights, bias, slope_at, out, rows: [samples, rows], depth, columns, strides, .. } = self;
-        let wanted = if depth * columns <= MOST_WEIGHTS { 1 } else { (depth * columns).div_ceil(WEIGHTS_OF_A_SHARE) };
-        let shares = wanted.min(TYPICAL_SMS / samples).clamp(1, columns);
-        // Threads that read along k need a few neighbours to use whole sectors.
-        let least_ways = if strides[2] == 1 { 4 } else { 1 };
-        let ways = (THREADS / columns.div_ceil(shares).next_power_of_two()).clamp(least_ways, MOST_WAYS);
+        let wanted = if depth * columns <= super::knob("WEIGHTS", MOST_WEIGHTS) {
+            1
+        } else {
+            (depth * columns).div_ceil(WEIGHTS_OF_A_TURN)
+        };
+        let width = columns.div_ceil(wanted.min(TYPICAL_SMS / samples).max(1)).next_multiple_of(QUAD);
+        let along_depth = strides[2] == 1;
+        let turns = |&line_bits: &u32| {
+            let (along, across) = (1 << line_bits, THREADS >> line_bits);
+            let (ways, slots) = if along_depth { (along, across) } else { (across, along) };
+            // Each round over the columns ends with barriers, and takes at most a column for each thread.
+            let rounds = if QUAD * slots > THREADS { 1 << 20 } else { width.div_ceil(QUAD * slots) };
+            (rounds * (depth.div_ceil(QUAD * ways) + 1), ways)
+        };
+        let line_bits = (1..=THREADS.ilog2()).min_by_key(turns).expect("the range is not empty");
         let [x_view, slope_view] = [x, slope_at].map(|matrix| matrix.map(|matrix| matrix.view));
-        shared_stage(launcher, Kind::Product, [samples, shares])
+        shared_stage(launcher, Kind::Product, [samples, columns.div_ceil(width)])
             .by_sample(|args| args.pointer(x_view))
             .pointers([Some(weights), bias])
             .by_sample(|args| args.pointer(slope_view).outputs([out]))
-            .ints([rows, depth, columns].into_iter().chain(strides))
-            .ints([self.out_stride, ways.min(depth.next_power_of_two())])
+            .ints([rows, depth, columns, width, strides[0], strides[if along_depth { 1 } else { 2 }]])
+            .ints([along_depth.into(), self.out_stride, line_bits as usize])
             .floats([self.factor])
             .ints([x, slope_at].map(|matrix| matrix.map_or(Activation::Identity, |matrix| matrix.activation) as i32))
             .launch();

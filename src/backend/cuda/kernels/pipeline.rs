@@ -9,11 +9,11 @@ const WORDS: usize = PIXEL / 4;
 
 impl<'a> Launcher<'a> {
     /// Starts a launch of this chip's variant of `name`, in which `consumers` threads multiply. As many blocks as
-    /// `per_sm` gives for sm_80 and for Hopper stay resident, and take the `units` in turn.
+    /// `per_sm` gives for sm_80 and for Hopper stay resident, and take the `units` in turn. The grid has `rows` of them.
     pub(super) fn pipelined<'l>(
         &'l mut self,
         name: &str,
-        units: usize,
+        [units, rows]: [usize; 2],
         consumers: usize,
         per_sm: [usize; 2],
     ) -> Args<'l, 'a> {
@@ -24,7 +24,7 @@ impl<'a> Launcher<'a> {
             (false, _) => ("sm80", consumers, 80),
         };
         let blocks = units.min(self.chip().multiprocessors as usize * per_sm);
-        self.kernel(&format!("{name}_{chip}"), [blocks, 1, 1]).block(threads, shared_kb << 10)
+        self.kernel(&format!("{name}_{chip}"), [blocks, rows, 1]).block(threads, shared_kb << 10)
     }
 }
 

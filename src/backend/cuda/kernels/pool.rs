@@ -1,6 +1,6 @@
 use super::{TILE, TYPICAL_SMS, tiles};
 use crate::backend::call::{GateGradient, Pool};
-use crate::backend::cuda::launcher::{Args, Launcher, WARPS};
+use crate::backend::cuda::launcher::{Args, Launcher, THREADS};
 use crate::backend::{LANES, Planes, Shape, View};
 
 /// The cubes of a map, and a part for each line through each of them: along the rows, the columns and the channels.
@@ -27,7 +27,8 @@ impl Cubes {
 
     fn merge(self, name: &str, out: [Planes<Option<View>>; 2], launcher: &mut Launcher) {
         let Shape { n, c, h, w } = self.shape;
-        let args = launcher.kernel(name, [c.max(h).div_ceil(WARPS), 3, n]).parts(self);
+        let args =
+            launcher.kernel(name, [c + (c * w).div_ceil(THREADS) + (h * w).div_ceil(2 * THREADS), 1, n]).parts(self);
         args.outputs(out.into_iter().flat_map(Planes::into_array)).ints([c, h, w]).launch();
     }
 }

@@ -1,6 +1,6 @@
 use super::per_sample;
+use crate::backend::View;
 use crate::backend::cuda::launcher::{Args, Launcher, THREADS, WARPS};
-use crate::backend::{Shape, View};
 
 const MOST_OUTPUTS: usize = 3;
 /// Parts that one warp adds in a single round of loads.
@@ -54,11 +54,6 @@ impl Args<'_, '_> {
     pub(super) fn sample_sums(self, sums: SampleSums) -> Self {
         self.outputs([sums.parts]).ints([sums.stride]).floats([sums.factor])
     }
-}
-
-/// What turns a sum over a plane into its mean.
-pub fn mean_factor(shape: Shape) -> f64 {
-    (shape.area() as f64).recip()
 }
 
 /// As [`in_parts`], for `factor` times the sums in `out`, whose first axis is the sample.

@@ -10,7 +10,7 @@ pub fn strips(shape: Shape) -> usize {
     shape.area().div_ceil(THREADS)
 }
 
-pub fn turns(shape: Shape) -> usize {
+fn turns(shape: Shape) -> usize {
     (shape.n * strips(shape)).div_ceil(SLOTS)
 }
 

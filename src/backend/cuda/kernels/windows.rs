@@ -68,7 +68,7 @@ impl Args<'_, '_> {
         all.resize(MOST_WINDOWS, Window::default());
         let args = self
             .ints([windows.size, windows.phases.len(), windows.groups()])
-            .bytes(all.iter().map(|window| window.offset));
-        args.bytes(all.iter().flat_map(|window| window.taps).map(|tap| tap.map_or(-1, |index| index as isize)))
+            .narrow::<i16>(all.iter().map(|window| window.offset));
+        args.narrow::<i8>(all.iter().flat_map(|window| window.taps).map(|tap| tap.map_or(-1, |index| index as isize)))
     }
 }

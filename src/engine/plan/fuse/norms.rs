@@ -4,15 +4,11 @@ use super::Calls;
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Conv, Norm, NormGradient, Remix};
 use crate::backend::{Activation, Blend, Call, Moments, Normalization, Shape};
 
-/// Pixels in a batch up to which reading a map twice costs less than handing its sums from one call to the next.
-const SMALL_MAP: usize = 2048;
-
 /// The norm of a small map takes the batch's sums itself.
 pub fn take_own_moments(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::Norm(call) = calls.get(index)? else { return None };
     let Norm { x, norm, addend, out, observed, means, activation } = *call;
-    let Normalization { weight, bias, moments: sums, epsilon, .. } =
-        norm.filter(|norm| norm.count.is_some_and(|count| count <= SMALL_MAP))?;
+    let Normalization { weight, bias, moments: sums, epsilon, .. } = norm.filter(|_| BatchNorm::is_small(x.shape))?;
     let producer = calls.producer(sums.first)?;
     (calls.get(producer)? == ChannelSums::moments(x, sums).into()).then_some(())?;
     calls.sink(
