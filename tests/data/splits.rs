@@ -138,6 +138,15 @@ fn a_few_words_are_kinds_of_case_and_many_are_patients() {
 }
 
 #[test]
+fn a_patients_two_eyes_stay_together() {
+    for sides in [["L", "R"], ["_left", "_right"], ["-OD", "-OS"]] {
+        let folder = Folder::new();
+        folder.pairs((1..=5).flat_map(|patient| sides.map(|side| format!("Image_0{patient}{side}"))));
+        assert_eq!(folder.open(&[]).units().len(), 5, "{sides:?}");
+    }
+}
+
+#[test]
 fn a_given_split_that_parts_names_of_one_start_is_followed_and_questioned() {
     let folder = Folder::new();
     folder.pairs(["1_01", "1_02", "2_01", "2_02", "3_01", "3_02"]);

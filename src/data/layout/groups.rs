@@ -15,6 +15,8 @@ const SLICE: &str = r"(?i)[-_ /](?:slice|frame)[-_ ]?\d+$";
 /// A part of something larger: `case3_017`, `Smith_slice4_x`.
 const PART: &str =
     r"(?i)^((?:.*[^a-z])?(?:case|volume|vol|video|sequence|seq)[-_ ]?\d+)[-_ ].*\d|^(.*[^/])[-_ ]slice[-_ ]?\d";
+/// One of a patient's two eyes, or other paired organs: `Image_01L`, `10_left`.
+const SIDE: &str = r"(?i)\d([-_ ]?(?:l|r|left|right|od|os))$";
 /// Numbered folders that hold many patients.
 const COLLECTION: &str =
     r"(?i)^(?:fold|part|batch|set|split|stage|class|grade|type|site|cent(?:er|re)|task|dataset)[-_ ]?\d";
@@ -86,7 +88,8 @@ fn guess(has_column: bool, pairs: &mut [Pair]) {
 }
 
 /// Takes names such as `12_034` or `smith_034` for a patient and a number. The shortest start that makes enough groups
-/// is the patient, so `liver_12_034` and `12_034_tile5` are both of patient 12.
+/// is the patient, so `liver_12_034` and `12_034_tile5` are both of patient 12. Failing that, names that differ only in
+/// their side are of one patient.
 fn guess_by_start(pairs: &mut [Pair]) {
     let mut open: Vec<&mut Pair> = pairs.iter_mut().filter(|pair| pair.group.is_none()).collect();
     let stems: Vec<String> = open.iter().map(|pair| pair.image.name.rsplit('/').take(1).collect()).collect();
@@ -100,7 +103,10 @@ fn guess_by_start(pairs: &mut [Pair]) {
         numbered.or_else(|| prefixes(&stems, end).filter(|starts| count_repeated(starts) >= LEAST_NAMED_GROUPS))
     };
     let deepest = stems.iter().map(|stem| ends(stem).len()).max().unwrap_or(0);
-    for (pair, start) in open.iter_mut().zip((0..deepest).find_map(starts_at).unwrap_or_default()) {
+    let side = Regex::new(SIDE).expect("the pattern is valid");
+    let paired =
+        prefixes(&stems, |stem| Some(side.captures(stem)?.get(1)?.start())).filter(|starts| count_repeated(starts) > 0);
+    for (pair, start) in open.iter_mut().zip((0..deepest).find_map(starts_at).or(paired).unwrap_or_default()) {
         pair.likely_group = start.map(str::to_owned);
     }
 }
