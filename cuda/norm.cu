@@ -180,7 +180,8 @@ DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
   });
 }
 
-SWEEPING_KERNEL(norm_gradient, NormArgs, 3) { differentiate_from_parts(args, {args.dy.map}); }
+// On sm_80, a third block would make this one spill.
+SWEEPING_KERNEL(norm_gradient, NormArgs, HAS_WGMMA ? 3 : 2) { differentiate_from_parts(args, {args.dy.map}); }
 SWEEPING_KERNEL(norm_gradient_of_blend, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
 
 SWEEPING_KERNEL(small_norm_gradient, NormArgs, 2) {

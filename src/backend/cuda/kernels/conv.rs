@@ -66,7 +66,7 @@ impl Tile {
 /// The chunks of each share, where few `units` have a long sum. `products` are those of one chunk.
 fn choose_share(units: usize, chunks: usize, products: usize) -> usize {
     let shares = (TYPICAL_SMS / units).min(chunks * products / PRODUCTS_OF_A_SHARE).min(MOST_SHARES);
-    if shares >= super::knob("SHARES", LEAST_SHARES) { chunks.div_ceil(shares) } else { chunks }
+    if shares >= LEAST_SHARES { chunks.div_ceil(shares) } else { chunks }
 }
 
 /// The tiles in a unit, of the `tiles` of each of some `planes`.
@@ -81,8 +81,7 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let (planes, width) = (out.n * windows.phases().pow(2), out.w.div_ceil(windows.phases()));
     let tiles_down = out.h.div_ceil(windows.phases() * TILE_ROWS);
     let tile = Tile::choose(out.c, planes * tiles_down, width, |tile| {
-        let exists = tile.per_sm[0] > 0
-            || launcher.chip().has_wgmma && windows.len > 1 && super::knob("BIG", 96) & tile.channels != 0;
+        let exists = tile.per_sm[0] > 0 || launcher.chip().has_wgmma && windows.len > 1;
         exists && (call.activation != Activation::Silu || tile.channels * tile.across <= 64)
     });
     let (Tile { channels, across, per_sm }, depth) = (tile, tile.depth(windows.len, call.x.shape.blocks()));

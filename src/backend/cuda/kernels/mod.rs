@@ -80,10 +80,6 @@ fn tiles(shape: Shape) -> usize {
 /// `TILE` in `cuda/term.cuh` and `cuda/plane_conv.cu`.
 const TILE: usize = 32;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// Multiprocessors of the card that work is cut for. The cut sets the order of sums, so it must not follow the card
 /// at hand.
 const TYPICAL_SMS: usize = 132;

@@ -60,11 +60,7 @@ struct Product {
 impl Product {
     fn launch(self, launcher: &mut Launcher) {
         let Self { x, weights, bias, slope_at, out, rows: [samples, rows], depth, columns, strides, .. } = self;
-        let wanted = if depth * columns <= super::knob("WEIGHTS", MOST_WEIGHTS) {
-            1
-        } else {
-            (depth * columns).div_ceil(WEIGHTS_OF_A_TURN)
-        };
+        let wanted = if depth * columns <= MOST_WEIGHTS { 1 } else { (depth * columns).div_ceil(WEIGHTS_OF_A_TURN) };
         let width = columns.div_ceil(wanted.min(TYPICAL_SMS / samples).max(1)).next_multiple_of(QUAD);
         let along_depth = strides[2] == 1;
         let turns = |&line_bits: &u32| {
