@@ -73,10 +73,8 @@ table! {
     conv_transposed_tiles_of_32 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [32, 27]);
     conv_transposed_tiles_of_64 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [64, 52]);
     conv_transposed_tiles_of_128 / 16: |c| conv_many_tiles(c, Geometry::halving(4, 1), 24, [128, 250]);
-    conv_3x3_broad_tiles_of_32 / 16: |c| conv_broad_tiles(c, Geometry::same(3), [32, 27]);
-    conv_3x3_broad_tiles_of_64 / 16: |c| conv_broad_tiles(c, Geometry::same(3), [64, 52]);
-    conv_transposed_broad_tiles_of_32 / 16: |c| conv_broad_tiles(c, Geometry::halving(4, 1), [32, 27]);
-    conv_transposed_broad_tiles_of_64 / 16: |c| conv_broad_tiles(c, Geometry::halving(4, 1), [64, 52]);
+    conv_3x3_broad_tiles_of_32 / 16: |c| conv_broad_tiles(c, [32, 27]);
+    conv_3x3_broad_tiles_of_64 / 16: |c| conv_broad_tiles(c, [64, 52]);
     conv_long_sum / 4: conv_long_sum;
     conv_transposed_narrow_gradient / 16: |c| conv_transposed_gradient_of(c, 24, [32, 27]);
     conv_transposed_wide_gradient / 16: |c| conv_transposed_gradient_of(c, 72, [128, 136]);
@@ -195,8 +193,8 @@ fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [usiz
     conv_of_samples(c, geometry, from, outputs, if outputs[0] < 32 { 32 } else { 16 })
 }
 
-fn conv_broad_tiles(c: &mut Case, geometry: Geometry, outputs: [usize; 2]) -> Conv {
-    Conv { activation: Activation::Identity, ..conv_of_samples(c, geometry, 24, outputs, 32) }
+fn conv_broad_tiles(c: &mut Case, outputs: [usize; 2]) -> Conv {
+    Conv { activation: Activation::Identity, ..conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32) }
 }
 
 fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2], columns: usize) -> Conv {

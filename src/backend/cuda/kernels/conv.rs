@@ -25,7 +25,7 @@ struct Tile {
     channels: usize,
     /// Runs of eight columns.
     across: usize,
-    /// On sm_80 and on Hopper. A tile that only Hopper has is for windows of several taps.
+    /// On sm_80, which lacks some tiles, and on Hopper.
     per_sm: [usize; 2],
 }
 
@@ -81,8 +81,10 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let (planes, width) = (out.n * windows.phases().pow(2), out.w.div_ceil(windows.phases()));
     let tiles_down = out.h.div_ceil(windows.phases() * TILE_ROWS);
     let tile = Tile::choose(out.c, planes * tiles_down, width, |tile| {
-        let exists = tile.per_sm[0] > 0 || launcher.chip().has_wgmma && windows.len > 1;
-        exists && (call.activation != Activation::Silu || tile.channels * tile.across <= 64)
+        // Hopper's broad tiles load fewer weights for each pixel, and only a deep sum hides their longer epilogue.
+        let is_deep = windows.len == 3 && call.x.shape.c >= tile.channels;
+        (tile.per_sm[0] > 0 || launcher.chip().has_wgmma && is_deep)
+            && (call.activation != Activation::Silu || tile.channels * tile.across <= 64)
     });
     let (Tile { channels, across, per_sm }, depth) = (tile, tile.depth(windows.len, call.x.shape.blocks()));
     let (slabs, chunks) = (out.c.div_ceil(channels), call.x.shape.blocks().div_ceil(depth));
