@@ -16,7 +16,7 @@ const NUDGE: f64 = 1.0 / (1 << 18) as f64;
 /// Nudged runs are added only until the outputs are explained, which mostly takes one or two.
 const MOST_NUDGED_RUNS: u64 = 16;
 /// Tensor cores round each step of a sum toward zero, so their errors add up where others cancel. This allows for some
-/// hundreds of steps. It is reasoned, not measured on a card.
+/// hundreds of steps.
 const TRUNCATION: f64 = 1.0 / (1 << 13) as f64;
 /// A kernel's sigmoid stops falling at 2e-35, and may then be scaled.
 const NEGLIGIBLE: f64 = 1e-28;
