@@ -43,7 +43,7 @@ fn bench_network(
             let model = model.get_or_insert_with(|| fed_model(device, network, shape, purpose));
             bencher.iter(|| match purpose {
                 Purpose::Infer => model.start_inference().and_then(|()| model.wait()).unwrap(),
-                Purpose::Train(_) => model.start_step(3e-4).and_then(|()| model.finish_step()).map(drop).unwrap(),
+                _ => model.start_step(3e-4).and_then(|()| model.finish_step()).map(drop).unwrap(),
             });
         });
     }

@@ -1,4 +1,4 @@
-// The end of a step: the check that it was finite, Adam, and the running statistics. All parameters lie in one flat
+// The end of a step: the check that it was finite, Adam, and running averages. All parameters lie in one flat
 // buffer, whose length is a multiple of four, so each of these is one launch.
 #include "common.cuh"
 
@@ -68,16 +68,24 @@ KERNEL(adam, AdamArgs) {
   args.weights[i] = weight, args.first[i] = first, args.second[i] = second;
 }
 
+// `Smoothing` in src/backend/operand.rs explains the last three.
 struct CommitArgs {
-  const float *observed, *finite, *steps;
-  float* running;
-  int count;
-  float least_momentum;
+  const float4* observed;
+  const float *finite, *steps;
+  float4* running;
+  long long count;
+  int pace, every;
+  float least;
 };
 
+// The grid is small, so that a step which does not count costs only a launch.
 KERNEL(commit, CommitArgs) {
-  const int i = thread_in_grid();
-  if (i >= args.count || *args.finite == 0) return;
-  const float momentum = max(args.least_momentum, 1 / *args.steps);
-  args.running[i] = args.running[i] * (1 - momentum) + args.observed[i] * momentum;
+  const int step = *args.steps;
+  if (*args.finite == 0 || (step > args.pace && step % args.every)) return;
+  const float share = step <= args.pace ? 1 : max(args.least, args.pace / *args.steps);
+  const auto mixed = [&](float running, float observed) { return running * (1 - share) + observed * share; };
+  for (long long i = thread_in_grid(); i < args.count; i += gridDim.x * THREADS) {
+    const float4 from = args.running[i], to = args.observed[i];
+    args.running[i] = make_float4(mixed(from.x, to.x), mixed(from.y, to.y), mixed(from.z, to.z), mixed(from.w, to.w));
+  }
 }

@@ -4,7 +4,8 @@
 
 use super::operand::Operand;
 use super::{
-    Activation, Blend, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Term, Unpooling, View,
+    Activation, Blend, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Smoothing, Term,
+    Unpooling, View,
 };
 
 macro_rules! calls {
@@ -77,8 +78,6 @@ pub const ADAM: (f64, f64, f64) = (0.9, 0.999, 1e-8);
 pub const MUON_MOMENTUM: f64 = 0.95;
 /// Added to a matrix's length before Muon divides by it.
 pub const MUON_EPSILON: f64 = 1e-12;
-/// The least weight of a new batch in the running statistics.
-pub const STATISTICS_MOMENTUM: f64 = 0.1;
 /// The memory bandwidth that an H100 80GB was measured to reach.
 pub const H100_BYTES_PER_SECOND: f64 = 3.0e12;
 /// The bf16 tensor-core rate that it was measured to reach.
@@ -331,10 +330,11 @@ calls! {
         with { scale: f64, transposed: bool }
     }
 
-    /// Moves running statistics toward `observed` by `max(0.1, 1 / steps)`, if the step is `finite`.
+    /// Moves a `running` average toward `observed`, if the step is `finite`.
     Commit {
         reads { observed: View, finite: View, steps: View }
         writes { running: View }
+        with { smoothing: Smoothing }
     }
 }
 
@@ -477,7 +477,7 @@ impl Call {
     }
 
     /// The bytes that the call must move: each operand once, and twice what it updates in place or must sum before it
-    /// can write anything.
+    /// can write anything. For a call that skips steps, it is the mean.
     pub fn bytes(&self, precision: Precision) -> usize {
         let mut views = self.reads();
         views.dedup();
@@ -487,7 +487,8 @@ impl Call {
             Self::BatchNormGradient(call) => views.extend([call.x, call.dy.map].into_iter().chain(call.dy.addend)),
             _ => {}
         }
-        views.into_iter().map(|view| view.stored_len() * precision.bytes(view.element)).sum()
+        let every = if let Self::Commit(call) = self { call.smoothing.every } else { 1 };
+        views.into_iter().map(|view| view.stored_len() * precision.bytes(view.element)).sum::<usize>() / every
     }
 
     /// The least time that the call can take on an H100, by its bytes or by its arithmetic.

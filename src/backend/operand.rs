@@ -59,6 +59,17 @@ pub enum Resampling {
     Bilinear,
 }
 
+/// How a running average follows its values. Step `t` has the share `pace / t`, but at least `least` and at most all.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Smoothing {
+    /// With 1, and no least share, all steps count alike.
+    pub pace: usize,
+    /// What the share settles at.
+    pub least: f64,
+    /// After the first `pace` steps, only the multiples of this count.
+    pub every: usize,
+}
+
 /// Two numbers for each channel: sums of values and of squares, or a mean and a variance.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Moments {

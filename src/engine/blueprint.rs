@@ -50,6 +50,8 @@ pub struct Blueprint {
     /// For a model that does not train: what inference needs done only when the weights have changed.
     pub(super) setup: Option<Plan>,
     pub(super) training: Option<Pass>,
+    /// For a model that averages its weights: takes a batch's statistics under the average.
+    pub(super) calibration: Option<Pass>,
 }
 
 impl Blueprint {
@@ -61,56 +63,63 @@ impl Blueprint {
         objective: Option<Objective>,
         backend: Box<dyn Backend>,
     ) -> Self {
+        Self::compile(graph, outputs, objective.as_ref(), false, backend)
+    }
+
+    /// As [`Blueprint::new`], for a model that predicts with an average of its weights over about the last eighth of
+    /// its steps. [`Model::calibrate`] gives those weights their batch-norm statistics.
+    pub fn averaging(graph: Recording, outputs: &[TensorId], objective: Objective, backend: Box<dyn Backend>) -> Self {
+        Self::compile(graph, outputs, Some(&objective), true, backend)
+    }
+
+    fn compile(
+        graph: Recording,
+        outputs: &[TensorId],
+        objective: Option<&Objective>,
+        averages: bool,
+        backend: Box<dyn Backend>,
+    ) -> Self {
         assert!(graph.whole_batch.is_none() || backend.rank().is_some(), "a shard needs a backend that has a rank");
         let mut program = Program::default();
-        let state = State::new(&graph, objective.as_ref().map(|objective| objective.optimizer), &mut program);
-        let finish = |mut lowering: Lowering, wanted: &[TensorId]| {
-            let loss = objective.iter().map(|objective| &objective.loss);
-            let results: Vec<_> = wanted.iter().chain(loss).map(|&id| (id, lowering.value(id))).collect();
-            for &(_, view) in &results {
-                assert!(view.element != Element::Map, "a feature map must be made dense to be an output");
-                lowering.program.keep(view);
-            }
-            let mut program = lowering.program.fused();
-            if let Some(training) = lowering.training.filter(|_| graph.whole_batch.is_some()) {
-                program = program.with_summed(training.gradients);
-            }
-            Pass { plan: program.place(&*backend), program, results }
-        };
-        let inference = finish(Lowering::forward(&graph, program.clone(), &state, None), outputs);
-        let training = objective.as_ref().zip(state.training).map(|(objective, training)| {
-            let mut lowering = Lowering::forward(&graph, program, &state, Some(training));
+        let state = State::new(&graph, objective.map(|objective| objective.optimizer), averages, &mut program);
+        let forward = |state: &State, training| Lowering::forward(&graph, program.clone(), state, training);
+        let with_loss = |wanted: &[TensorId]| [wanted, objective.map(|objective| objective.loss).as_slice()].concat();
+        let placed = |(program, results): (Program, _)| Pass { plan: program.place(&*backend), program, results };
+
+        let (inference, results) = fused(forward(&state.predicting(), None), &with_loss(outputs));
+        let (setup, plan) = place_inference(&inference, &state, &*backend, usize::MAX);
+        let inference = Pass { program: inference, plan, results };
+        let training = objective.zip(state.training).map(|(objective, training)| {
+            let mut lowering = forward(&state, Some(training));
             backward(&mut lowering, objective.loss, training.gradients);
             let loss = lowering.value(objective.loss);
             objective.optimizer.emit(&mut lowering, &state, training, loss);
-            finish(lowering, &objective.watched)
+            state.average.inspect(|average| average.follow(&mut lowering, state.weights, training));
+            let (program, results) = fused(lowering, &with_loss(&objective.watched));
+            let is_shard = graph.whole_batch.is_some();
+            placed((if is_shard { program.with_summed(training.gradients) } else { program }, results))
         });
-        let mut blueprint = Self { graph, backend, state, inference, setup: None, training };
-        if blueprint.training.is_none() {
-            blueprint.place_inference(usize::MAX);
-        }
-        blueprint
-    }
-
-    fn place_inference(&mut self, bytes: usize) {
-        let (Pass { program, plan, .. }, backend) = (&mut self.inference, &*self.backend);
-        if self.training.is_some() {
-            *plan = program.place_sparing(backend, bytes);
-        } else {
-            let [setup, rest] = program.place_with_setup(backend, &[self.state.weights, self.state.running], bytes);
-            (self.setup, *plan) = (Some(setup), rest);
-        }
+        let calibration = state.average.zip(state.training).map(|(average, training)| {
+            let mut lowering = forward(&state.predicting(), Some(training));
+            average.observe(&mut lowering, training);
+            placed(fused(lowering, &[]))
+        });
+        Self { graph, backend, state, inference, setup, training, calibration }
     }
 
     /// Fits the model into `bytes` if it can, by packing its buffers tightly and by computing some feature maps again in
     /// the backward pass. The results stay the same, bit for bit. [`Blueprint::footprint`] says how far it got.
     #[must_use]
     pub fn within(mut self, bytes: u64) -> Self {
-        if let Some(training) = self.training.as_mut().filter(|pass| pass.plan.bytes as u64 > bytes) {
-            training.plan = training.program.place_within(&*self.backend, bytes as usize);
+        let (backend, bytes) = (&*self.backend, bytes as usize);
+        if let Some(training) = self.training.as_mut().filter(|pass| pass.plan.bytes > bytes) {
+            training.plan = training.program.place_within(backend, bytes);
         }
-        if self.inference.plan.bytes as u64 > bytes {
-            self.place_inference(bytes as usize);
+        if let Some(calibration) = self.calibration.as_mut().filter(|pass| pass.plan.bytes > bytes) {
+            calibration.plan = calibration.program.place_sparing(backend, bytes);
+        }
+        if self.inference.plan.bytes > bytes {
+            (self.setup, self.inference.plan) = place_inference(&self.inference.program, &self.state, backend, bytes);
         }
         self
     }
@@ -127,7 +136,11 @@ impl Blueprint {
 
     /// The plans share one block of memory, which is as large as the largest needs.
     pub(crate) fn bytes(&self) -> usize {
-        self.plan().bytes.max(self.inference.plan.bytes)
+        self.training
+            .iter()
+            .chain(&self.calibration)
+            .map(|pass| pass.plan.bytes)
+            .fold(self.inference.plan.bytes, usize::max)
     }
 
     pub(crate) fn parameters(&self) -> usize {
@@ -152,4 +165,23 @@ impl Blueprint {
     pub fn build(self, seed: u64) -> Result<Model> {
         Model::new(self, seed)
     }
+}
+
+/// A pass's fused calls, and where they leave the `wanted` tensors.
+fn fused(mut lowering: Lowering, wanted: &[TensorId]) -> (Program, Vec<(TensorId, View)>) {
+    let results: Vec<_> = wanted.iter().map(|&id| (id, lowering.value(id))).collect();
+    for &(_, view) in &results {
+        assert!(view.element != Element::Map, "a feature map must be made dense to be an output");
+        lowering.program.keep(view);
+    }
+    (lowering.program.fused(), results)
+}
+
+/// The setup plan, if the weights do not change with every step, and the rest of inference.
+fn place_inference(program: &Program, state: &State, backend: &dyn Backend, bytes: usize) -> (Option<Plan>, Plan) {
+    if state.training.is_some() {
+        return (None, program.place_sparing(backend, bytes));
+    }
+    let [setup, rest] = program.place_with_setup(backend, &[state.weights, state.running], bytes);
+    (Some(setup), rest)
 }

@@ -1,5 +1,6 @@
 //! Turns a graph's ops into forward kernel calls.
 
+use super::average::Average;
 use super::plan::{Lifetime, Program};
 use super::{Optimizer, Parameter, Recording, TensorId};
 use crate::backend::call::AllReduce;
@@ -12,6 +13,7 @@ pub(super) struct State {
     pub running: View,
     pub inputs: Vec<(TensorId, View)>,
     pub training: Option<TrainingState>,
+    pub average: Option<Average>,
 }
 
 /// What only training keeps. Gradients and moments are laid out as the weights, `observed` as the running statistics.
@@ -28,7 +30,7 @@ pub(super) struct TrainingState {
 
 impl State {
     /// Adds the buffers to `program`.
-    pub fn new(graph: &Recording, optimizer: Option<Optimizer>, program: &mut Program) -> Self {
+    pub fn new(graph: &Recording, optimizer: Option<Optimizer>, averages: bool, program: &mut Program) -> Self {
         let input =
             |&id: &TensorId| (id, program.buffer(graph.tensors[id.0].0, graph.tensors[id.0].1, Lifetime::Persistent));
         let inputs = graph.inputs.iter().map(input).collect();
@@ -46,7 +48,17 @@ impl State {
                 steps: vector(1),
                 finite: vector(1),
             }),
+            average: averages.then(|| Average {
+                weights: vector(weights),
+                running: vector(statistics),
+                batches: vector(1),
+            }),
         }
+    }
+
+    /// The state as inference sees it.
+    pub fn predicting(&self) -> Self {
+        self.average.map_or(self.clone(), |Average { weights, running, .. }| Self { weights, running, ..self.clone() })
     }
 
     /// The flat buffer that holds a parameter.

@@ -6,6 +6,7 @@
 //! `examples/own_network.rs` defines and trains a small network this way.
 
 mod autograd;
+mod average;
 mod blueprint;
 mod flat;
 mod graph;

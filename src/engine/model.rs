@@ -4,14 +4,15 @@ use anyhow::{Context, Result, ensure};
 
 use super::blueprint::Pass;
 use super::flat::Flat;
-use super::lowering::TrainingState;
+use super::lowering::{State, TrainingState};
 use super::ops::Op;
 use super::{Array, Arrays, Blueprint, Snapshot, TensorId};
-use crate::backend::{Backend, Distortion, Layout, Loaded, Number, Pending, Shape, View};
+use crate::backend::{Backend, Distortion, Layout, Loaded, Number, Pending, Plan, Shape, View};
 
 const FIRST_MOMENT: &str = "adam.first.";
 const SECOND_MOMENT: &str = "adam.second.";
 const STEPS: &str = "adam.steps";
+const AVERAGE: &str = "average.";
 
 /// How a training step went.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +29,7 @@ pub struct Model {
     inference: Loaded,
     setup: Option<Loaded>,
     training: Option<Loaded>,
+    calibration: Option<Loaded>,
     /// The plans share their memory, so only the last one's results can be read.
     trained_last: bool,
 }
@@ -35,13 +37,14 @@ pub struct Model {
 impl Model {
     pub(super) fn new(mut blueprint: Blueprint, seed: u64) -> Result<Self> {
         let bytes = blueprint.bytes();
-        let Blueprint { backend, inference, setup, training, .. } = &mut blueprint;
+        let Blueprint { backend, inference, setup, training, calibration, .. } = &mut blueprint;
         backend.allocate(bytes)?;
-        let (inference, training) =
-            (backend.load(&inference.plan)?, training.as_ref().map(|pass| backend.load(&pass.plan)));
-        let setup = setup.as_ref().map(|plan| backend.load(plan)).transpose()?;
-        let mut model = Self { inference, setup, training: training.transpose()?, trained_last: false, blueprint };
-        for flat in model.homes() {
+        let inference = backend.load(&inference.plan)?;
+        let mut load = |plan: Option<&Plan>| plan.map(|plan| backend.load(plan)).transpose();
+        let [training, calibration] = [training, calibration].map(|pass| load(pass.as_ref().map(|pass| &pass.plan)));
+        let (setup, training, calibration) = (load(setup.as_ref())?, training?, calibration?);
+        let mut model = Self { inference, setup, training, calibration, trained_last: false, blueprint };
+        for flat in model.all_homes() {
             let Blueprint { backend, graph, inference, .. } = &mut model.blueprint;
             let store = |view, values: &[f32]| backend.store(&inference.plan.layout, view, values);
             flat.build(graph, |parameter, start, values| parameter.initialize(seed, start, values), store)?;
@@ -105,6 +108,18 @@ impl Model {
         self.finish_step()
     }
 
+    /// Starts a pass that gives the averaged weights their batch-norm statistics: the mean of those of the batches
+    /// that were fed for these passes, from the one with `index` 0 on. It overwrites the last run's results.
+    /// Only for a [`Blueprint::averaging`].
+    pub fn calibrate(&mut self, index: usize) -> Result<()> {
+        let (average, plan) =
+            self.blueprint.state.average.zip(self.calibration).context("this model does not average its weights")?;
+        if index == 0 {
+            self.store(average.batches, &[0.0])?;
+        }
+        self.blueprint.backend.run(plan)
+    }
+
     /// Runs inference on the inputs as they are, with running statistics and no warp, and returns the first output.
     pub fn infer<T: Number>(&mut self) -> Result<Vec<T>> {
         self.start_inference()?;
@@ -150,14 +165,19 @@ impl Model {
         self.blueprint.backend.run_timed(self.training.unwrap_or(self.inference))
     }
 
-    /// The weights and running statistics, under their checkpoint names and shapes.
+    /// The latest weights and running statistics, under their checkpoint names and shapes.
     pub fn weights<T: Number>(&mut self) -> Result<Arrays<T>> {
-        self.arrays(&self.homes())
+        self.arrays(&homes(&self.blueprint.state))
     }
 
-    /// Sets all weights and running statistics. Further arrays are passed over.
+    /// The same for those that inference uses, which are the average if the model keeps one.
+    pub fn inference_weights<T: Number>(&mut self) -> Result<Arrays<T>> {
+        self.arrays(&homes(&self.blueprint.state.predicting()))
+    }
+
+    /// Sets all weights and running statistics, and their average. Further arrays are passed over.
     pub fn set_weights<T: Number>(&mut self, arrays: &Arrays<T>) -> Result<()> {
-        self.restore(&self.homes(), arrays)?;
+        self.restore(&self.all_homes(), arrays)?;
         self.set_up()
     }
 
@@ -166,11 +186,11 @@ impl Model {
         self.arrays(&[Flat::trained(self.trainer()?.0.gradients, "")])
     }
 
-    /// All else that the next step depends on: `adam.first.NAME`, `adam.second.NAME` and `adam.steps`.
-    /// A kernel that Muon updates has only the first, which is its velocity.
+    /// All else that the next step depends on: `adam.first.NAME`, `adam.second.NAME`, `adam.steps` and any
+    /// `average.NAME`. A kernel that Muon updates has no second moment, and its first is its velocity.
     pub fn optimizer_state(&mut self) -> Result<Arrays> {
         let (state, _) = self.trainer()?;
-        let mut arrays = self.arrays(&self.moments()?)?;
+        let mut arrays = self.arrays(&self.optimizer_flats()?)?;
         arrays.insert(STEPS.into(), Array { shape: vec![1], values: self.fetch(state.steps)? });
         Ok(arrays)
     }
@@ -180,15 +200,17 @@ impl Model {
         let (state, _) = self.trainer()?;
         let steps =
             arrays.get(STEPS).filter(|steps| steps.values.len() == 1).with_context(|| format!("{STEPS} is missing"))?;
-        self.restore(&self.moments()?, arrays)?;
+        self.restore(&self.optimizer_flats()?, arrays)?;
         self.store(state.steps, &steps.values)
     }
 
-    /// Copies [`Model::weights`], and [`Model::optimizer_state`] if that is wanted, as fast as the device allows.
+    /// Copies [`Model::weights`] and [`Model::optimizer_state`], or else [`Model::inference_weights`], as fast as the
+    /// device allows.
     pub fn snapshot(&mut self, with_optimizer: bool, into: &mut Snapshot) -> Result<()> {
-        let optimizer = with_optimizer.then(|| anyhow::Ok((self.moments()?, self.trainer()?.0.steps)));
+        let optimizer = with_optimizer.then(|| anyhow::Ok((self.optimizer_flats()?, self.trainer()?.0.steps)));
         let (moments, steps) = optimizer.transpose()?.unzip();
-        let flats: Vec<_> = self.homes().into_iter().chain(moments.into_iter().flatten()).collect();
+        let state = if with_optimizer { self.blueprint.state.clone() } else { self.blueprint.state.predicting() };
+        let flats: Vec<_> = homes(&state).into_iter().chain(moments.into_iter().flatten()).collect();
         into.reset(flats.iter().map(|flat| flat.view).chain(steps).map(View::stored_len).sum());
         let Blueprint { backend, graph, inference: Pass { plan, .. }, .. } = &mut self.blueprint;
         flats.iter().try_for_each(|flat| backend.fetch_into(&plan.layout, flat.view, into.add_flat(flat, graph)))?;
@@ -251,15 +273,16 @@ impl Model {
         self.blueprint.backend.fetch(&self.blueprint.inference.plan.layout, persistent)
     }
 
-    /// The flat buffers of the trained parameters and of the statistics.
-    fn homes(&self) -> [Flat; 2] {
+    fn all_homes(&self) -> Vec<Flat> {
         let state = &self.blueprint.state;
-        [Flat::trained(state.weights, ""), Flat { view: state.running, trained: false, prefix: "" }]
+        homes(state).into_iter().chain(state.average.into_iter().flat_map(|_| homes(&state.predicting()))).collect()
     }
 
-    fn moments(&self) -> Result<[Flat; 2]> {
+    fn optimizer_flats(&self) -> Result<Vec<Flat>> {
         let moments = self.trainer()?.0.moments;
-        Ok([Flat::trained(moments.first, FIRST_MOMENT), Flat::trained(moments.second, SECOND_MOMENT)])
+        let average = self.blueprint.state.average.map(|average| Flat::trained(average.weights, AVERAGE));
+        let moments = [Flat::trained(moments.first, FIRST_MOMENT), Flat::trained(moments.second, SECOND_MOMENT)];
+        Ok(moments.into_iter().chain(average).collect())
     }
 
     fn arrays<T: Number>(&mut self, flats: &[Flat]) -> Result<Arrays<T>> {
@@ -278,4 +301,9 @@ impl Model {
         let mut store = |view, values: &[T]| backend.store(&inference.plan.layout, view, values);
         flats.iter().try_for_each(|flat| flat.join(graph, arrays, &mut store))
     }
+}
+
+/// The flat buffers of the trained parameters and of the statistics.
+fn homes(state: &State) -> [Flat; 2] {
+    [Flat::trained(state.weights, ""), Flat { view: state.running, trained: false, prefix: "" }]
 }

@@ -4,8 +4,10 @@ use super::lowering::{Lowering, State, TrainingState};
 use super::plan::Lifetime;
 use super::{Parameter, Recording};
 use crate::backend::call::{self, Adam, Commit, Momentum, MuonUpdate, Polynomial, Verdict};
-use crate::backend::{Element, Geometry, Moments, Shape, View};
+use crate::backend::{Element, Geometry, Moments, Shape, Smoothing, View};
 
+/// With PyTorch's constant share of 0.1, the first variance of 1 would linger and spoil a short run.
+const OF_STATISTICS: Smoothing = Smoothing { pace: 1, least: 0.1, every: 1 };
 /// Each Newton-Schulz step multiplies a matrix X by this polynomial of X·Xᵀ.
 const NEWTON_SCHULZ: [f64; 3] = [3.4445, -4.775, 2.0315];
 const NEWTON_SCHULZ_STEPS: usize = 5;
@@ -38,7 +40,7 @@ impl Optimizer {
         let TrainingState { gradients, moments, observed, rate, steps, finite } = training;
         pass.label = "optimizer".into();
         pass.emit(Verdict { loss, gradients, observed, finite, steps });
-        pass.emit(Commit { observed, finite, steps, running: state.running });
+        pass.emit(Commit { observed, finite, steps, running: state.running, smoothing: OF_STATISTICS });
 
         let (weight_decay, decoupled) = match self {
             Self::Adam { weight_decay } => (weight_decay, false),

@@ -64,6 +64,8 @@ pub enum Purpose {
     Infer,
     /// Training steps, and prediction between them.
     Train(Optimizer),
+    /// The same, predicting with an average of the weights: see [`Blueprint::averaging`].
+    TrainAveraging(Optimizer),
 }
 
 /// A network's graph for one batch shape.
@@ -118,11 +120,12 @@ impl Network {
             rank.map_or_else(|| self.trace(shape), |rank| self.trace_shard(shape, rank))?;
         let sums = graph.losses().filter(|_| rank.is_some()).map(|loss| loss.sums);
         let outputs: Vec<_> = [heads[0]].into_iter().chain(sums).collect();
-        let objective = match purpose {
-            Purpose::Infer => None,
-            Purpose::Train(optimizer) => Some(Objective { loss, optimizer, watched: Vec::new() }),
-        };
-        Ok(Blueprint::new(graph, &outputs, objective, backend))
+        let objective = |optimizer| Objective { loss, optimizer, watched: Vec::new() };
+        Ok(match purpose {
+            Purpose::Infer => Blueprint::new(graph, &outputs, None, backend),
+            Purpose::Train(optimizer) => Blueprint::new(graph, &outputs, Some(objective(optimizer)), backend),
+            Purpose::TrainAveraging(optimizer) => Blueprint::averaging(graph, &outputs, objective(optimizer), backend),
+        })
     }
 
     fn check(&self, shape: BatchShape) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::messages::Usage;
 use crate::nets::{BatchShape, Network, Purpose};
 
 /// Copies of the parameters that saving a checkpoint holds in main memory: weights and two moments for `last`,
-/// weights for a `best` that is being written, and for one that waits.
+/// weights for a `best` that is being written, and for one that waits. An average is one more.
 const CHECKPOINT_COPIES: u64 = 5;
 /// The share of free memory that a model may take. The rest is for the driver's graphs, or for batches and scans.
 const USABLE_SHARE: f64 = 0.95;
@@ -70,10 +70,12 @@ impl Workload<'_> {
             .network
             .blueprint(shape, self.purpose, self.device.backend()?)
             .map_err(|error| Usage(error.to_string()))?;
+        let copy = (whole.parameters() * size_of::<f32>()) as u64;
         let besides = match (self.device.is_gpu(), self.purpose) {
             (true, _) => STAGING_BYTES as u64,
             (false, Purpose::Infer) => 0,
-            (false, Purpose::Train(_)) => CHECKPOINT_COPIES * (whole.parameters() * size_of::<f32>()) as u64,
+            (false, Purpose::Train(_)) => CHECKPOINT_COPIES * copy,
+            (false, Purpose::TrainAveraging(_)) => (CHECKPOINT_COPIES + 1) * copy,
         };
         let blueprint = whole.within(room.saturating_sub(besides));
         let needed = blueprint.bytes() as u64 + besides;

@@ -115,11 +115,10 @@ impl Job {
     }
 
     pub fn workload(&self, network: Network, preprocessing: &Preprocessing) -> Workload<'_> {
-        let purpose = Purpose::Train(self.recipe.optimizer());
         Workload {
             network,
             window: preprocessing.window(),
-            purpose,
+            purpose: self.recipe.purpose(),
             device: &self.device,
             memory: self.options.memory.map(|size| size.0),
         }

@@ -17,7 +17,7 @@ use crate::messages::usage;
 use crate::nets::Architecture;
 
 /// Raise this when a key changes its meaning, and keep reading every older version.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// What `--resume` may change: these decide when training ends and where things are, not what a step does.
 const ADJUSTABLE: [&str; 8] = ["memory", "epochs", "patience", "time-limit", "save-every", "device", "data", "split"];
@@ -59,6 +59,9 @@ pub struct Options {
     /// [default: from the recipe]
     #[arg(long, help_heading = "Training")]
     pub augment: Option<Augment>,
+    /// Validate and keep an average of the weights over the last steps [default: from the recipe]
+    #[arg(long, value_name = "BOOL", help_heading = "Training")]
+    pub average: Option<bool>,
     /// Images in a step [default: from the recipe]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub batch: Option<NonZeroUsize>,
@@ -134,6 +137,8 @@ impl Options {
         let read = || -> Result<Self> {
             let mut options: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
             ensure!(options.version.is_none_or(|version| version <= VERSION), "it needs a later release of d2hu");
+            // The default recipe did not average then.
+            options.average = options.average.or((options.version == Some(1)).then_some(false));
             let folder = path.parent().unwrap_or(path);
             [&mut options.data, &mut options.init, &mut options.split]
                 .into_iter()
@@ -219,6 +224,7 @@ impl Options {
         Recipe {
             optimizer,
             augment: self.augment.unwrap_or(base.augment),
+            average: self.average.unwrap_or(base.average),
             rate: self.rate.unwrap_or(base.rate),
             weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
             schedule: self.schedule.unwrap_or(base.schedule),
@@ -238,7 +244,7 @@ impl Options {
         (self.optimizer, self.augment, self.steps) = (Some(recipe.optimizer), Some(recipe.augment), None);
         [self.batch, self.epochs, self.validate_every] =
             [recipe.batch, recipe.epochs, recipe.validate_every].map(NonZeroUsize::new);
-        self.device = Some(self.device.unwrap_or_default());
+        (self.average, self.device) = (Some(recipe.average), Some(self.device.unwrap_or_default()));
     }
 
     fn table(&self) -> Result<toml::Table> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::history::History;
 use crate::data::{Augment, Ratios};
 use crate::engine::Optimizer;
-use crate::nets::Architecture;
+use crate::nets::{Architecture, Purpose};
 
 /// A set of defaults. Every flag overrides it.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,6 +50,10 @@ const LEAST_EPOCHS: usize = 10;
 /// A run whose length comes from its steps is validated about this often.
 const VALIDATIONS: usize = 40;
 
+/// A forward pass for every eight steps adds about 3% to them.
+const STEPS_PER_CALIBRATION: usize = 8;
+const CALIBRATION_BATCHES: RangeInclusive<usize> = 8..=32;
+
 const WARM_UP: f64 = 0.05;
 const PLATEAU_EPOCHS: usize = 10;
 const PLATEAU_CUT: f64 = 0.1;
@@ -59,6 +63,8 @@ const PLATEAU_CUT: f64 = 0.1;
 pub struct Recipe {
     pub optimizer: OptimizerName,
     pub augment: Augment,
+    /// Whether an average of the weights is what is validated and kept.
+    pub average: bool,
     pub rate: f64,
     pub weight_decay: f64,
     pub schedule: Schedule,
@@ -78,6 +84,7 @@ pub struct Recipe {
 const D2HU_PAPER: Recipe = Recipe {
     optimizer: OptimizerName::Adam,
     augment: Augment::Paper,
+    average: false,
     rate: 3e-4,
     weight_decay: 1e-4,
     schedule: Schedule::Constant,
@@ -113,6 +120,7 @@ impl Recipe {
             RecipeName::Default => Self {
                 optimizer: OptimizerName::Muon,
                 augment: Augment::Shape,
+                average: true,
                 rate: 1e-3,
                 weight_decay: 1e-2,
                 length_adapts: true,
@@ -131,6 +139,16 @@ impl Recipe {
             OptimizerName::Adam => Optimizer::Adam { weight_decay: self.weight_decay },
             OptimizerName::Muon => Optimizer::Muon { weight_decay: self.weight_decay },
         }
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        if self.average { Purpose::TrainAveraging(self.optimizer()) } else { Purpose::Train(self.optimizer()) }
+    }
+
+    /// The batches from which averaged weights get their statistics before each validation.
+    pub fn calibration_batches(&self, steps_per_epoch: usize) -> usize {
+        let affordable = self.validate_every.saturating_mul(steps_per_epoch) / STEPS_PER_CALIBRATION;
+        affordable.clamp(*CALIBRATION_BATCHES.start(), *CALIBRATION_BATCHES.end()).min(steps_per_epoch)
     }
 
     /// The whole epochs that hold `steps`, or else the default number of steps for samples of `pixels`.

@@ -1,6 +1,7 @@
 //! Trains one model in one folder: steps, validation, checkpoints, and the test at the end.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -74,6 +75,7 @@ pub struct Session<'a> {
     learner: Member,
     progress: Progress,
     pace: Pace,
+    sampler: Arc<Sampler>,
     batches: Prefetch,
     page: Page,
     saver: Saver,
@@ -134,7 +136,7 @@ impl<'a> Session<'a> {
             format!("{} train, {} val, {} test", split.train.len(), split.val.len(), split.test.len()),
         ));
 
-        let sampler = job.sampler(split, &preprocessing)?;
+        let sampler = Arc::new(job.sampler(split, &preprocessing)?);
         let pace = job.pace(split, &sampler, deadline);
         let first = done * pace.steps + progress.current.steps;
         job.team.assign(job, split, &preprocessing, first)?;
@@ -150,10 +152,24 @@ impl<'a> Session<'a> {
         folder.write(CONFIG, &page.config)?;
         folder.write(SPLIT, split.to_csv(&job.dataset)?)?;
 
-        let (batch, batches) = (sampler.samples.len(), Prefetch::start(sampler, job.seed(), first));
+        let (batch, batches) = (sampler.samples.len(), Prefetch::start(sampler.clone(), job.seed(), first));
         let (learner, saver, saved) =
             (Member { model, preprocessing, batch }, Saver::new(folder.path()), Instant::now());
-        Ok(Self { job, split, folder, network, learner, progress, pace, batches, page, saver, saved, assessed: None })
+        Ok(Self {
+            job,
+            split,
+            folder,
+            network,
+            learner,
+            progress,
+            pace,
+            sampler,
+            batches,
+            page,
+            saver,
+            saved,
+            assessed: None,
+        })
     }
 
     /// Trains to the end and tests. A signal saves the run and fails with [`Interrupted`].
@@ -164,6 +180,7 @@ impl<'a> Session<'a> {
         };
         // Without any validation the latest weights stand in, until a validation replaces them.
         if self.progress.history.best().is_none() {
+            self.calibrate()?;
             self.save(Kind::Best)?;
         }
         self.saver.flush()?;
@@ -225,7 +242,7 @@ impl<'a> Session<'a> {
         let running = usize::from(self.job.device.is_gpu() && self.job.team.queues_steps());
         for step in self.progress.current.steps..self.pace.steps {
             // The batch travels while earlier steps run.
-            self.batches.next(|batch| self.learner.model.feed(&batch.images, &batch.labels, &batch.warps))?;
+            self.batches.advance()?.feed(&mut self.learner.model)?;
             self.count_steps(flight, running, meter)?;
             interrupt::check()?;
             if self.pace.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -268,6 +285,7 @@ impl<'a> Session<'a> {
     fn close_epoch(&mut self) -> Result<Epoch> {
         let (started, recipe, epoch) = (Instant::now(), self.job.recipe, self.progress.history.0.len() + 1);
         let due = !self.split.val.is_empty() && (epoch.is_multiple_of(recipe.validate_every) || epoch == recipe.epochs);
+        due.then(|| self.calibrate()).transpose()?;
         let val_dice = due.then(|| self.validation_dice(epoch)).transpose()?.flatten();
         let val_loss =
             (due && recipe.schedule == Schedule::Plateau).then(|| self.validation_loss()).transpose()?.flatten();
@@ -282,6 +300,14 @@ impl<'a> Session<'a> {
             seconds: current.seconds + started.elapsed().as_secs_f64(),
             images_per_second: (current.steps * recipe.batch) as f64 / current.seconds,
         })
+    }
+
+    /// Averaged weights need statistics of their own before they can predict.
+    fn calibrate(&mut self) -> Result<()> {
+        let Job { recipe, team, .. } = self.job;
+        let batches = recipe.average.then(|| recipe.calibration_batches(self.pace.steps));
+        batches
+            .map_or(Ok(()), |batches| team.calibrate(&mut self.learner.model, &self.sampler, self.job.seed(), batches))
     }
 
     fn validation_dice(&mut self, epoch: usize) -> Result<Option<f64>> {

@@ -18,7 +18,8 @@ fn the_first_releases_settings_still_run() {
     let sandbox = Sandbox::new();
     sandbox.run("train --config fixture/config.toml --out run --time-limit 1ms");
     let (old, new) = (sandbox.text("fixture/config.toml"), sandbox.text("run/config.toml"));
-    assert!(old.lines().all(|line| new.lines().any(|own| own == line)), "{new}");
+    let mut settings = old.lines().filter(|line| !line.starts_with("version")).chain(["average = false"]);
+    assert!(settings.all(|line| new.lines().any(|own| own == line)), "{new}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use d2hu::backend::cpu::Cpu;
 use d2hu::backend::{Distortion, Element, Shape};
-use d2hu::engine::{Blueprint, Graph, Objective, Optimizer};
+use d2hu::engine::{Blueprint, Graph, Model, Objective, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose, Traced};
 
 use crate::{generate, generate_labels};
@@ -38,6 +38,20 @@ fn compare(results: &Results, digests: &str) {
     assert_eq!(results.len(), digests.lines().count(), "the engine has arrays that PyTorch lacks");
 }
 
+fn set_first_values(model: &mut Model) {
+    let mut weights = model.weights::<f64>().unwrap();
+    for (name, array) in weights.iter_mut().filter(|(name, _)| !name.contains("running_")) {
+        let (scale, shift) = match array.shape[..] {
+            [_] => (0.3, f64::from(name.ends_with("weight"))),
+            [_, inputs] => ((inputs as f64).sqrt().recip(), 0.0),
+            [.., inputs, height, width] => (((inputs * height * width) as f64).sqrt().recip(), 0.0),
+            [] => unreachable!(),
+        };
+        array.values = generate(name, array.values.len()).iter().map(|value| value * scale + shift).collect();
+    }
+    model.set_weights(&weights).unwrap();
+}
+
 fn train_and_infer(architecture: Architecture, shape: [usize; 4], classes: usize) -> Results {
     train_with(Optimizer::Adam { weight_decay: 1e-4 }, architecture, shape, classes)
 }
@@ -53,17 +67,7 @@ fn train_with(
     let objective = Objective { loss, optimizer, watched: heads.clone() };
     let mut model = Blueprint::new(graph, &heads, Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 
-    let mut weights = model.weights::<f64>().unwrap();
-    for (name, array) in weights.iter_mut().filter(|(name, _)| !name.contains("running_")) {
-        let (scale, shift) = match array.shape[..] {
-            [_] => (0.3, f64::from(name.ends_with("weight"))),
-            [_, inputs] => ((inputs as f64).sqrt().recip(), 0.0),
-            [.., inputs, height, width] => (((inputs * height * width) as f64).sqrt().recip(), 0.0),
-            [] => unreachable!(),
-        };
-        array.values = generate(name, array.values.len()).iter().map(|value| value * scale + shift).collect();
-    }
-    model.set_weights(&weights).unwrap();
+    set_first_values(&mut model);
 
     let (pixels, warps, mut results) = (batch * height * width, vec![Distortion::NONE; batch], Results::new());
     for step in 0..3 {
@@ -137,6 +141,39 @@ fn muon() {
     let muon = Optimizer::Muon { weight_decay: 1e-2 };
     compare(&train_with(muon, d2hu(32, "shallow"), SMALL, 1), include_str!("digests/muon-d2hu.txt"));
     compare(&train_with(muon, double_unet_plus(0), SMALL, 1), include_str!("digests/muon-double-unet-plus.txt"));
+}
+
+#[test]
+fn averaged_weights_and_their_statistics() {
+    let (network, shape) = (
+        Network { channels: 3, classes: 1, architecture: d2hu(32, "dml,shallow,msaf") },
+        BatchShape { batch: 2, height: 64, width: 64 },
+    );
+    let purpose = Purpose::TrainAveraging(Optimizer::Adam { weight_decay: 0.0 });
+    let mut model = network.blueprint(shape, purpose, Box::new(Cpu::<f64>::default())).unwrap().build(0).unwrap();
+    set_first_values(&mut model);
+    let (pixels, warps) = (2 * 64 * 64, [Distortion::NONE; 2]);
+    let feed =
+        |model: &mut Model, name: &str| model.feed(&generate(name, 3 * pixels), &vec![0; pixels], &warps).unwrap();
+    for step in 1..=82 {
+        let labels = generate_labels(&format!("labels {step}"), pixels, 1);
+        model.step(&generate(&format!("images {step}"), 3 * pixels), &labels, &warps, 3e-5).unwrap();
+        // A calibration on the way must leave no trace in the training, or in the next calibration.
+        (step == 70).then(|| model.calibrate(0).unwrap());
+    }
+    for index in 0..3 {
+        feed(&mut model, &format!("calibration {index}"));
+        model.calibrate(index).unwrap();
+    }
+    // Nor may a batch that is not finite.
+    model.feed(&vec![f64::NAN; 3 * pixels], &vec![0; pixels], &warps).unwrap();
+    model.calibrate(3).unwrap();
+
+    let mut results: Results =
+        model.inference_weights().unwrap().into_iter().map(|(name, a)| (name, a.values)).collect();
+    feed(&mut model, "images");
+    results.insert("inference".into(), model.infer().unwrap());
+    compare(&results, include_str!("digests/averaged.txt"));
 }
 
 #[test]

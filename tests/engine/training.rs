@@ -15,7 +15,7 @@ const D2HU: Architecture =
 const DOUBLE: Architecture =
     Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant: 0, tensorflow: true } });
 const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
-const MUON: Purpose = Purpose::Train(Optimizer::Muon { weight_decay: 1e-2 });
+const MUON: Purpose = Purpose::TrainAveraging(Optimizer::Muon { weight_decay: 1e-2 });
 
 fn blueprint<T: Float>(architecture: Architecture, purpose: Purpose) -> Blueprint {
     Network { channels: 1, classes: 1, architecture }.blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default())).unwrap()
@@ -52,7 +52,7 @@ fn a_restored_model_goes_on_as_the_original_does() {
 fn a_snapshot_holds_the_arrays_of_its_moment_and_can_be_used_again() {
     let (mut model, mut snapshot) = (blueprint::<f32>(D2HU, MUON).build(0).unwrap(), Snapshot::default());
     for with_optimizer in [false, true, false] {
-        let mut expected = model.weights().unwrap();
+        let mut expected = if with_optimizer { model.weights() } else { model.inference_weights() }.unwrap();
         expected.extend(model.optimizer_state().unwrap().into_iter().filter(|_| with_optimizer));
         let expected: Vec<_> =
             expected.iter().map(|(name, own)| (&name[..], &own.shape[..], &own.values[..])).collect();
@@ -81,6 +81,7 @@ fn restore_and_go_on(purpose: Purpose) {
     original.logits(&[0.5; PIXELS]).unwrap();
     assert_eq!(step(&mut original, "b"), step(&mut restored, "b"));
     assert!(original.weights::<f32>().unwrap() == restored.weights().unwrap());
+    assert!(original.optimizer_state().unwrap() == restored.optimizer_state().unwrap());
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use d2hu::backend::call::*;
 use d2hu::backend::{
-    Activation, Blend, Call, Distortion, Element, Geometry, Matrix, Moments, Normalization, Resampling, Shape, Term,
-    Unpooling, View,
+    Activation, Blend, Call, Distortion, Element, Geometry, Matrix, Moments, Normalization, Resampling, Shape,
+    Smoothing, Term, Unpooling, View,
 };
 
 use crate::case::{Case, POSITIVE, SIGNED, ZERO, planes};
@@ -607,7 +607,7 @@ fn verdict(c: &mut Case) -> Verdict {
 
 /// Whether the step was finite, and its number.
 fn step_state(c: &mut Case) -> (View, View) {
-    (c.scalar(&[1.0, 1.0, 1.0, 0.0]), c.scalar(&[1.0, 2.0, 9.0, 11.0, 100_000.0]))
+    (c.scalar(&[1.0, 1.0, 1.0, 0.0]), c.scalar(&[1.0, 2.0, 9.0, 11.0, 72.0, 100_000.0]))
 }
 
 fn adam(c: &mut Case) -> Adam {
@@ -654,5 +654,7 @@ fn muon_update(c: &mut Case) -> MuonUpdate {
 
 fn commit(c: &mut Case) -> Commit {
     let (shape, (finite, steps)) = (flat_shape(c), step_state(c));
-    Commit { observed: c.dense(shape), finite, steps, running: c.dense(shape) }
+    let smoothing =
+        Smoothing { pace: c.one_of(&[1, 5, 64]), least: c.one_of(&[0.0, 0.1]), every: c.one_of(&[1, 2, 8]) };
+    Commit { observed: c.dense(shape), finite, steps, running: c.dense(shape), smoothing }
 }

@@ -15,12 +15,15 @@ import numpy as np
 import torch
 from d2hu_net import D2huNet
 from double_unet_plus import DoubleUnetPlus
-from layers import supervised_loss
+from layers import BatchNorm, supervised_loss
 from muon import Muon
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.swa_utils import AveragedModel, update_bn
 
 STEPS = 3
+# Past the second step that is averaged in, and not on one.
+AVERAGED_STEPS = 82
 Shape = tuple[int, ...]
 Results = Iterator[tuple[str, Tensor]]
 
@@ -66,6 +69,27 @@ def train_and_infer(net: D2huNet | DoubleUnetPlus, shape: Shape, classes: int, m
     yield from ((f"inference/{index}", head) for index, head in enumerate(net.eval()(generate("images", shape))))
 
 
+def averaged(net: D2huNet, shape: Shape) -> Results:
+    """The average of a run's weights, with the statistics of three further batches."""
+    for name, parameter in net.double().named_parameters():
+        parameter.data = first_value(name, parameter.shape)
+    optimizer = torch.optim.Adam(net.parameters(), 3e-5)
+    average = AveragedModel(net, avg_fn=lambda old, new, _: old.lerp(new, min(1, 64 / step)))
+    for step in range(1, AVERAGED_STEPS + 1):
+        optimizer.zero_grad()
+        heads = net(generate(f"images {step}", shape))
+        supervised_loss(heads, labels_for(f"labels {step}", shape, 1), net.bce_weight).backward()
+        optimizer.step()
+        if step <= 64 or step % 8 == 0:
+            average.update_parameters(net)
+    for module in average.modules():
+        if isinstance(module, BatchNorm):
+            module.constant_momentum = True
+    update_bn([generate(f"calibration {index}", shape) for index in range(3)], average)
+    yield from ((name, value) for name, value in average.module.state_dict().items() if value.is_floating_point())
+    yield "inference", average.eval()(generate("images", shape))[0]
+
+
 def distorted(shape: Shape) -> Results:
     """Images and labels through affine warps and bends, which the engine takes in pixels. The first is not bent."""
     images, labels = generate("images", shape), labels_for("labels", shape, 1)
@@ -103,6 +127,7 @@ def main() -> None:
         "double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0), (2, 3, 64, 96), 2),
         "muon-d2hu": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1, muon=True),
         "muon-double-unet-plus": train_and_infer(DoubleUnetPlus(backbone=0), small, 1, muon=True),
+        "averaged": averaged(D2huNet(3, 1, 32, 32, dml=False, shallow=False), small),
         "warp": distorted((4, 11, 20, 28)),
         "names": (
             (f"b{variant}", value) for variant in range(8) for _, value in shapes(DoubleUnetPlus(backbone=variant))

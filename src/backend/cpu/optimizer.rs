@@ -1,9 +1,9 @@
-//! The end of a step: the check that it was finite, Adam, and the running statistics.
+//! The end of a step: the check that it was finite, Adam, and running averages.
 
 use super::lanes::Float;
 use super::memory::{Memory, over_values};
-use crate::backend::View;
-use crate::backend::call::{ADAM, Adam, Commit, STATISTICS_MOMENTUM, Verdict};
+use crate::backend::call::{ADAM, Adam, Commit, Verdict};
+use crate::backend::{Smoothing, View};
 
 pub fn verdict<T: Float>(call: &Verdict, memory: &Memory<T>) {
     // Adam squares the gradients, so their squares must be finite too.
@@ -48,9 +48,13 @@ pub fn adam<T: Float>(call: &Adam, memory: &Memory<T>) {
 }
 
 pub fn commit<T: Float>(call: &Commit, memory: &Memory<T>) {
-    let Some(step) = applied_step(memory, call.finite, call.steps) else { return };
-    let momentum = T::from_f64(step.recip().max(STATISTICS_MOMENTUM));
-    for (running, &observed) in memory.dense_mut(call.running).iter_mut().zip(memory.dense(call.observed)) {
-        *running = *running * (T::one() - momentum) + observed * momentum;
-    }
+    let Smoothing { pace, least, every } = call.smoothing;
+    let counts = |&step: &f64| step as usize <= pace || (step as usize).is_multiple_of(every);
+    let Some(step) = applied_step(memory, call.finite, call.steps).filter(counts) else { return };
+    let share = T::from_f64((pace as f64 / step).clamp(least, 1.0));
+    over_values(call.running.shape.count(), |range| {
+        let pairs =
+            memory.part_mut::<T>(call.running, range.clone()).iter_mut().zip(&memory.dense(call.observed)[range]);
+        vectorized!(pairs.for_each(|(running, &observed)| *running = *running * (T::one() - share) + observed * share));
+    });
 }

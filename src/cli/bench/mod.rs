@@ -84,7 +84,7 @@ pub fn run(args: Args) -> Result<()> {
     let size = args.size.or(paper.side.map(Size::square)).expect("each paper has a size").padded();
     let (batch, device) = (args.batch.map_or(recipe.batch, usize::from), Device::open(args.device)?);
     let network = Network { channels: args.channels, classes: args.classes, architecture };
-    let purpose = if args.infer { Purpose::Infer } else { Purpose::Train(recipe.optimizer()) };
+    let purpose = if args.infer { Purpose::Infer } else { recipe.purpose() };
     let memory = args.memory.map(|size| size.0);
     let describe = |blueprint: &Blueprint, device: String, ms, calls| {
         let Footprint { parameters, bytes, gflop, kernels, .. } = blueprint.footprint();

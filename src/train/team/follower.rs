@@ -1,13 +1,14 @@
 //! All that a rank other than 0 does.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::roll::{Dismissed, Meeting, Order, Roll};
-use super::{Team, step_unless_stopped};
+use super::{Team, calibrate, step_unless_stopped};
 use crate::data::{Dataset, Preprocessing, Split};
 use crate::interrupt;
 use crate::nets::Architecture;
@@ -51,7 +52,7 @@ impl Assignment {
 
     pub fn send(&self, roll: &Roll) -> Result<()> {
         let mut bytes: Vec<f64> = serde_json::to_vec(self)?.into_iter().map(f64::from).collect();
-        roll.meet(Order { rate: 0.0, bytes: bytes.len() }, |meeting| meeting.broadcast(&mut bytes))
+        roll.meet(Order { bytes: bytes.len(), ..Order::default() }, |meeting| meeting.broadcast(&mut bytes))
     }
 
     fn receive(meeting: &Meeting) -> Result<Self> {
@@ -94,21 +95,26 @@ impl Assignment {
 /// Takes steps until another assignment comes.
 fn train(job: &Job, roll: &Roll, preprocessing: &Preprocessing, split: &Split, first: usize) -> Result<Assignment> {
     interrupt::listen_quietly()?;
-    let batches = Prefetch::start(job.sampler(split, preprocessing)?, job.seed(), first);
+    let sampler = Arc::new(job.sampler(split, preprocessing)?);
+    let mut batches = Prefetch::start(sampler.clone(), job.seed(), first);
     let blueprint = job.workload(job.network(preprocessing), preprocessing).blueprint(job.recipe.batch)?;
     let mut model = job.team.build(blueprint, job.seed())?;
     job.team.share(&mut model, first)?;
-    batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
+    batches.advance()?.feed(&mut model)?;
     loop {
-        let (started, next) = roll.meet(Order::default(), |meeting| match meeting.order.bytes {
-            0 => Ok((step_unless_stopped(meeting, &mut model)?, None)),
-            _ => Ok((false, Some(Assignment::receive(meeting)?))),
+        let (started, next) = roll.meet(Order::default(), |meeting| match meeting.order {
+            Order { bytes: 1.., .. } => Ok((false, Some(Assignment::receive(meeting)?))),
+            Order { calibrations: count @ 1.., .. } => {
+                calibrate(&mut model, &sampler, job.seed(), count)?;
+                batches.feed(&mut model).map(|()| (false, None))
+            }
+            _ => Ok((step_unless_stopped(meeting, &mut model)?, None)),
         })?;
         if let Some(next) = next {
             return Ok(next);
         }
         if started {
-            batches.next(|batch| model.feed(&batch.images, &batch.labels, &batch.warps))?;
+            batches.advance()?.feed(&mut model)?;
             model.finish_step()?;
         }
     }

@@ -14,8 +14,8 @@ use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Job, Stopwatch};
-use crate::backend::{Call, Collective, Device, DeviceChoice, Plan};
-use crate::data::{Preprocessing, Split};
+use crate::backend::{Call, Collective, Device, DeviceChoice, Distortion, Plan};
+use crate::data::{Batch, Preprocessing, Sampler, Split};
 use crate::engine::{Arrays, Blueprint, Model};
 use crate::interrupt::Interrupted;
 use crate::messages::usage;
@@ -121,8 +121,14 @@ impl Team {
     /// Starts a step on every rank, or fails with [`Interrupted`] if a signal has reached any of them.
     pub fn start_step(&self, model: &mut Model, rate: f64) -> Result<()> {
         let Some(roll) = self.roll() else { return model.start_step(rate) };
-        let started = roll.meet(Order { rate, bytes: 0 }, |meeting| step_unless_stopped(meeting, model))?;
+        let started = roll.meet(Order { rate, ..Order::default() }, |meeting| step_unless_stopped(meeting, model))?;
         if started { Ok(()) } else { Err(Interrupted.into()) }
+    }
+
+    /// Gives averaged weights their statistics, from `batches` that all ranks share as they do a step's.
+    pub fn calibrate(&self, model: &mut Model, sampler: &Sampler, seed: u64, batches: usize) -> Result<()> {
+        let Some(roll) = self.roll() else { return calibrate(model, sampler, seed, batches) };
+        roll.meet(Order { calibrations: batches, ..Order::default() }, |_| calibrate(model, sampler, seed, batches))
     }
 
     /// Whether a step may be started before the one before it has finished. Among several ranks it may not, since the
@@ -151,6 +157,17 @@ impl Team {
 /// Returns whether the step was started.
 fn step_unless_stopped(meeting: &Meeting, model: &mut Model) -> Result<bool> {
     if meeting.stop { Ok(false) } else { model.start_step(meeting.order.rate).map(|()| true) }
+}
+
+/// The batches are the same every time, and are not distorted, since those that the model will be given are not.
+fn calibrate(model: &mut Model, sampler: &Sampler, seed: u64, batches: usize) -> Result<()> {
+    let mut batch = Batch::default();
+    (0..batches).try_for_each(|index| {
+        sampler.fill(seed, 0, index, &mut batch)?;
+        batch.warps.fill(Distortion::NONE);
+        model.feed(&batch.images, &batch.labels, &batch.warps)?;
+        model.calibrate(index)
+    })
 }
 
 fn broadcast(meeting: &Meeting, arrays: &mut Arrays) -> Result<()> {

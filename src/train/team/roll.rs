@@ -24,6 +24,8 @@ pub struct Order {
     pub rate: f64,
     /// The length of an assignment that follows, or 0.
     pub bytes: usize,
+    /// The batches on which to calibrate in place of a step, or 0.
+    pub calibrations: usize,
 }
 
 /// All ranks at the same point, with no other sum in between.
@@ -102,7 +104,7 @@ impl Line {
     /// One roll call. It gives a meeting unless a rank is busy.
     fn call(&self, turn: &mut Turn, answer: Answer, order: Order) -> Result<Option<Meeting<'_>>> {
         let Rank { index, count } = self.collective.rank();
-        let mut values = [vec![0.0; count], vec![order.rate, order.bytes as f64]].concat();
+        let mut values = [vec![0.0; count], vec![order.rate, order.bytes as f64, order.calibrations as f64]].concat();
         values[index] = f64::from(answer as u8);
         if turn.ending.is_none() {
             self.sum(&mut values).inspect_err(|_| turn.ending = Some(Ending::Broken))?;
@@ -115,7 +117,8 @@ impl Line {
             Some(Ending::Failed(rank)) => Err(anyhow!("rank {rank} has failed, and its own message says why")),
             Some(Ending::Broken) => Err(anyhow!("a rank is lost; --resume continues from the last save")),
             None => {
-                let order = Order { rate: values[count], bytes: values[count + 1] as usize };
+                let [bytes, calibrations] = [1, 2].map(|at| values[count + at] as usize);
+                let order = Order { rate: values[count], bytes, calibrations };
                 let meeting = Meeting { line: self, order, stop: who(Answer::Stopping).is_some() };
                 Ok(who(Answer::Busy).is_none().then_some(meeting))
             }
@@ -202,10 +205,10 @@ mod tests {
         let (second, first) = (Roll::new(ends.remove(1), Some(watchdog)), Roll::new(ends.remove(0), None));
         thread::spawn(move || {
             thread::sleep(Duration::from_secs(3));
-            first.meet(Order { rate: 0.5, bytes: 7 }, |_| Ok(())).unwrap();
+            first.meet(Order { rate: 0.5, bytes: 7, calibrations: 3 }, |_| Ok(())).unwrap();
         });
         let order = second.meet(Order::default(), |meeting| Ok(meeting.order)).unwrap();
-        assert_eq!((order.rate, order.bytes, told.try_recv().ok()), (0.5, 7, None));
+        assert_eq!((order.rate, order.bytes, order.calibrations, told.try_recv().ok()), (0.5, 7, 3, None));
         assert!(second.meet(Order::default(), |_| Ok(())).unwrap_err().to_string().starts_with("rank 0 has failed"));
     }
 }

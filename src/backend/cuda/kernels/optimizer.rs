@@ -1,6 +1,6 @@
-use crate::backend::View;
-use crate::backend::call::{ADAM, Adam, Commit, STATISTICS_MOMENTUM, Verdict};
+use crate::backend::call::{ADAM, Adam, Commit, Verdict};
 use crate::backend::cuda::launcher::{Launcher, THREADS};
+use crate::backend::{Smoothing, View};
 
 /// Enough blocks to fill a card, and few enough for one block to add their parts.
 const MOST_PARTS: usize = 2048;
@@ -42,7 +42,8 @@ pub fn adam(call: &Adam, launcher: &mut Launcher) {
 }
 
 pub fn commit(call: &Commit, launcher: &mut Launcher) {
-    let count = call.running.shape.count();
-    let args = launcher.kernel("commit", [blocks_for(count), 1, 1]).pointers([call.observed, call.finite, call.steps]);
-    args.outputs([call.running]).ints([count]).floats([STATISTICS_MOMENTUM]).launch();
+    let (count, Smoothing { pace, least, every }) = (quads(call.running), call.smoothing);
+    let args = launcher.kernel("commit", [blocks_for(count).min(MOST_PARTS), 1, 1]);
+    let args = args.pointers([call.observed, call.finite, call.steps]).outputs([call.running]);
+    args.long(count).ints([pace, every]).floats([least]).launch();
 }

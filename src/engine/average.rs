@@ -1,0 +1,37 @@
+//! An average of the weights over time, and batch-norm statistics that match it.
+
+use super::lowering::{Lowering, TrainingState};
+use crate::backend::call::{Commit, Verdict};
+use crate::backend::{Smoothing, View};
+
+/// The average reaches back over about the last eighth of the steps so far, however many those are. Neighbouring
+/// steps differ little, so reading the weights after each of them would be wasted.
+const OF_WEIGHTS: Smoothing = Smoothing { pace: 64, least: 0.0, every: 8 };
+const PLAIN_MEAN: Smoothing = Smoothing { pace: 1, least: 0.0, every: 1 };
+
+/// What a model that averages its weights keeps, and predicts with.
+#[derive(Clone, Copy)]
+pub(super) struct Average {
+    pub weights: View,
+    pub running: View,
+    /// How many batches `running` is the mean of.
+    pub batches: View,
+}
+
+impl Average {
+    /// Ends a training step, which has updated `weights`.
+    pub fn follow(self, pass: &mut Lowering, weights: View, training: TrainingState) {
+        let TrainingState { finite, steps, .. } = training;
+        pass.label = "optimizer/average".into();
+        pass.emit(Commit { observed: weights, finite, steps, running: self.weights, smoothing: OF_WEIGHTS });
+    }
+
+    /// Ends a forward pass through the averaged weights, whose statistics count if they are finite.
+    pub fn observe(self, pass: &mut Lowering, training: TrainingState) {
+        let (TrainingState { observed, finite, rate, .. }, steps) = (training, self.batches);
+        pass.label = "calibration".into();
+        // Any finite scalar stands in for the loss, so that no head is computed.
+        pass.emit(Verdict { loss: rate, gradients: observed, observed, finite, steps });
+        pass.emit(Commit { observed, finite, steps, running: self.running, smoothing: PLAIN_MEAN });
+    }
+}
