@@ -11,7 +11,7 @@ struct BlendArgs {
 SWEEPING_KERNEL(blend, BlendArgs, 3) {
   sweep<REVERSE>(args.other, [&](const Turn& turn, bool) {
     Lanes values[SLOTS];
-    BlendPixels(args.x, turn).evaluate(args.x, turn, values);
+    BlendPixels<>(args.x, turn).evaluate(args.x, turn, values);
     turn.store(args.other, values);
     if (args.sums.data) turn.store_sums(args.sums, values);
   });
@@ -23,7 +23,7 @@ SWEEPING_KERNEL(blend_dot, BlendArgs, 3) {
     Lanes values[SLOTS];
     turn.load(args.other, others);
     const Blend x = {args.x.map, {}, args.x.scale, args.x.mean_gradient};
-    BlendPixels(x, turn).evaluate(x, turn, values);
+    BlendPixels<>(x, turn).evaluate(x, turn, values);
     if (args.other.data)
       EACH (k, SLOTS * LANES) values[k / LANES][k % LANES] *= lane_of(others[k / LANES], k % LANES);
     turn.store_sums(args.sums, values);

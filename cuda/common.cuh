@@ -41,6 +41,10 @@ struct Map {
   DEVICE uint4* at(unsigned sample, unsigned block, unsigned pixel) const {
     return data + (size_t{sample} * stride + (block * area() + pixel));
   }
+  // Of a pixel in a dense tensor that has one value for each block.
+  DEVICE size_t block_index(int sample, int block, int pixel) const {
+    return size_t(sample * blocks() + block) * area() + pixel;
+  }
   DEVICE uint4* plane(int sample, int block) const { return at(sample, block, 0); }
   // Zeros where the pixel is not `there`, or the map is absent.
   DEVICE uint4 load_if(bool there, int sample, int block, int pixel) const {
@@ -95,6 +99,25 @@ DEVICE float slope(Activation activation, float z) {
   if (activation == RELU) return z > 0;
   const float s = sigmoid(z);
   return activation == SIGMOID ? s * (1 - s) : s * (1 + z * (1 - s));
+}
+
+// A dense result's factor * sigmoid. `out` is null where none is wanted.
+struct Gating {
+  float* out;
+  float factor;
+
+  DEVICE void store(size_t index, float score) const {
+    if (out) out[index] = factor * sigmoid(score);
+  }
+};
+
+// Max pooling's winners have two bits for each lane: which of the 2x2 pixels it took. Returns zeros in the bits of the
+// lanes that took the pixel (y, x) of its input.
+DEVICE uint32_t lost_by(uint32_t winners, int y, int x) { return winners ^ (y % 2 * 2 + x % 2) * 0x5555; }
+
+DEVICE Lanes where_won(uint32_t lost, Lanes values) {
+  EACH (i, LANES) values[i] = lost >> 2 * i & 3 ? 0 : values[i];
+  return values;
 }
 
 // Sums COUNT values across the lanes that differ in the bits from 16 down to LAST_BIT. Each exchange halves the

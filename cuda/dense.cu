@@ -17,6 +17,7 @@ struct MatmulArgs {
   Factor a, b;
   const float *bias, *slope_at;
   float *out, *row_sums;
+  Gating gating;
   int rows, columns, depth, run;
   Activation slope_of;
 };
@@ -77,6 +78,7 @@ SHARING_KERNEL(matmul, Jobs<MatmulArgs>, 2) {
     float sum = sums[k / EDGE][k % EDGE] + (job.bias ? job.bias[column] : 0);
     if (job.slope_at) sum *= slope(job.slope_of, job.slope_at[row * job.columns + column]);
     job.out[(size_t(part) * job.rows + row) * job.columns + column] = sum;
+    job.gating.store(row * job.columns + column, sum);
     if (job.row_sums && column == 0) job.row_sums[row] = row_sums[k / EDGE];
   }
 }

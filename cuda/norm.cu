@@ -49,7 +49,7 @@ DEVICE float2 total_of_parts(const NormArgs& args) {
 }
 
 // Σ dz and Σ dz·x̂ over this block's turns. Without GRADIENT, Σ x and Σ x².
-template <bool GRADIENT>
+template <bool GRADIENT, Spread SPREAD = WHOLE>
 DEVICE float2 total_of_pixels(const NormArgs& args, const Blend& blend, Affine* affines) {
   __shared__ float of_warps[2 * LANES][WARPS];
   float sums[2 * LANES] = {};
@@ -57,7 +57,7 @@ DEVICE float2 total_of_pixels(const NormArgs& args, const Blend& blend, Affine* 
     uint4 xs[SLOTS];
     turn.load(args.x, xs);
     if constexpr (GRADIENT) {
-      const BlendPixels pixels(blend, turn);
+      const BlendPixels<SPREAD> pixels(blend, turn);
       if (is_first) publish(affines, own_affine(args));
       Lanes dy[SLOTS];
       pixels.evaluate(blend, turn, dy);
@@ -92,10 +92,10 @@ DEVICE void store_totals(const NormArgs& args, float2 totals) {
     args.sums.first[own_channel()] = totals.x, args.sums.second[own_channel()] = totals.y;
 }
 
-template <bool GRADIENT>
+template <bool GRADIENT, Spread SPREAD = WHOLE>
 DEVICE void store_parts(const NormArgs& args, const Blend& blend) {
   __shared__ Affine affines[LANES];
-  const float2 totals = total_of_pixels<GRADIENT>(args, blend, affines);
+  const float2 totals = total_of_pixels<GRADIENT, SPREAD>(args, blend, affines);
   const int index = own_channel() * gridDim.y + blockIdx.y;
   if (speaks_for_channel(args)) args.sums.first[index] = totals.x, args.sums.second[index] = totals.y;
 }
@@ -104,6 +104,8 @@ DEVICE void store_parts(const NormArgs& args, const Blend& blend) {
 SWEEPING_KERNEL(channel_moments, NormArgs, 3) { store_parts<false>(args, {}); }
 SWEEPING_KERNEL(channel_sums, NormArgs, 3) { store_parts<true>(args, {args.dy.map}); }
 SWEEPING_KERNEL(channel_sums_of_blend, NormArgs, 2) { store_parts<true>(args, args.dy); }
+SWEEPING_KERNEL(channel_sums_of_repeated, NormArgs, 2) { store_parts<true, REPEATED>(args, args.dy); }
+SWEEPING_KERNEL(channel_sums_of_unpooled, NormArgs, 2) { store_parts<true, UNPOOLED>(args, args.dy); }
 
 // `totals()` gives this warp's channel's moments.
 template <class Totals>
@@ -147,12 +149,12 @@ SWEEPING_KERNEL(small_norm_forward, NormArgs, 2) {
 }
 
 // `own()` gives this warp's channel's affine, with its drift and tilt.
-template <class Own>
+template <Spread SPREAD, class Own>
 DEVICE void differentiate(const NormArgs& args, const Blend& dy, Affine* affines, Own own) {
   sweep<FORWARD>(args.x, [&](const Turn& turn, bool is_first) {
     uint4 xs[SLOTS];
     turn.load(args.x, xs);
-    const BlendPixels pixels(dy, turn);
+    const BlendPixels<SPREAD> pixels(dy, turn);
     if (is_first) publish(affines, own());
     Lanes values[SLOTS];
     pixels.evaluate(dy, turn, values);
@@ -172,9 +174,10 @@ DEVICE Affine with_totals(const NormArgs& args, Affine affine, float2 totals) {
   return affine;
 }
 
+template <Spread SPREAD = WHOLE>
 DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
   __shared__ Affine affines[LANES];
-  differentiate(args, dy, affines, [&] {
+  differentiate<SPREAD>(args, dy, affines, [&] {
     const Affine affine = own_affine(args);
     return with_totals(args, affine, total_of_parts(args));
   });
@@ -183,9 +186,11 @@ DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
 // On sm_80, a third block would make this one spill.
 SWEEPING_KERNEL(norm_gradient, NormArgs, HAS_WGMMA ? 3 : 2) { differentiate_from_parts(args, {args.dy.map}); }
 SWEEPING_KERNEL(norm_gradient_of_blend, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
+SWEEPING_KERNEL(norm_gradient_of_repeated, NormArgs, 2) { differentiate_from_parts<REPEATED>(args, args.dy); }
+SWEEPING_KERNEL(norm_gradient_of_unpooled, NormArgs, 2) { differentiate_from_parts<UNPOOLED>(args, args.dy); }
 
 SWEEPING_KERNEL(small_norm_gradient, NormArgs, 2) {
   __shared__ Affine before[LANES], affines[LANES];
   const float2 totals = total_of_pixels<true>(args, args.dy, before);
-  differentiate(args, args.dy, affines, [&] { return with_totals(args, before[warp_index()], totals); });
+  differentiate<WHOLE>(args, args.dy, affines, [&] { return with_totals(args, before[warp_index()], totals); });
 }

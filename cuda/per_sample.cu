@@ -32,6 +32,7 @@ struct alignas(16) Quad {
 struct Product {
   const float *x, *weights, *bias, *slope_at;
   float* out;
+  Gating gating;
   // A block takes `width` of the columns.
   int rows, depth, columns, width;
   // The weights are lines `pitch` apart, each along k or else along the columns.
@@ -97,7 +98,9 @@ struct Product {
           float sum = 0;
 #pragma unroll 4
           for (int i = 0; i < groups; i++) sum += of_groups[i * slots + thread / QUAD][thread % QUAD];
-          out[blockIdx.x * out_stride + row * columns + column] = (sum * factor + shift) * slope(slope_of, at);
+          const float result = (sum * factor + shift) * slope(slope_of, at);
+          out[blockIdx.x * out_stride + row * columns + column] = result;
+          gating.store(own_row * columns + column, result);
         }
         __syncthreads();
       }

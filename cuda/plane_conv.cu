@@ -10,6 +10,7 @@ constexpr int TILE = 32, RUN = TILE / WARPS, STAGED = TILE + SIZE - 1;
 struct PlaneConvArgs {
   const float *x, *other;
   float* out;
+  Gating gating;
   int h, w;
 };
 
@@ -69,9 +70,11 @@ DEVICE void convolve(const PlaneConvArgs& args) {
       EACH (output, OUTPUTS) sums[output][j] += weights[input + output][across][down] * value;
     });
   EACH (k, OUTPUTS * RUN)
-    if (tile.inside(k % RUN))
-      args.out[(size_t(blockIdx.z) * OUTPUTS + k / RUN) * args.h * args.w + tile.pixel(k % RUN)] =
-          sums[k / RUN][k % RUN];
+    if (tile.inside(k % RUN)) {
+      const size_t index = (size_t(blockIdx.z) * OUTPUTS + k / RUN) * args.h * args.w + tile.pixel(k % RUN);
+      args.out[index] = sums[k / RUN][k % RUN];
+      if (OUTPUTS == 1) args.gating.store(index, sums[k / RUN][k % RUN]);
+    }
 }
 
 KERNEL(plane_conv, PlaneConvArgs) { convolve<2, 1>(args); }

@@ -6,6 +6,7 @@ enum Resampling : int { MAX_POOL, AVERAGE_POOL, BILINEAR };
 
 struct ResampleArgs {
   Map x, dy, addend, out;
+  uint32_t* winners;
   Resampling mode;
 };
 
@@ -27,11 +28,15 @@ KERNEL(resample, ResampleArgs) {
       out.add(unpack(plane[source_of(y, k / 2, args.x.h) * args.x.w + source_of(x, k % 2, args.x.w)]),
               (k / 2 ? .25f : .75f) * (k % 2 ? .25f : .75f));
   } else {
+    uint32_t winners = 0;
     EACH (k, 4) {
       const Lanes pixel = window_pixel(args.x, y, x, k);
+      if (args.mode == AVERAGE_POOL) out.add(pixel, .25f);
       EACH (i, LANES)
-        out[i] = args.mode == AVERAGE_POOL ? out[i] + .25f * pixel[i] : k == 0 || pixel[i] > out[i] ? pixel[i] : out[i];
+        if (args.mode == MAX_POOL && (k == 0 || pixel[i] > out[i]))
+          out[i] = pixel[i], winners = (winners & ~(3u << 2 * i)) | k << 2 * i;
     }
+    if (args.winners) args.winners[args.out.block_index(blockIdx.z, blockIdx.y, index)] = winners;
   }
   *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }
@@ -49,18 +54,10 @@ KERNEL(resample_gradient, ResampleArgs) {
       out.add(unpack(dy[row * args.dy.w + column]), (k / 4 % 3 ? .75f : .25f) * (k % 4 % 3 ? .75f : .25f));
     }
   } else {
-    Lanes kept = unpack(dy[y / 2 * args.dy.w + x / 2]);
-    if (args.mode == MAX_POOL) {
-      const int own = y % 2 * 2 + x % 2;
-      const Lanes mine = window_pixel(args.x, y / 2, x / 2, own);
-#pragma unroll
-      for (int k = 1; k < 4; k++) {
-        const Lanes other = window_pixel(args.x, y / 2, x / 2, own ^ k);
-        EACH (i, LANES)
-          if (other[i] > mine[i] || ((own ^ k) < own && other[i] == mine[i])) kept[i] = 0;
-      }
-    }
-    out.add(kept, args.mode == MAX_POOL ? 1 : .25f);
+    const int pooled = y / 2 * args.dy.w + x / 2;
+    const uint32_t lost =
+        args.winners ? lost_by(args.winners[args.dy.block_index(blockIdx.z, blockIdx.y, pooled)], y, x) : 0;
+    out.add(where_won(lost, unpack(dy[pooled])), args.mode == MAX_POOL ? 1 : .25f);
   }
   *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }

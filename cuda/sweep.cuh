@@ -16,7 +16,11 @@ constexpr int SLOTS = 4;
 struct Blend {
   Map map, addend;
   const float *scale, *mean_gradient;
+  const uint32_t* winners;
 };
+
+// How a blend's stored map covers it: `Spread` in src/backend/operand.rs.
+enum Spread { WHOLE, REPEATED, UNPOOLED };
 
 DEVICE int strips_of(const Map& map) { return ceil_div(map.area(), THREADS); }
 
@@ -47,8 +51,17 @@ class Turn {
   DEVICE bool inside(int j) const { return sample[j] < shape.n && pixel(j) < shape.area(); }
 
   // Zeros where there is no pixel, or no map.
-  DEVICE void load(const Map& map, uint4 (&raw)[SLOTS]) const {
-    EACH (j, SLOTS) raw[j] = map.load_if(inside(j), sample[j], blockIdx.x, pixel(j));
+  DEVICE void load(const Map& map, uint4 (&raw)[SLOTS], int block = blockIdx.x) const {
+    EACH (j, SLOTS) raw[j] = map.load_if(inside(j), sample[j], block, pixel(j));
+  }
+
+  // Of a map of half the size, and of its winners: what lies under each pixel.
+  DEVICE void load_pooled(const Blend& blend, uint4 (&raw)[SLOTS], uint32_t (&lost)[SLOTS]) const {
+    EACH (j, SLOTS) {
+      const unsigned y = unsigned(pixel(j)) / shape.w, x = pixel(j) - y * shape.w, pooled = y / 2 * blend.map.w + x / 2;
+      raw[j] = blend.map.load_if(inside(j), sample[j], blockIdx.x, pooled);
+      lost[j] = lost_by(inside(j) ? blend.winners[blend.map.block_index(sample[j], blockIdx.x, pooled)] : 0, y, x);
+    }
   }
 
   DEVICE void store(const Map& map, const Lanes (&values)[SLOTS]) const {
@@ -61,6 +74,9 @@ class Turn {
     return values && own_exists() ? values[own(sample) * shape.c + own_channel()] : otherwise;
   }
 
+  // The same of a [channel] tensor.
+  DEVICE float of_all_samples(const float* values) const { return own_channel() < shape.c ? values[own_channel()] : 0; }
+
   // Leaves one part for each strip.
   DEVICE void store_sums(const SampleSums& out, const Lanes (&values)[SLOTS]) const {
     float flat[SLOTS * LANES];
@@ -70,20 +86,33 @@ class Turn {
   }
 };
 
-// A turn's pixels of a blend, from when their loads start.
+// A turn's pixels of a blend, from when their loads start. Each spread is a kernel of its own, since at these few bytes
+// to a pixel, the instructions for what it does not use would slow it.
+template <Spread SPREAD = WHOLE>
 struct BlendPixels {
   uint4 map[SLOTS], addend[SLOTS];
-  float scale, mean_gradient;
+  uint32_t lost[SLOTS];
+  float scale = 1, mean_gradient = 0;
 
-  DEVICE BlendPixels(const Blend& blend, const Turn& turn)
-      : scale(turn.per_channel(blend.scale, 1)), mean_gradient(turn.per_channel(blend.mean_gradient, 0)) {
-    turn.load(blend.map, map), turn.load(blend.addend, addend);
+  DEVICE BlendPixels(const Blend& blend, const Turn& turn) {
+    if (SPREAD == WHOLE) {
+      scale = turn.per_channel(blend.scale, 1), mean_gradient = turn.per_channel(blend.mean_gradient, 0);
+      turn.load(blend.map, map);
+    }
+    if (SPREAD == REPEATED) scale = turn.of_all_samples(blend.scale), turn.load(blend.map, map, 0);
+    if (SPREAD == UNPOOLED) turn.load_pooled(blend, map, lost);
+    turn.load(blend.addend, addend);
   }
 
   // Zeros where there is no pixel.
   DEVICE void evaluate(const Blend& blend, const Turn& turn, Lanes (&out)[SLOTS]) const {
-    EACH (j, SLOTS) out[j] = unpack(map[j]);
-    if (blend.scale || blend.mean_gradient) {
+    EACH (j, SLOTS) out[j] = SPREAD == UNPOOLED ? where_won(lost[j], unpack(map[j])) : unpack(map[j]);
+    if (SPREAD == REPEATED)
+      EACH (i, LANES) {
+        const float factor = shuffle(scale, i);
+        EACH (j, SLOTS) out[j][i] = lane_of(map[j], 0) * factor;
+      }
+    if (SPREAD == WHOLE && (blend.scale || blend.mean_gradient)) {
       const float shift = __fdividef(mean_gradient, blend.map.area());
       EACH (k, SLOTS * LANES) {
         const float value = out[k / LANES][k % LANES] * shuffle(scale, k) + shuffle(shift, k);

@@ -4,8 +4,8 @@
 
 use super::operand::Operand;
 use super::{
-    Activation, Blend, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Smoothing, Term,
-    Unpooling, View,
+    Activation, Blend, Gating, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Smoothing,
+    Term, Unpooling, View,
 };
 
 macro_rules! calls {
@@ -168,16 +168,17 @@ calls! {
         with { activation: Activation }
     }
 
-    /// Halves or doubles a feature map.
+    /// Halves or doubles a feature map. A max pooling's `winners`, `[N, C / 8, H, W]` as the result, hold two bits for
+    /// each channel of a block: which of the 2×2 pixels was taken, in reading order.
     Resample {
         reads { x: View }
-        writes { out: View }
+        writes { out: View, winners: Option<View> }
         with { mode: Resampling }
     }
 
-    /// The gradient of a [`Resample`]. Only max pooling needs `x`.
+    /// The gradient of a [`Resample`]. Only max pooling has `winners`.
     ResampleGradient {
-        reads { x: Option<View>, dy: View, addend: Option<View> }
+        reads { winners: Option<View>, dy: View, addend: Option<View> }
         writes { out: View }
         with { mode: Resampling }
     }
@@ -211,7 +212,7 @@ calls! {
     /// `a · b + bias`, times the slope of `slope_at`'s activation at its values. `row_sums` are those of `a`.
     Matmul {
         reads { a: Matrix, b: Matrix, bias: Option<View>, slope_at: Option<Matrix> }
-        writes { out: View, row_sums: Option<View> }
+        writes { out: View, row_sums: Option<View>, gating: Option<Gating> }
     }
 
     /// Mixes the few channels of a dense tensor: `out[n, i] = constant + Σ weights[i][j] * x[n, j]`.
@@ -236,7 +237,7 @@ calls! {
     /// A same-size convolution of dense planes from two channels to one, or its adjoint. `weight` is `[2, 7, 7]`.
     PlaneConv {
         reads { x: View, weight: View }
-        writes { out: View }
+        writes { out: View, gating: Option<Gating> }
         with { transposed: bool }
     }
 
@@ -427,6 +428,13 @@ impl Dot {
     }
 }
 
+impl Matmul {
+    /// Just `a · b`.
+    pub fn plain(a: Matrix, b: Matrix, out: View) -> Self {
+        Self { a, b, bias: None, slope_at: None, out, row_sums: None, gating: None }
+    }
+}
+
 impl Remix {
     /// `x + addend`, or a copy of `x`.
     pub fn sum(x: View, addend: Option<View>, out: View) -> Self {
@@ -476,6 +484,15 @@ impl Call {
         self.clone().means_mut().and_then(|(map, means)| Some((map, (*means)?)))
     }
 
+    /// For a call that could give the sigmoid of the dense tensor that it writes: that tensor, and the place for it.
+    pub fn gating_mut(&mut self) -> Option<(View, &mut Option<Gating>)> {
+        match self {
+            Self::Matmul(call) => Some((call.out, &mut call.gating)),
+            Self::PlaneConv(call) if !call.transposed => Some((call.out, &mut call.gating)),
+            _ => None,
+        }
+    }
+
     /// The bytes that the call must move: each operand once, and twice what it updates in place or must sum before it
     /// can write anything. For a call that skips steps, it is the mean.
     pub fn bytes(&self, precision: Precision) -> usize {
@@ -484,7 +501,9 @@ impl Call {
         views.extend(self.writes().into_iter().chain(self.updates()));
         match self {
             Self::BatchNorm(call) => views.push(call.x),
-            Self::BatchNormGradient(call) => views.extend([call.x, call.dy.map].into_iter().chain(call.dy.addend)),
+            Self::BatchNormGradient(call) => {
+                views.extend([call.x, call.dy.map].into_iter().chain(call.dy.winners).chain(call.dy.addend))
+            }
             _ => {}
         }
         let every = if let Self::Commit(call) = self { call.smoothing.every } else { 1 };

@@ -21,7 +21,9 @@ pub use collective::{Collective, Rank};
 pub use device::{Device, DeviceChoice, Gpus};
 pub use distortion::Distortion;
 pub use geometry::Geometry;
-pub use operand::{Activation, Blend, Matrix, Moments, Normalization, Planes, Resampling, Smoothing, Term, Unpooling};
+pub use operand::{
+    Activation, Blend, Gating, Matrix, Moments, Normalization, Planes, Resampling, Smoothing, Spread, Term, Unpooling,
+};
 pub use stand_in::StandIn;
 pub(crate) use transfer::copy_in_parallel;
 pub use transfer::{Number, Pending, Reading};

@@ -1,6 +1,6 @@
 //! The compound operands of kernel calls.
 
-use super::View;
+use super::{Shape, View};
 
 /// Anything in a call that names memory.
 pub(crate) trait Operand {
@@ -153,8 +153,10 @@ impl Term {
 /// A sum of feature maps that no gate multiplies: `map * scale + mean_gradient / (H * W) + addend`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Blend {
-    /// The stored map.
+    /// The stored map, which may be smaller than the sum: see [`Spread`].
     pub map: View,
+    /// Those of a max pooling, if `map` is the gradient of its result.
+    pub winners: Option<View>,
     /// As in a [`Term`].
     pub scale: Option<View>,
     /// As in a [`Term`].
@@ -162,11 +164,11 @@ pub struct Blend {
     /// Another map.
     pub addend: Option<View>,
 }
-operand!(Blend: map, scale, mean_gradient, addend);
+operand!(Blend: map, winners, scale, mean_gradient, addend);
 
 impl From<View> for Blend {
     fn from(map: View) -> Self {
-        Self { map, scale: None, mean_gradient: None, addend: None }
+        Self { map, winners: None, scale: None, mean_gradient: None, addend: None }
     }
 }
 
@@ -179,9 +181,40 @@ impl Blend {
             _ => return None,
         };
         let Term { map, scale, mean_gradient, gate } = term;
-        gate.is_none().then_some(Self { map, scale, mean_gradient, addend })
+        gate.is_none().then_some(Self { map, winners: None, scale, mean_gradient, addend })
+    }
+
+    /// How the stored map covers a sum of `shape`.
+    pub fn spread(self, shape: Shape) -> Spread {
+        match self.winners {
+            Some(_) => Spread::Unpooled,
+            None if self.map.shape.c < shape.c => Spread::Repeated,
+            None => Spread::Whole,
+        }
     }
 }
+
+/// How a [`Blend`]'s stored map covers it. Only a whole one has a mean gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spread {
+    /// Value for value.
+    Whole,
+    /// Its one channel stands for all, times a scale that is one row for all samples. That is the gradient of a 1×1
+    /// convolution to one channel.
+    Repeated,
+    /// Each value goes to the winner among its 2×2 pixels, with no scale.
+    Unpooled,
+}
+
+/// A second result of a call: `factor * sigmoid` of the first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gating {
+    /// As many values as the first has.
+    pub out: View,
+    /// A constant.
+    pub factor: f64,
+}
+operand!(Gating: out);
 
 /// The gradient of [`Pool`](super::call::Pool), sent back to the pixels that were pooled.
 #[derive(Clone, Copy, Debug, PartialEq)]

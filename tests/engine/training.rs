@@ -1,7 +1,7 @@
 //! What a model promises from one step to the next.
 
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Call, Distortion, IGNORED};
+use d2hu::backend::{Call, Distortion, IGNORED, Spread};
 use d2hu::engine::{Blueprint, Model, Optimizer, Snapshot};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
@@ -159,6 +159,25 @@ fn the_planner_joins_a_norms_gradient_and_takes_means_where_maps_are_written() {
     assert_eq!(count(|call| call.means().is_some()), 11);
     assert_eq!(count(|call| matches!(call, Call::BatchNormGradient(call) if call.dy.scale.is_some())), 11);
     assert_eq!(count(|call| matches!(call, Call::ChannelSums(_) | Call::NormGradient(_))), 0);
+}
+
+#[test]
+fn the_gradients_of_heads_and_poolings_are_never_stored() {
+    let model = model::<f32>(D2HU, 0);
+    let spreads = model.blueprint().plan().steps.iter().filter_map(|step| match &step.call {
+        Call::BatchNormGradient(call) => Some(call.dy.spread(call.x.shape)),
+        _ => None,
+    });
+    let count = |wanted| spreads.clone().filter(|&spread| spread == wanted).count();
+    assert_eq!([Spread::Repeated, Spread::Unpooled].map(count), [6, 5]);
+}
+
+#[test]
+fn no_gate_takes_a_call_for_its_sigmoid() {
+    let model = model::<f32>(DOUBLE, 0);
+    let steps = model.blueprint().plan().steps.iter();
+    // The first network's mask comes from a feature map.
+    assert_eq!(steps.filter(|step| matches!(step.call, Call::Activate(_))).count(), 1);
 }
 
 #[test]

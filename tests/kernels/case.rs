@@ -244,6 +244,12 @@ impl Case {
         Planes { channels, rows, columns, pixels }
     }
 
+    /// Of a max pooling whose result has `shape`.
+    pub fn winners(&mut self, shape: Shape) -> View {
+        let view = self.buffer(Element::Index, Shape { c: shape.blocks(), ..shape });
+        self.fill(view, |random| random.random::<u16>().into())
+    }
+
     pub fn term(&mut self, shape: Shape) -> Term {
         Term {
             map: self.map(shape),

@@ -1,11 +1,11 @@
-//! Small dense tensors: matrix products, channel mixes and softmax.
+//! Small dense tensors: matrix products, gates, channel mixes and softmax.
 
 use std::borrow::Cow;
 
 use super::lanes::{Float, Lanes};
-use super::memory::{Memory, tasks};
+use super::memory::{Memory, over_values, tasks};
 use crate::backend::call::{Matmul, Remix, Softmax, SoftmaxGradient};
-use crate::backend::{Activation, LANES, Matrix, Shape};
+use crate::backend::{Activation, Gating, LANES, Matrix, Shape, View};
 
 fn activated<'a, T: Float>(memory: &'a Memory<T>, matrix: Matrix) -> Cow<'a, [T]> {
     let mut values = Cow::from(memory.dense(matrix.view));
@@ -51,6 +51,20 @@ pub fn matmul<T: Float>(call: &Matmul, memory: &Memory<T>) {
     for (row, sum) in call.row_sums.map_or(&mut [][..], |view| memory.dense_mut(view)).iter_mut().enumerate() {
         *sum = (0..depth).map(|k| a[row * a_row + k * a_column]).sum();
     }
+    finish_gating(call.out, call.gating, memory);
+}
+
+/// For a call that has written its `scores`.
+pub fn finish_gating<T: Float>(scores: View, gating: Option<Gating>, memory: &Memory<T>) {
+    let Some(Gating { out, factor }) = gating else { return };
+    over_values(scores.shape.count(), |range| {
+        let (scores, out) = (&memory.dense(scores)[range.clone()], memory.part_mut(out, range));
+        vectorized!({
+            for (out, scores) in out.chunks_mut(LANES).zip(scores.chunks(LANES)) {
+                (Lanes::load(scores).sigmoid() * T::from_f64(factor)).store(out);
+            }
+        });
+    });
 }
 
 pub fn remix<T: Float>(call: &Remix, memory: &Memory<T>) {

@@ -1,11 +1,12 @@
 //! Batch norm with its activation, for feature maps and for dense planes.
 
 use super::lanes::{Float, Lanes, Totals, activate_all};
-use super::memory::{Memory, over_values, sum_by_block};
+use super::memory::{Memory, Rows, over_values, sum_by_block};
+use super::resample::to_winners;
 use crate::backend::call::{
     Activate, ActivateGradient, ActivateSums, BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient,
 };
-use crate::backend::{Activation, LANES, Moments, Normalization, View};
+use crate::backend::{Activation, Blend, LANES, Moments, Normalization, Spread, View};
 
 /// A norm and its activation for eight lanes. Without a norm, `x̂ = z = x`.
 #[derive(Clone, Copy)]
@@ -150,22 +151,39 @@ pub fn batch_norm<T: Float>(call: &BatchNorm, memory: &Memory<T>) {
     norm(&call.norm(), memory);
 }
 
+/// Fills `out` with a blend's map, where that is smaller than the blend.
+#[inline(always)]
+fn spread_out<T: Float>(memory: &Memory<T>, blend: Blend, at: &Rows, out: &mut [Lanes<T>]) {
+    if let Some(winners) = blend.winners {
+        return to_winners(memory, [blend.map, winners], at, out);
+    }
+    let only = memory.rows(blend.map, &Rows { n: at.n, block: 0, rows: at.rows.clone() });
+    out.iter_mut().zip(only).for_each(|(out, pixel)| *out = Lanes::splat(pixel[0]));
+}
+
 /// The first pass leaves dz in the output, so that the blend and the activation's slope are worked out once.
 pub fn batch_norm_gradient<T: Float>(call: &BatchNormGradient, memory: &Memory<T>) {
     let (&BatchNormGradient { dy: blend, norm, sums, activation, .. }, shape) = (call, call.x.shape);
     let affines = block_affines(memory, call.x, (Some(norm), None), activation);
+    let spread = blend.spread(shape);
     let totals = sum_by_block(shape, |at| {
-        let vector = |view: View| memory.block_of(view, shape.c, at.n, at.block);
-        let scale = blend.scale.map_or(Lanes::splat(T::one()), vector);
-        let shift = blend.mean_gradient.map_or(Lanes::default(), vector) * T::of(shape.area()).recip();
-        let (x, dy, out) = (memory.rows(call.x, at), memory.rows(blend.map, at), memory.rows_mut(call.out, at));
+        let row = |view: View, n: usize| memory.block_of(view, shape.c, n, at.block);
+        let scaled_sample = if spread == Spread::Repeated { 0 } else { at.n };
+        let scale = blend.scale.map_or(Lanes::splat(T::one()), |scale| row(scale, scaled_sample));
+        let shift = blend.mean_gradient.map_or(Lanes::default(), |view| row(view, at.n)) * T::of(shape.area()).recip();
+        let (x, out) = (memory.rows(call.x, at), memory.rows_mut(call.out, at));
+        let stored = (spread == Spread::Whole).then(|| memory.rows(blend.map, at));
+        if stored.is_none() {
+            vectorized!(spread_out(memory, blend, at, out));
+        }
         let (addend, affine) = (blend.addend.map(|view| memory.rows(view, at)), affines[at.block]);
         let mut totals = Totals::default();
         vectorized!(totals.add_all(
             x.len(),
             #[inline(always)]
             |i| {
-                let terms = affine.terms(x[i], dy[i] * scale + addend.map_or(shift, |addend| shift + addend[i]));
+                let dy = if let Some(stored) = stored { stored[i] } else { out[i] };
+                let terms = affine.terms(x[i], dy * scale + addend.map_or(shift, |addend| shift + addend[i]));
                 out[i] = terms[0];
                 terms
             }

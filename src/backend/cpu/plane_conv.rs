@@ -2,6 +2,7 @@
 //! one offset and the loops stay long however narrow the plane.
 
 use super::band::with_buffers;
+use super::dense::finish_gating;
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, tasks};
 use crate::backend::call::{PLANE_KERNEL, PlaneConv, PlaneConvGradient};
@@ -74,6 +75,7 @@ pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &Memory<T>) {
             }
         });
     });
+    finish_gating(call.out, call.gating, memory);
 }
 
 pub fn gradient<T: Float>(call: &PlaneConvGradient, memory: &Memory<T>) {

@@ -1,9 +1,12 @@
 //! Max pooling, average pooling and bilinear enlargement, each by a factor of two.
 
+use std::hint::select_unpredictable;
+use std::ops::Range;
+
 use super::lanes::{Float, Lanes};
-use super::memory::Memory;
+use super::memory::{Memory, Rows};
 use crate::backend::call::{Resample, ResampleGradient};
-use crate::backend::{Resampling, Shape};
+use crate::backend::{Resampling, Shape, View};
 
 /// The 2×2 pixels that pool into `(y, x)`, in reading order.
 #[inline(always)]
@@ -15,6 +18,22 @@ fn window<T: Float>(plane: &[Lanes<T>], width: usize, y: usize, x: usize) -> [La
 #[inline(always)]
 fn larger<T: Float>(a: Lanes<T>, b: Lanes<T>) -> Lanes<T> {
     b.pick(T::gt, a, b, a)
+}
+
+/// Two bits for each lane: the first of the four pixels that has the largest value.
+#[inline(always)]
+fn winner<T: Float>([a, b, c, d]: [Lanes<T>; 4]) -> u32 {
+    let [first, second, third, fourth] = [0, 1, 2, 3].map(|index| Lanes::splat(T::of(index)));
+    let (top, bottom) = (b.pick(T::gt, a, second, first), d.pick(T::gt, c, fourth, third));
+    let indices = larger(c, d).pick(T::gt, larger(a, b), bottom, top);
+    (indices * Lanes::from_fn(|lane| T::of(1 << (2 * lane)))).sum().as_() as u32
+}
+
+/// Where some rows of `winners` lie.
+fn span_of(winners: View, at: &Rows, rows: Range<usize>) -> Range<usize> {
+    let Shape { c: blocks, h, w, .. } = winners.shape;
+    let top = (at.n * blocks + at.block) * h;
+    (top + rows.start) * w..(top + rows.end) * w
 }
 
 /// The two neighbours of `i` along an axis of `len`. At an edge, it stands in for the one that is missing.
@@ -47,6 +66,11 @@ pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
                     let is_max = call.mode == Resampling::MaxPool;
                     *out = if is_max { larger(larger(a, b), larger(c, d)) } else { (a + b + c + d) * quarter };
                 }
+                if let Some(winners) = call.winners {
+                    for (x, out) in memory.part_mut(winners, span_of(winners, at, y..y + 1)).iter_mut().enumerate() {
+                        *out = winner(window(plane, w, y, x));
+                    }
+                }
             }
         });
     });
@@ -58,41 +82,54 @@ fn reached<T: Float>([before, first, second, after]: [Lanes<T>; 4]) -> Lanes<T> 
     (before + after) * T::from_f64(0.25) + (first + second) * T::from_f64(0.75)
 }
 
-/// Hands `dy` to the larger of two values, or on a tie to the first.
+/// Fills rows of a max pooling's input with the gradient `dy` of its result.
 #[inline(always)]
-fn split<T: Float>(a: Lanes<T>, b: Lanes<T>, dy: Lanes<T>) -> [Lanes<T>; 2] {
-    [b.pick(T::gt, a, Lanes::default(), dy), b.pick(T::gt, a, dy, Lanes::default())]
+pub fn to_winners<T: Float>(memory: &Memory<T>, [dy, winners]: [View; 2], at: &Rows, out: &mut [Lanes<T>]) {
+    let (w, plane) = (dy.shape.w, memory.plane(dy, at.n, at.block));
+    for (y, line) in at.rows.clone().zip(out.chunks_mut(2 * w)) {
+        let winners = &memory.values::<u32>(winners)[span_of(winners, at, y / 2..y / 2 + 1)];
+        for ((pair, &dy), &bits) in line.as_chunks_mut::<2>().0.iter_mut().zip(&plane[y / 2 * w..]).zip(winners) {
+            for (column, out) in pair.iter_mut().enumerate() {
+                let own = (y % 2 * 2 + column) as u32;
+                *out = Lanes::from_fn(|lane| select_unpredictable(bits >> (2 * lane) & 3 == own, dy[lane], T::zero()));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn from_enlarged<T: Float>(dy: &[Lanes<T>], Shape { h, w, .. }: Shape, at: &Rows, out: &mut [Lanes<T>]) {
+    for (y, line) in at.rows.clone().zip(out.chunks_mut(w / 2)) {
+        let rows = [neighbours(2 * y, h)[0], 2 * y, 2 * y + 1, neighbours(2 * y + 1, h)[1]];
+        let [a, b, c, d] = rows.map(|y| &dy[y * w..][..w]);
+        let mut first = reached([a[0], b[0], c[0], d[0]]);
+        let mut before = first;
+        for (x, out) in line.iter_mut().enumerate() {
+            let (i, j) = (2 * x + 1, neighbours(2 * x + 1, w)[1]);
+            let (second, after) = (reached([a[i], b[i], c[i], d[i]]), reached([a[j], b[j], c[j], d[j]]));
+            *out = reached([before, first, second, after]);
+            (before, first) = (second, after);
+        }
+    }
+}
+
+#[inline(always)]
+fn from_averaged<T: Float>(dy: &[Lanes<T>], w: usize, at: &Rows, out: &mut [Lanes<T>]) {
+    for (y, line) in at.rows.clone().zip(out.chunks_mut(2 * w)) {
+        for (pair, &dy) in line.as_chunks_mut().0.iter_mut().zip(&dy[y / 2 * w..]) {
+            *pair = [dy * T::from_f64(0.25); 2];
+        }
+    }
 }
 
 pub fn gradient<T: Float>(call: &ResampleGradient, memory: &Memory<T>) {
-    let (Shape { h, w, .. }, width) = (call.dy.shape, call.out.shape.w);
     memory.fill(call.out, |at, out| {
         let dy = memory.plane(call.dy, at.n, at.block);
-        let input = call.x.map_or(&[][..], |x| memory.plane(x, at.n, at.block));
         vectorized!({
-            for (y, line) in at.rows.clone().zip(out.chunks_mut(width)) {
-                if call.mode == Resampling::Bilinear {
-                    let rows = [neighbours(2 * y, h)[0], 2 * y, 2 * y + 1, neighbours(2 * y + 1, h)[1]];
-                    let [a, b, c, d] = rows.map(|y| &dy[y * w..][..w]);
-                    let mut first = reached([a[0], b[0], c[0], d[0]]);
-                    let mut before = first;
-                    for (x, out) in line.iter_mut().enumerate() {
-                        let (i, j) = (2 * x + 1, neighbours(2 * x + 1, w)[1]);
-                        let (second, after) = (reached([a[i], b[i], c[i], d[i]]), reached([a[j], b[j], c[j], d[j]]));
-                        *out = reached([before, first, second, after]);
-                        (before, first) = (second, after);
-                    }
-                    continue;
-                }
-                for (x, (pair, &dy)) in line.as_chunks_mut().0.iter_mut().zip(&dy[y / 2 * w..]).enumerate() {
-                    if call.mode == Resampling::AveragePool {
-                        *pair = [dy * T::from_f64(0.25); 2];
-                        continue;
-                    }
-                    let [a, b, c, d] = window(input, width, y / 2, x);
-                    let [to_top, to_bottom] = split(larger(a, b), larger(c, d), dy);
-                    *pair = if y % 2 == 0 { split(a, b, to_top) } else { split(c, d, to_bottom) };
-                }
+            match (call.winners, call.mode) {
+                (Some(winners), _) => to_winners(memory, [call.dy, winners], at, out),
+                (None, Resampling::Bilinear) => from_enlarged(dy, call.dy.shape, at, out),
+                (None, _) => from_averaged(dy, call.dy.shape.w, at, out),
             }
             if let Some(addend) = call.addend {
                 out.iter_mut().zip(memory.rows(addend, at)).for_each(|(out, &addend)| *out += addend);

@@ -9,7 +9,7 @@ use anyhow::Result;
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use crate::backend::cuda::Cuda;
+use crate::backend::cuda::{Cuda, STAGING_BYTES};
 use crate::backend::{Device, DeviceChoice};
 use crate::data::Size;
 use crate::engine::{Blueprint, Footprint};
@@ -96,7 +96,7 @@ pub fn run(args: Args) -> Result<()> {
         let blueprint = network
             .blueprint(shape, purpose, Box::new(Cuda::planning_for_h100()))
             .map_err(|error| Usage(error.to_string()))?;
-        let blueprint = blueprint.within(memory.unwrap_or(u64::MAX));
+        let blueprint = blueprint.within(memory.unwrap_or(u64::MAX).saturating_sub(STAGING_BYTES as u64));
         let device = "none, so this is the plan for an H100; --device cpu times the CPU".into();
         describe(&blueprint, device, None, roofline::rows(blueprint.plan(), None, true))
     } else {

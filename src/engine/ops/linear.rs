@@ -1,5 +1,6 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Activation, Element, Matrix, Shape, call};
+use crate::backend::call::Matmul;
+use crate::backend::{Activation, Element, Matrix, Shape};
 use crate::engine::{Tensor, TensorId};
 
 /// `activation(x) · weight + bias`, along the last axis of a dense tensor. The weight is a matrix whose columns are
@@ -46,16 +47,16 @@ impl Linear {
 impl Operation for Linear {
     fn forward(&self, pass: &mut Lowering) {
         let ([a, b], out) = (self.factors(pass), pass.create(self.out));
-        pass.emit(call::Matmul { a, b, bias: pass.optional(self.bias), slope_at: None, out, row_sums: None });
+        pass.emit(Matmul { bias: pass.optional(self.bias), ..Matmul::plain(a, b, out) });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
         let (dy, [x, weight]) = (Matrix::from(pass.gradient(self.out)?), self.factors(pass));
         let slope_at = Some(x).filter(|x| x.activation != Activation::Identity);
-        pass.contribute(self.x, |out| call::Matmul { a: dy, b: weight.t(), bias: None, slope_at, out, row_sums: None });
+        pass.contribute(self.x, |out| Matmul { slope_at, ..Matmul::plain(dy, weight.t(), out) });
         // Only the transposed form has a bias, and there the rows of `a` are the outputs.
         let ((a, b), row_sums) = (if self.transposed { (dy.t(), x) } else { (x.t(), dy) }, self.bias.map(|bias| pass.fresh(bias)));
-        pass.contribute(self.weight, |out| call::Matmul { a, b, bias: None, slope_at: None, out, row_sums });
+        pass.contribute(self.weight, |out| Matmul { row_sums, ..Matmul::plain(a, b, out) });
         pass.accumulate(self.bias?, row_sums?);
         Some(())
     }

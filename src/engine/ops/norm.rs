@@ -130,6 +130,8 @@ impl Operation for Norm {
         let (dx, gradients, activation) = (pass.fresh(self.x), self.norm.map(|norm| norm.fresh_gradients(pass)), self.activation);
         for ((part, start, x), (_, _, out)) in self.slices(pass.value(self.x)).zip(self.slices(dx)) {
             let (dy, norm) = (pass.gradient_or_zeros(part), self.norm.map(|norm| norm.operand(pass, start, x)));
+            // A ReLU's result has the slopes of its input, which then need not be stored.
+            let x = if norm.is_none() && activation == Activation::Relu { pass.value(part) } else { x };
             let cut = |view: View| view.part(start, Shape::vector(x.shape.c));
             let sums = gradients.map(|all| Moments { first: cut(all.first), second: cut(all.second) });
             if let Some(sums) = sums {

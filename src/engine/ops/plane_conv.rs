@@ -26,13 +26,13 @@ impl<'g> Tensor<'g> {
 impl Operation for PlaneConv {
     fn forward(&self, pass: &mut Lowering) {
         let (x, weight, out) = (pass.value(self.x), pass.value(self.kernel), pass.create(self.out));
-        pass.emit(call::PlaneConv { x, weight, out, transposed: false });
+        pass.emit(call::PlaneConv { x, weight, out, gating: None, transposed: false });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
         let (x, weight, dy) = (pass.value(self.x), pass.value(self.kernel), pass.gradient(self.out)?);
         pass.contribute(self.kernel, |d_weight| call::PlaneConvGradient { x, dy, d_weight });
-        pass.contribute(self.x, |out| call::PlaneConv { x: dy, weight, out, transposed: true });
+        pass.contribute(self.x, |out| call::PlaneConv { x: dy, weight, out, gating: None, transposed: true });
         Some(())
     }
 }

@@ -8,6 +8,8 @@ pub struct Resample {
     pub x: TensorId,
     pub mode: Resampling,
     pub out: TensorId,
+    /// Of a max pooling, so that its gradient need not read `x`.
+    winners: Option<TensorId>,
 }
 
 impl Tensor<'_> {
@@ -18,7 +20,9 @@ impl Tensor<'_> {
             if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
         });
         let out = self.similar(Shape { h, w, ..self.shape });
-        self.graph.record(Resample { x: self.expect(Element::Map), mode, out: out.id });
+        let blocks = Shape { c: out.shape.blocks(), ..out.shape };
+        let winners = (mode == Resampling::MaxPool).then(|| self.graph.tensor(Element::Index, blocks).id);
+        self.graph.record(Resample { x: self.expect(Element::Map), mode, out: out.id, winners });
         out
     }
 }
@@ -26,12 +30,13 @@ impl Tensor<'_> {
 impl Operation for Resample {
     fn forward(&self, pass: &mut Lowering) {
         let (x, out) = (pass.value(self.x), pass.create(self.out));
-        pass.emit(call::Resample { x, out, mode: self.mode });
+        let winners = pass.training.and(self.winners).map(|id| pass.create(id));
+        pass.emit(call::Resample { x, out, winners, mode: self.mode });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
-        let (x, dy) = ((self.mode == Resampling::MaxPool).then(|| pass.value(self.x)), pass.gradient(self.out)?);
-        pass.contribute(self.x, |out| call::ResampleGradient { x, dy, addend: None, out, mode: self.mode });
+        let (winners, dy) = (pass.optional(self.winners), pass.gradient(self.out)?);
+        pass.contribute(self.x, |out| call::ResampleGradient { winners, dy, addend: None, out, mode: self.mode });
         Some(())
     }
 }

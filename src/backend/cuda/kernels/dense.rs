@@ -3,13 +3,17 @@ use super::per_sample::{self, Kind};
 use super::reduce::in_copies;
 use crate::backend::call::{Matmul, Remix};
 use crate::backend::cuda::launcher::{Args, Launcher, THREADS};
-use crate::backend::{Matrix, View};
+use crate::backend::{Gating, Matrix, View};
 
 const SIDE: usize = 64;
 /// The least depth that is worth a block and a copy of the result.
 const LEAST_RUN: usize = 64;
 
 impl Args<'_, '_> {
+    pub(super) fn gating(self, gating: Option<Gating>) -> Self {
+        self.outputs([gating.map(|gating| gating.out)]).floats([gating.map_or(0.0, |gating| gating.factor)]).align(8)
+    }
+
     /// A matrix whose columns are the axis that is summed.
     fn factor(self, matrix: Matrix) -> Self {
         self.pointer(matrix.view).ints(matrix.strides()).ints([matrix.activation as i32]).align(8)
@@ -23,11 +27,12 @@ pub fn matmul(call: &Matmul, launcher: &mut Launcher) {
     let ([rows, depth], [_, columns]) = (call.a.size(), call.b.size());
     let tiles = rows.div_ceil(SIDE) * columns.div_ceil(SIDE);
     // Few tiles share out a long sum, unless something must follow it.
-    let is_long_sum = depth > 4 * LEAST_RUN && call.bias.or(call.row_sums).is_none() && call.slope_at.is_none();
+    let is_long_sum = depth > 4 * LEAST_RUN && *call == Matmul::plain(call.a, call.b, call.out);
     let run = if is_long_sum { depth.div_ceil((2 * TYPICAL_SMS / tiles).max(1)).max(LEAST_RUN) } else { depth };
     in_copies(launcher, call.out, depth.div_ceil(run), |launcher, out| {
         let args = launcher.job("matmul", tiles * depth.div_ceil(run)).factor(call.a).factor(call.b.t());
         let args = args.pointers([call.bias, call.slope_at.map(|at| at.view)]).outputs([Some(out), call.row_sums]);
+        let args = args.gating(call.gating);
         args.ints([rows, columns, depth, run, call.slope_at.map_or(0, |at| at.activation as usize)]).launch();
     });
 }

@@ -2,7 +2,7 @@ use super::reduce::{SampleSums, in_parts, in_sample_parts};
 use super::{pair, sweep};
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient};
 use crate::backend::cuda::launcher::{Args, Launcher};
-use crate::backend::{Activation, Blend, Moments, Normalization, View};
+use crate::backend::{Activation, Blend, Moments, Normalization, Spread, View};
 
 const FORWARD: &str = "norm_forward";
 const GRADIENT: &str = "norm_gradient";
@@ -47,10 +47,19 @@ impl Operands {
         args.sample_sums(self.means).ints([self.parts.1, self.activation as usize]).launch();
     }
 
+    fn spread(self) -> Spread {
+        self.dy.map_or(Spread::Whole, |dy| dy.spread(self.x.shape))
+    }
+
     /// The variant of the kernel `name` for this `dy`, and its grid.
     fn variant(self, name: &str) -> (String, [usize; 3]) {
         let is_blend = self.dy.is_some_and(|dy| dy != dy.map.into()) && name != FORWARD;
-        let (suffix, per_sm) = if is_blend { ("_of_blend", 2) } else { ("", 3) };
+        let (suffix, per_sm) = match self.spread() {
+            Spread::Repeated => ("_of_repeated", 2),
+            Spread::Unpooled => ("_of_unpooled", 2),
+            Spread::Whole if is_blend => ("_of_blend", 2),
+            Spread::Whole => ("", 3),
+        };
         (format!("{name}{suffix}"), sweep::resident_grid(self.x.shape, per_sm))
     }
 
@@ -67,7 +76,7 @@ impl Operands {
     /// Launches the kernel `name`, which applies the sums that `summed` gives, and also writes them to `sums`.
     fn launch_with_sums(self, name: &str, summed: Self, sums: Moments, launcher: &mut Launcher) {
         let (shape, applying) = (self.x.shape, Self { sums: pair(Some(sums)), ..self });
-        if BatchNorm::is_small(shape) {
+        if BatchNorm::is_small(shape) && self.spread() == Spread::Whole {
             return applying.launch(&format!("small_{name}"), [shape.blocks(), 1, 1], launcher);
         }
         let (summing, grid) = summed.summing_kernel();

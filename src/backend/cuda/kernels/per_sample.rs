@@ -1,7 +1,7 @@
 use super::TYPICAL_SMS;
 use crate::backend::call::Matmul;
 use crate::backend::cuda::launcher::{Args, Launcher};
-use crate::backend::{Activation, Matrix, View};
+use crate::backend::{Activation, Gating, Matrix, View};
 
 const THREADS: usize = 512;
 /// A block for each of more samples than this would mostly idle.
@@ -47,6 +47,7 @@ struct Product {
     bias: Option<View>,
     slope_at: Option<Matrix>,
     out: View,
+    gating: Option<Gating>,
     /// Samples, and the rows of each.
     rows: [usize; 2],
     depth: usize,
@@ -75,7 +76,7 @@ impl Product {
         shared_stage(launcher, Kind::Product, [samples, columns.div_ceil(width)])
             .by_sample(|args| args.pointer(x_view))
             .pointers([Some(weights), bias])
-            .by_sample(|args| args.pointer(slope_view).outputs([out]))
+            .by_sample(|args| args.pointer(slope_view).outputs([out]).gating(self.gating))
             .ints([rows, depth, columns, width, strides[0], strides[if along_depth { 1 } else { 2 }]])
             .ints([along_depth.into(), self.out_stride, line_bits as usize])
             .floats([self.factor])
@@ -86,7 +87,7 @@ impl Product {
 
 /// Launches a product whose left factor has a row or two for each sample. Returns false for any other.
 pub fn matmul(call: &Matmul, launcher: &mut Launcher) -> bool {
-    let (Matmul { a, b, bias, slope_at, out, row_sums }, samples) = (call.clone(), call.a.view.shape.n);
+    let (Matmul { a, b, bias, slope_at, out, row_sums, gating }, samples) = (call.clone(), call.a.view.shape.n);
     let ([depth, columns], [depth_stride, column_stride], rows) = (b.size(), b.strides(), a.size()[0] / samples);
     let is_plain = !a.transposed && b.activation == Activation::Identity && row_sums.is_none();
     let suits = is_plain && samples <= MOST_SAMPLES && rows <= 2;
@@ -98,6 +99,7 @@ pub fn matmul(call: &Matmul, launcher: &mut Launcher) -> bool {
             bias,
             slope_at,
             out,
+            gating,
             rows: [samples, rows],
             depth,
             columns,
@@ -112,7 +114,7 @@ pub fn matmul(call: &Matmul, launcher: &mut Launcher) -> bool {
 
 /// `factor` times the sums of `count` neighbouring `parts`, whose `strides` lead to the next sample and channel.
 pub fn sum(parts: View, strides: [usize; 2], count: usize, factor: f64, out: View, launcher: &mut Launcher) {
-    let (x, bias, slope_at) = Default::default();
+    let (x, bias, slope_at, gating) = Default::default();
     let (rows, columns, strides) = ([out.shape.n, 1], out.sample_len(), [strides[0], strides[1], 1]);
     Product {
         x,
@@ -120,6 +122,7 @@ pub fn sum(parts: View, strides: [usize; 2], count: usize, factor: f64, out: Vie
         bias,
         slope_at,
         out,
+        gating,
         rows,
         depth: count,
         columns,

@@ -28,6 +28,6 @@ pub fn resident_grid(shape: Shape, per_sm: usize) -> [usize; 3] {
 impl Args<'_, '_> {
     pub(super) fn blend(self, blend: Option<Blend>) -> Self {
         let args = self.map(blend.map(|blend| blend.map)).map(blend.and_then(|blend| blend.addend));
-        args.pointers(blend.map_or([None; 2], |blend| [blend.scale, blend.mean_gradient]))
+        args.pointers(blend.map_or([None; 3], |blend| [blend.scale, blend.mean_gradient, blend.winners]))
     }
 }

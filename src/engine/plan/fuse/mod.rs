@@ -1,6 +1,7 @@
 //! Rewrites that save passes over memory. They rest on each temporary being written once: a call may then move
 //! to any later place before its first reader.
 
+mod gates;
 mod means;
 mod norms;
 mod sums;
@@ -9,7 +10,7 @@ use super::{Buffer, Lifetime, Program};
 use crate::backend::{Call, Element, Shape, View};
 
 /// Each is tried at every call in turn, and gives `None` where it does not apply.
-const RULES: [fn(&mut Calls, usize) -> Option<()>; 10] = [
+const RULES: [fn(&mut Calls, usize) -> Option<()>; 12] = [
     sums::fold_sum,
     norms::fold_norm,
     norms::fold_relu,
@@ -20,6 +21,8 @@ const RULES: [fn(&mut Calls, usize) -> Option<()>; 10] = [
     norms::inline_blend,
     sums::write_in_place,
     means::fold_means,
+    gates::fold_sigmoid,
+    gates::fold_factor,
 ];
 
 pub fn fuse(program: Program) -> Program {
@@ -107,6 +110,10 @@ impl Calls {
         buffer.lifetime == Lifetime::Temporary && buffer.len == view.stored_len()
     }
 
+    fn is_read_only_by(&self, view: View, reader: usize) -> bool {
+        self.is_whole_temporary(view) && self.readers[view.buffer] == [reader]
+    }
+
     /// The one call that writes all of `view`.
     fn producer(&self, view: View) -> Option<usize> {
         let &[index] = &self.writers[view.buffer][..] else { return None };
@@ -115,8 +122,7 @@ impl Calls {
 
     /// The producer of `view`, if only the call at `reader` needs anything of it before that call has run.
     fn movable_producer(&self, view: View, reader: usize) -> Option<usize> {
-        let index =
-            self.producer(view).filter(|_| self.is_whole_temporary(view) && self.readers[view.buffer] == [reader])?;
+        let index = self.producer(view).filter(|_| self.is_read_only_by(view, reader))?;
         let read_later = |other: &View| self.readers[other.buffer].iter().all(|&at| at > reader);
         self.get(index)?.writes().iter().filter(|other| other.buffer != view.buffer).all(read_later).then_some(index)
     }

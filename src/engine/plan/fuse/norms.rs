@@ -2,7 +2,7 @@
 
 use super::Calls;
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Conv, Norm, NormGradient, Remix};
-use crate::backend::{Activation, Blend, Call, Moments, Normalization, Shape};
+use crate::backend::{Activation, Blend, Call, Geometry, Moments, Normalization, Shape};
 
 /// The norm of a small map takes the batch's sums itself.
 pub fn take_own_moments(calls: &mut Calls, index: usize) -> Option<()> {
@@ -67,7 +67,7 @@ pub fn fold_norm(calls: &mut Calls, index: usize) -> Option<()> {
     Some(())
 }
 
-/// A ReLU whose input nothing else reads, as in inference, moves into the convolution before it.
+/// A ReLU whose input nothing else reads moves into the convolution before it.
 pub fn fold_relu(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::Norm(call) = calls.get(index)? else { return None };
     let Norm { x, norm: None, addend: None, out, activation: Activation::Relu, .. } = *call else { return None };
@@ -88,13 +88,28 @@ pub fn join_gradient(calls: &mut Calls, index: usize) -> Option<()> {
     Some(())
 }
 
-/// A sum that only a norm's gradient reads is worked out there.
+/// A map that only a norm's gradient reads is worked out there, if it is a blend of others.
 pub fn inline_blend(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::BatchNormGradient(mut call) = calls.get(index)? else { return None };
     let producer = calls.movable_producer(call.dy.map, index)?;
-    let Call::Combine(sum) = calls.get(producer)? else { return None };
-    call.dy = Blend::of(&sum.terms).filter(|_| sum.unpooling.is_none())?;
+    call.dy = as_blend(calls.get(producer)?)?;
     calls.remove(producer);
     calls.replace(index, (*call).into());
     Some(())
+}
+
+fn as_blend(call: Call) -> Option<Blend> {
+    match call {
+        Call::Combine(sum) if sum.unpooling.is_none() => Blend::of(&sum.terms),
+        Call::ResampleGradient(call) => {
+            Some(Blend { winners: Some(call.winners?), addend: call.addend, ..call.dy.into() })
+        }
+        Call::Conv(conv) => {
+            let Conv { x, weight, addend, out, .. } = *conv;
+            let of_head = Conv { addend, ..Conv::plain([x, weight, out], Geometry::same(1), true) };
+            let fits = *conv == of_head && weight.shape.rows() == 1 && out.shape.c > 1;
+            fits.then(|| Blend { scale: Some(weight), addend, ..x.into() })
+        }
+        _ => None,
+    }
 }

@@ -1,11 +1,14 @@
 //! The table of cases. Each line becomes four tests: both kernel paths, in the emulator and on a GPU.
 
+mod conv;
+
 use d2hu::backend::call::*;
 use d2hu::backend::{
-    Activation, Blend, Call, Distortion, Element, Geometry, Matrix, Moments, Normalization, Resampling, Shape,
-    Smoothing, Term, Unpooling, View,
+    Activation, Blend, Call, Distortion, Element, Gating, Geometry, Matrix, Moments, Resampling, Shape, Smoothing,
+    Term, Unpooling, View,
 };
 
+use self::conv::*;
 use crate::case::{Case, POSITIVE, SIGNED, ZERO, planes};
 
 pub struct Line {
@@ -91,6 +94,9 @@ table! {
     batch_norm_gradient: |c| batch_norm_gradient(c, small_or_large);
     batch_norm_in_many_turns / 8: |c| batch_norm(c, many_turns);
     batch_norm_gradient_in_many_turns / 4: |c| batch_norm_gradient(c, many_turns);
+    batch_norm_gradient_of_head: |c| batch_norm_gradient_of_spread(c, small_or_large, false);
+    batch_norm_gradient_of_pool: |c| batch_norm_gradient_of_spread(c, small_or_large, true);
+    batch_norm_gradient_of_pool_in_many_turns / 4: |c| batch_norm_gradient_of_spread(c, many_turns, true);
     resample: resample;
     resample_gradient: resample_gradient;
     pool: |c| pool(c, Case::shape);
@@ -120,207 +126,6 @@ table! {
     polynomial: polynomial;
     muon_update: muon_update;
     commit: commit;
-}
-
-/// Keeps one case to some hundredths of a second in the emulator.
-const MOST_MULTIPLICATIONS: usize = 12_000_000;
-
-fn wide(c: &mut Case) -> Geometry {
-    Geometry::same(c.one_of(&[5, 7]))
-}
-
-fn dilated(c: &mut Case) -> Geometry {
-    Geometry::dilated(3, c.pick(2..=16))
-}
-
-fn strided(c: &mut Case) -> Geometry {
-    let size = c.one_of(&[1, 2, 3, 5, 7]);
-    halving(c, size)
-}
-
-/// With PyTorch's padding or with TensorFlow's, which has one less before.
-fn halving(c: &mut Case, size: usize) -> Geometry {
-    let after = (size - 1) / 2;
-    Geometry { padding: [after.saturating_sub(c.pick(0..=1)), after], ..Geometry::halving(size, 0) }
-}
-
-/// The shapes of a convolution's input and output.
-fn convolved(c: &mut Case, geometry: Geometry, [inputs, outputs]: [usize; 2], most_values: usize) -> [Shape; 2] {
-    let out = c.shape_within(outputs, most_values);
-    // At stride 2, an odd side and the even one after it give the same output.
-    let mut side = |side: usize| geometry.transposed_side(side) + c.pick(0..=geometry.stride - 1);
-    [Shape::new(out.n, inputs, side(out.h), side(out.w)), out]
-}
-
-/// The input, the output and the weight.
-fn conv_shapes(c: &mut Case, geometry: Geometry, experts: usize) -> [Shape; 3] {
-    let (first, taps) = (c.channels(), geometry.size.pow(2));
-    // A tile has 256 pixels, however small the map.
-    let second = c.channels_within(MOST_MULTIPLICATIONS / (256 * taps * first));
-    let (inputs, outputs) = if c.flip() { (first, second) } else { (second, first) };
-    let most_values = MOST_MULTIPLICATIONS / (taps * inputs.max(16));
-    let [x, y] = convolved(c, geometry, [inputs, outputs], most_values.min(300_000));
-    [x, y, Shape::new(experts, outputs, taps, inputs)]
-}
-
-fn shares(c: &mut Case, x: Shape, experts: usize) -> Option<View> {
-    (experts > 1).then(|| c.dense_of(Shape::new(x.n, 1, 1, experts), POSITIVE))
-}
-
-fn conv(c: &mut Case, geometry: Geometry, experts: usize, transposed: bool) -> Conv {
-    let shapes = conv_shapes(c, geometry, experts);
-    conv_between(c, shapes, geometry, transposed)
-}
-
-/// Few pixels and many channels, whose sum is shared out among blocks.
-fn conv_long_sum(c: &mut Case) -> Conv {
-    let (geometry, transposed) = (c.one_of(&[Geometry::same(3), Geometry::same(5), Geometry::halving(2, 0)]), c.flip());
-    let (from, to) = (c.one_of(&[520, 541]), c.one_of(&[8, 40]));
-    let channels = if transposed { [to, from] } else { [from, to] };
-    let [x, y] = convolved(c, geometry, channels, 100 * channels[1]);
-    conv_between(c, [x, y, Shape::new(1, y.c, geometry.size.pow(2), x.c)], geometry, transposed)
-}
-
-fn conv_transposed_gradient_of(c: &mut Case, inputs: usize, outputs: [usize; 2]) -> ConvGradient {
-    let (geometry, outputs) = (Geometry::halving(4, 1), c.one_of(&outputs));
-    let [x, dy] = convolved(c, geometry, [inputs, outputs], 20_000);
-    let d_weight = c.out(Shape::new(1, dy.c, 16, x.c));
-    ConvGradient { x: c.map(x), dy: c.map(dy), weight: None, shares: None, d_weight, d_shares: None, geometry }
-}
-
-/// All but the smallest tile are taken only where there are many tiles, which many small samples give cheaply.
-fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2]) -> Conv {
-    conv_of_samples(c, geometry, from, outputs, if outputs[0] < 32 { 32 } else { 16 })
-}
-
-fn conv_broad_tiles(c: &mut Case, outputs: [usize; 2]) -> Conv {
-    Conv { activation: Activation::Identity, ..conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32) }
-}
-
-fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2], columns: usize) -> Conv {
-    let (to, transposed) = (c.one_of(&outputs), geometry.stride == 2);
-    let samples = 100 / (geometry.stride.pow(2) * usize::div_ceil(to, 128)) + 1;
-    let x = Shape::new(samples, from, c.pick(1..=16), columns - c.pick(0..=7));
-    let out = Shape::new(x.n, to, geometry.stride * x.h, geometry.stride * x.w);
-    let [input, output] = if transposed { [out, x] } else { [x, out] };
-    conv_between(c, [input, output, Shape::new(1, output.c, geometry.size.pow(2), input.c)], geometry, transposed)
-}
-
-/// Where tiles are very many, a block sums its moments over a run of them. Thin samples give that cheaply.
-fn conv_runs_of_tiles(c: &mut Case) -> Conv {
-    let shape = Shape::new(3, 8, 16 * 2731 - c.pick(0..=15), 1);
-    let call = conv_between(c, [shape, shape, Shape::new(1, 8, 1, 8)], Geometry::same(1), false);
-    Conv { moments: Some(c.moments_out(8)), means: None, ..call }
-}
-
-fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geometry, transposed: bool) -> Conv {
-    let (x, out) = if transposed { (output, input) } else { (input, output) };
-    let ((norm, activation), (moments, means)) = (folded_norm(c, out.c), moments_or_means(c, out));
-    Conv {
-        x: c.map(x),
-        weight: c.dense(weight),
-        shares: shares(c, x, weight.n),
-        bias: c.maybe(|c| c.vector(out.c)).filter(|_| norm.is_none()),
-        norm,
-        activation,
-        mean_gradient: c.maybe(|c| c.mean_gradient(out)),
-        addend: c.maybe(|c| c.map(out)),
-        out: c.map_out(out),
-        moments: moments.filter(|_| activation == Activation::Identity),
-        means,
-        geometry,
-        transposed,
-    }
-}
-
-fn moments_or_means(c: &mut Case, out: Shape) -> (Option<Moments>, Option<View>) {
-    if c.flip() { (Some(c.moments_out(out.c)), None) } else { (None, c.maybe(|c| c.means_out(out))) }
-}
-
-/// What inference folds into a convolution, in one case out of three.
-fn folded_norm(c: &mut Case, channels: usize) -> (Option<Normalization>, Activation) {
-    if c.pick(0..=2) < 2 {
-        return (None, Activation::Identity);
-    }
-    let moments = Moments { first: c.vector(channels), second: c.dense_of(Shape::vector(channels), POSITIVE) };
-    let norm =
-        Normalization { weight: c.vector(channels), bias: c.vector(channels), moments, count: None, epsilon: 1e-3 };
-    (Some(norm), c.one_of(&[Activation::Identity, Activation::Relu, Activation::Silu]))
-}
-
-/// Muon's products: a 1×1 kernel for each sample, between as many channels as it has.
-fn own_kernel_shapes(c: &mut Case) -> [Shape; 2] {
-    let channels = c.channels();
-    let x = c.shape_within(channels, (MOST_MULTIPLICATIONS / channels.max(16)).min(300_000));
-    [x, Shape::new(x.n, channels, 1, channels)]
-}
-
-fn conv_own_kernels(c: &mut Case) -> Conv {
-    let [x, weight] = own_kernel_shapes(c);
-    Conv::plain([c.map(x), c.dense(weight), c.map_out(x)], Geometry::same(1), false)
-}
-
-fn conv_own_kernels_gradient(c: &mut Case) -> ConvGradient {
-    let [shape, weight] = own_kernel_shapes(c);
-    let (x, d_weight) = (c.map(shape), c.out(weight));
-    ConvGradient { x, dy: x, weight: None, shares: None, d_weight, d_shares: None, geometry: Geometry::same(1) }
-}
-
-fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
-    let [x, dy, weight] = conv_shapes(c, geometry, experts);
-    let shares = shares(c, x, experts);
-    let (d_weight, d_shares) = (c.out(weight), shares.map(|shares| c.out(shares.shape)));
-    ConvGradient {
-        x: c.map(x),
-        dy: c.map(dy),
-        weight: shares.map(|_| c.dense(weight)),
-        shares,
-        d_weight,
-        d_shares,
-        geometry,
-    }
-}
-
-fn any_conv(c: &mut Case, geometry: fn(&mut Case) -> Geometry, transposed: bool) -> Conv {
-    let geometry = geometry(c);
-    conv(c, geometry, 1, transposed)
-}
-
-fn any_conv_gradient(c: &mut Case, geometry: fn(&mut Case) -> Geometry) -> ConvGradient {
-    let geometry = geometry(c);
-    conv_gradient(c, geometry, 1)
-}
-
-/// With the input, the output and the weight.
-fn depthwise_shapes(c: &mut Case) -> (Geometry, [Shape; 3]) {
-    let (size, channels) = (c.one_of(&[3, 5]), c.channels());
-    let geometry = if c.flip() { halving(c, size) } else { Geometry::same(size) };
-    let [x, y] = convolved(c, geometry, [channels; 2], 100_000);
-    (geometry, [x, y, Shape::new(1, 1, size * size, channels)])
-}
-
-fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
-    let (geometry, [input, output, weight]) = depthwise_shapes(c);
-    let (x, out) = if transposed { (output, input) } else { (input, output) };
-    let (addend, (moments, means)) = (c.maybe(|c| c.map(out)), moments_or_means(c, out));
-    let (norm, activation) = folded_norm(c, out.c);
-    Depthwise {
-        x: c.map(x),
-        weight: c.dense(weight),
-        norm,
-        addend,
-        out: c.map_out(out),
-        moments: moments.filter(|_| activation == Activation::Identity),
-        means,
-        geometry,
-        transposed,
-        activation,
-    }
-}
-
-fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {
-    let (geometry, [x, dy, weight]) = depthwise_shapes(c);
-    DepthwiseGradient { x: c.map(x), dy: c.map(dy), d_weight: c.out(weight), geometry }
 }
 
 fn distortion(c: &mut Case) -> Distortion {
@@ -398,9 +203,24 @@ fn batch_norm_gradient(c: &mut Case, shape: fn(&mut Case) -> Shape) -> BatchNorm
     let shape = shape(c);
     let (x, norm) = (c.map(shape), c.norm(shape.c, shape.n * shape.area()));
     let Term { map, scale, mean_gradient, .. } = c.term(shape);
-    let blend = Blend { map, scale, mean_gradient, addend: c.maybe(|c| c.map(shape)) };
+    let blend = Blend { map, winners: None, scale, mean_gradient, addend: c.maybe(|c| c.map(shape)) };
     let dy = c.one_of(&[map.into(), blend]);
     BatchNormGradient { x, dy, norm, out: c.map_out(shape), sums: c.moments_out(shape.c), activation: c.activation() }
+}
+
+/// Before a head of one class, or a max pooling.
+fn batch_norm_gradient_of_spread(c: &mut Case, shape: fn(&mut Case) -> Shape, is_pooled: bool) -> BatchNormGradient {
+    let drawn = shape(c);
+    let half = Shape { h: drawn.h.div_ceil(2), w: drawn.w.div_ceil(2), ..drawn };
+    let shape =
+        if is_pooled { Shape { h: 2 * half.h, w: 2 * half.w, ..drawn } } else { Shape { c: drawn.c.max(2), ..drawn } };
+    let spread = match is_pooled {
+        true => Blend { winners: Some(c.winners(half)), ..c.map(half).into() },
+        false => Blend { scale: Some(c.vector(shape.c)), ..c.map(Shape { c: 1, ..shape }).into() },
+    };
+    let (x, norm, addend) = (c.map(shape), c.norm(shape.c, shape.n * shape.area()), c.maybe(|c| c.map(shape)));
+    let (dy, out) = (Blend { addend, ..spread }, c.map_out(shape));
+    BatchNormGradient { x, dy, norm, out, sums: c.moments_out(shape.c), activation: c.activation() }
 }
 
 fn norm_gradient(c: &mut Case) -> NormGradient {
@@ -421,13 +241,15 @@ fn resample_shapes(c: &mut Case) -> (Resampling, [Shape; 2]) {
 
 fn resample(c: &mut Case) -> Resample {
     let (mode, [x, out]) = resample_shapes(c);
-    Resample { x: c.map(x), out: c.map_out(out), mode }
+    let winners =
+        (mode == Resampling::MaxPool && c.flip()).then(|| c.buffer(Element::Index, Shape { c: out.blocks(), ..out }));
+    Resample { x: c.map(x), out: c.map_out(out), winners, mode }
 }
 
 fn resample_gradient(c: &mut Case) -> ResampleGradient {
     let (mode, [input, dy]) = resample_shapes(c);
-    let (x, addend) = ((mode == Resampling::MaxPool).then(|| c.map(input)), c.maybe(|c| c.map(input)));
-    ResampleGradient { x, dy: c.map(dy), addend, out: c.map_out(input), mode }
+    let (winners, addend) = ((mode == Resampling::MaxPool).then(|| c.winners(dy)), c.maybe(|c| c.map(input)));
+    ResampleGradient { winners, dy: c.map(dy), addend, out: c.map_out(input), mode }
 }
 
 /// A cube has several channel blocks only where cubes are many, which many small samples give cheaply.
@@ -465,6 +287,10 @@ fn matrix(c: &mut Case, rows: usize, columns: usize, activation: Activation) -> 
     Matrix { view: c.dense(shape), transposed, activation }
 }
 
+fn gating(c: &mut Case, shape: Shape) -> Option<Gating> {
+    c.maybe(|c| Gating { out: c.out(shape), factor: c.one_of(&[1.0, 1.0 / 3.0]) })
+}
+
 fn matmul(c: &mut Case) -> Matmul {
     let mut most = [40, 150, 600];
     most.rotate_left(c.pick(0..=2));
@@ -477,6 +303,7 @@ fn matmul(c: &mut Case) -> Matmul {
         slope_at: c.maybe(|c| Matrix { view: c.dense(out), transposed: false, activation: third }),
         out: c.out(out),
         row_sums: c.maybe(|c| c.out(Shape::vector(rows))),
+        gating: gating(c, out),
     }
 }
 
@@ -493,6 +320,7 @@ fn matmul_of_samples(c: &mut Case) -> Matmul {
         slope_at: c.maybe(|c| Matrix { activation: c.activation(), ..c.dense(out).into() }),
         out: c.out(out),
         row_sums: None,
+        gating: gating(c, out),
     }
 }
 
@@ -501,7 +329,7 @@ fn matmul_long_sum(c: &mut Case) -> Matmul {
     let [rows, depth, columns] = [c.size(100), 257 + c.size(3000), c.size(100)];
     let [a, b] =
         [[rows, depth], [depth, columns]].map(|[rows, columns]| matrix(c, rows, columns, Activation::Identity));
-    Matmul { a, b, bias: None, slope_at: None, out: c.out(Shape::new(rows, 1, 1, columns)), row_sums: None }
+    Matmul::plain(a, b, c.out(Shape::new(rows, 1, 1, columns)))
 }
 
 fn remix(c: &mut Case) -> Remix {
@@ -537,7 +365,8 @@ const PLANE_WEIGHT: Shape = Shape::new(1, 2, PLANE_KERNEL, PLANE_KERNEL);
 fn plane_conv(c: &mut Case) -> PlaneConv {
     let (one, transposed) = (c.shape_within(1, 200_000), c.flip());
     let (x, out) = if transposed { (one, Shape { c: 2, ..one }) } else { (Shape { c: 2, ..one }, one) };
-    PlaneConv { x: c.dense(x), weight: c.dense(PLANE_WEIGHT), out: c.out(out), transposed }
+    let gating = if transposed { None } else { gating(c, out) };
+    PlaneConv { x: c.dense(x), weight: c.dense(PLANE_WEIGHT), out: c.out(out), gating, transposed }
 }
 
 fn plane_conv_gradient(c: &mut Case) -> PlaneConvGradient {

@@ -1,0 +1,207 @@
+//! The cases of dense and depthwise convolutions.
+
+use d2hu::backend::call::{Conv, ConvGradient, Depthwise, DepthwiseGradient};
+use d2hu::backend::{Activation, Geometry, Moments, Normalization, Shape, View};
+
+use crate::case::{Case, POSITIVE};
+
+/// Keeps one case to some hundredths of a second in the emulator.
+const MOST_MULTIPLICATIONS: usize = 12_000_000;
+
+pub fn wide(c: &mut Case) -> Geometry {
+    Geometry::same(c.one_of(&[5, 7]))
+}
+
+pub fn dilated(c: &mut Case) -> Geometry {
+    Geometry::dilated(3, c.pick(2..=16))
+}
+
+pub fn strided(c: &mut Case) -> Geometry {
+    let size = c.one_of(&[1, 2, 3, 5, 7]);
+    halving(c, size)
+}
+
+/// With PyTorch's padding or with TensorFlow's, which has one less before.
+fn halving(c: &mut Case, size: usize) -> Geometry {
+    let after = (size - 1) / 2;
+    Geometry { padding: [after.saturating_sub(c.pick(0..=1)), after], ..Geometry::halving(size, 0) }
+}
+
+/// The shapes of a convolution's input and output.
+fn convolved(c: &mut Case, geometry: Geometry, [inputs, outputs]: [usize; 2], most_values: usize) -> [Shape; 2] {
+    let out = c.shape_within(outputs, most_values);
+    // At stride 2, an odd side and the even one after it give the same output.
+    let mut side = |side: usize| geometry.transposed_side(side) + c.pick(0..=geometry.stride - 1);
+    [Shape::new(out.n, inputs, side(out.h), side(out.w)), out]
+}
+
+/// The input, the output and the weight.
+fn conv_shapes(c: &mut Case, geometry: Geometry, experts: usize) -> [Shape; 3] {
+    let (first, taps) = (c.channels(), geometry.size.pow(2));
+    // A tile has 256 pixels, however small the map.
+    let second = c.channels_within(MOST_MULTIPLICATIONS / (256 * taps * first));
+    let (inputs, outputs) = if c.flip() { (first, second) } else { (second, first) };
+    let most_values = MOST_MULTIPLICATIONS / (taps * inputs.max(16));
+    let [x, y] = convolved(c, geometry, [inputs, outputs], most_values.min(300_000));
+    [x, y, Shape::new(experts, outputs, taps, inputs)]
+}
+
+fn shares(c: &mut Case, x: Shape, experts: usize) -> Option<View> {
+    (experts > 1).then(|| c.dense_of(Shape::new(x.n, 1, 1, experts), POSITIVE))
+}
+
+pub fn conv(c: &mut Case, geometry: Geometry, experts: usize, transposed: bool) -> Conv {
+    let shapes = conv_shapes(c, geometry, experts);
+    conv_between(c, shapes, geometry, transposed)
+}
+
+/// Few pixels and many channels, whose sum is shared out among blocks.
+pub fn conv_long_sum(c: &mut Case) -> Conv {
+    let (geometry, transposed) = (c.one_of(&[Geometry::same(3), Geometry::same(5), Geometry::halving(2, 0)]), c.flip());
+    let (from, to) = (c.one_of(&[520, 541]), c.one_of(&[8, 40]));
+    let channels = if transposed { [to, from] } else { [from, to] };
+    let [x, y] = convolved(c, geometry, channels, 100 * channels[1]);
+    conv_between(c, [x, y, Shape::new(1, y.c, geometry.size.pow(2), x.c)], geometry, transposed)
+}
+
+pub fn conv_transposed_gradient_of(c: &mut Case, inputs: usize, outputs: [usize; 2]) -> ConvGradient {
+    let (geometry, outputs) = (Geometry::halving(4, 1), c.one_of(&outputs));
+    let [x, dy] = convolved(c, geometry, [inputs, outputs], 20_000);
+    let d_weight = c.out(Shape::new(1, dy.c, 16, x.c));
+    ConvGradient { x: c.map(x), dy: c.map(dy), weight: None, shares: None, d_weight, d_shares: None, geometry }
+}
+
+/// All but the smallest tile are taken only where there are many tiles, which many small samples give cheaply.
+pub fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2]) -> Conv {
+    conv_of_samples(c, geometry, from, outputs, if outputs[0] < 32 { 32 } else { 16 })
+}
+
+pub fn conv_broad_tiles(c: &mut Case, outputs: [usize; 2]) -> Conv {
+    Conv { activation: Activation::Identity, ..conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32) }
+}
+
+fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2], columns: usize) -> Conv {
+    let (to, transposed) = (c.one_of(&outputs), geometry.stride == 2);
+    let samples = 100 / (geometry.stride.pow(2) * usize::div_ceil(to, 128)) + 1;
+    let x = Shape::new(samples, from, c.pick(1..=16), columns - c.pick(0..=7));
+    let out = Shape::new(x.n, to, geometry.stride * x.h, geometry.stride * x.w);
+    let [input, output] = if transposed { [out, x] } else { [x, out] };
+    conv_between(c, [input, output, Shape::new(1, output.c, geometry.size.pow(2), input.c)], geometry, transposed)
+}
+
+/// Where tiles are very many, a block sums its moments over a run of them. Thin samples give that cheaply.
+pub fn conv_runs_of_tiles(c: &mut Case) -> Conv {
+    let shape = Shape::new(3, 8, 16 * 2731 - c.pick(0..=15), 1);
+    let call = conv_between(c, [shape, shape, Shape::new(1, 8, 1, 8)], Geometry::same(1), false);
+    Conv { moments: Some(c.moments_out(8)), means: None, ..call }
+}
+
+fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geometry, transposed: bool) -> Conv {
+    let (x, out) = if transposed { (output, input) } else { (input, output) };
+    let ((norm, activation), (moments, means)) = (folded_norm(c, out.c), moments_or_means(c, out));
+    Conv {
+        x: c.map(x),
+        weight: c.dense(weight),
+        shares: shares(c, x, weight.n),
+        bias: c.maybe(|c| c.vector(out.c)).filter(|_| norm.is_none()),
+        norm,
+        activation,
+        mean_gradient: c.maybe(|c| c.mean_gradient(out)),
+        addend: c.maybe(|c| c.map(out)),
+        out: c.map_out(out),
+        moments: moments.filter(|_| activation == Activation::Identity),
+        means,
+        geometry,
+        transposed,
+    }
+}
+
+fn moments_or_means(c: &mut Case, out: Shape) -> (Option<Moments>, Option<View>) {
+    if c.flip() { (Some(c.moments_out(out.c)), None) } else { (None, c.maybe(|c| c.means_out(out))) }
+}
+
+/// What inference folds into a convolution, in one case out of three.
+fn folded_norm(c: &mut Case, channels: usize) -> (Option<Normalization>, Activation) {
+    if c.pick(0..=2) < 2 {
+        return (None, Activation::Identity);
+    }
+    let moments = Moments { first: c.vector(channels), second: c.dense_of(Shape::vector(channels), POSITIVE) };
+    let norm =
+        Normalization { weight: c.vector(channels), bias: c.vector(channels), moments, count: None, epsilon: 1e-3 };
+    (Some(norm), c.one_of(&[Activation::Identity, Activation::Relu, Activation::Silu]))
+}
+
+/// Muon's products: a 1×1 kernel for each sample, between as many channels as it has.
+fn own_kernel_shapes(c: &mut Case) -> [Shape; 2] {
+    let channels = c.channels();
+    let x = c.shape_within(channels, (MOST_MULTIPLICATIONS / channels.max(16)).min(300_000));
+    [x, Shape::new(x.n, channels, 1, channels)]
+}
+
+pub fn conv_own_kernels(c: &mut Case) -> Conv {
+    let [x, weight] = own_kernel_shapes(c);
+    Conv::plain([c.map(x), c.dense(weight), c.map_out(x)], Geometry::same(1), false)
+}
+
+pub fn conv_own_kernels_gradient(c: &mut Case) -> ConvGradient {
+    let [shape, weight] = own_kernel_shapes(c);
+    let (x, d_weight) = (c.map(shape), c.out(weight));
+    ConvGradient { x, dy: x, weight: None, shares: None, d_weight, d_shares: None, geometry: Geometry::same(1) }
+}
+
+pub fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
+    let [x, dy, weight] = conv_shapes(c, geometry, experts);
+    let shares = shares(c, x, experts);
+    let (d_weight, d_shares) = (c.out(weight), shares.map(|shares| c.out(shares.shape)));
+    ConvGradient {
+        x: c.map(x),
+        dy: c.map(dy),
+        weight: shares.map(|_| c.dense(weight)),
+        shares,
+        d_weight,
+        d_shares,
+        geometry,
+    }
+}
+
+pub fn any_conv(c: &mut Case, geometry: fn(&mut Case) -> Geometry, transposed: bool) -> Conv {
+    let geometry = geometry(c);
+    conv(c, geometry, 1, transposed)
+}
+
+pub fn any_conv_gradient(c: &mut Case, geometry: fn(&mut Case) -> Geometry) -> ConvGradient {
+    let geometry = geometry(c);
+    conv_gradient(c, geometry, 1)
+}
+
+/// With the input, the output and the weight.
+fn depthwise_shapes(c: &mut Case) -> (Geometry, [Shape; 3]) {
+    let (size, channels) = (c.one_of(&[3, 5]), c.channels());
+    let geometry = if c.flip() { halving(c, size) } else { Geometry::same(size) };
+    let [x, y] = convolved(c, geometry, [channels; 2], 100_000);
+    (geometry, [x, y, Shape::new(1, 1, size * size, channels)])
+}
+
+pub fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
+    let (geometry, [input, output, weight]) = depthwise_shapes(c);
+    let (x, out) = if transposed { (output, input) } else { (input, output) };
+    let (addend, (moments, means)) = (c.maybe(|c| c.map(out)), moments_or_means(c, out));
+    let (norm, activation) = folded_norm(c, out.c);
+    Depthwise {
+        x: c.map(x),
+        weight: c.dense(weight),
+        norm,
+        addend,
+        out: c.map_out(out),
+        moments: moments.filter(|_| activation == Activation::Identity),
+        means,
+        geometry,
+        transposed,
+        activation,
+    }
+}
+
+pub fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {
+    let (geometry, [x, dy, weight]) = depthwise_shapes(c);
+    DepthwiseGradient { x: c.map(x), dy: c.map(dy), d_weight: c.out(weight), geometry }
+}
