@@ -1,9 +1,11 @@
 // Between dense tensors and feature maps, with augmentation on the way in. The grid is (pixels, channel block, sample).
 #include "common.cuh"
 
+constexpr float GAMMA_RANGE = 3;
+
 // src/backend/distortion.rs explains the fields.
 struct Distortion {
-  float affine[2][3], bend[2][4][4];
+  float affine[2][3], bend[2][4][4], blur, gamma, gain[LANES], shift[LANES], noise, seed;
 };
 
 struct WarpArgs {
@@ -30,6 +32,14 @@ DEVICE float source(const Distortion& distortion, int axis, float x, float y, in
   return fmaf(row[0], x - centre[0], fmaf(row[1], y - centre[1], row[2] + centre[axis])) + curve(across, (y + .5f) / h);
 }
 
+// Of variance 1: the sum of the four bytes of a hash, which every backend computes exactly.
+DEVICE float noise(uint32_t seed, uint32_t index) {
+  uint32_t x = seed * 0x9E3779B9u + index;
+  EACH (round, 2) x = (x ^ x >> 16) * 0x045D9F3Bu;
+  x ^= x >> 16;
+  return (int(x % 256 + x / 256 % 256 + x / 65536 % 256 + (x >> 24)) - 510) * rsqrtf(21845);
+}
+
 KERNEL(warp, WarpArgs) {
   const int pixel = thread_in_grid(), h = args.out.h, w = args.out.w, area = h * w, n = blockIdx.z;
   if (pixel >= area) return;
@@ -46,9 +56,22 @@ KERNEL(warp, WarpArgs) {
     const Distortion& distortion = args.warps[n];
     const float x = source(distortion, 0, pixel % w, pixel / w, h, w),
                 y = source(distortion, 1, pixel % w, pixel / w, h, w);
-    const float left = floorf(x), top = floorf(y);
-    EACH (k, 4)
-      gather(index_of(left + k % 2, top + k / 2), (k % 2 ? x - left : left + 1 - x) * (k / 2 ? y - top : top + 1 - y));
+    const int samples = distortion.blur == 0 ? 1 : 4;
+    for (int sample = 0; sample < samples; sample++) {
+      const float u = sample % 2 ? x + distortion.blur : x - distortion.blur,
+                  v = sample / 2 ? y + distortion.blur : y - distortion.blur;
+      const float left = floorf(u), top = floorf(v), share = samples == 1 ? 1 : .25f;
+      EACH (k, 4)
+        gather(index_of(left + k % 2, top + k / 2),
+               (k % 2 ? u - left : left + 1 - u) * (k / 2 ? v - top : top + 1 - v) * share);
+    }
+    EACH (i, LANES)
+      if (i < channels) {
+        if (distortion.gamma != 1 && fabsf(out[i]) < GAMMA_RANGE)
+          out[i] = powf((out[i] + GAMMA_RANGE) / (2 * GAMMA_RANGE), distortion.gamma) * (2 * GAMMA_RANGE) - GAMMA_RANGE;
+        out[i] = out[i] * distortion.gain[i] + distortion.shift[i] +
+                 noise(distortion.seed, (first + i) * area + pixel) * distortion.noise;
+      }
     const int nearest = index_of(floorf(x + .5f), floorf(y + .5f));
     if (args.out_labels && blockIdx.y == 0)
       args.out_labels[size_t(n) * area + pixel] = nearest < 0 ? 0 : args.labels[size_t(n) * area + nearest];

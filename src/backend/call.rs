@@ -436,6 +436,11 @@ impl Matmul {
 }
 
 impl Remix {
+    /// Fills `out` with 1.
+    pub fn ones(out: View) -> Self {
+        Self { x: None, addend: None, out, weights: [[0.0; MAX_REMIX]; MAX_REMIX], constant: 1.0 }
+    }
+
     /// `x + addend`, or a copy of `x`.
     pub fn sum(x: View, addend: Option<View>, out: View) -> Self {
         let flat = |view: View| view.part(0, super::Shape::new(out.shape.n, 1, 1, view.shape.count() / out.shape.n));

@@ -1,6 +1,11 @@
 //! What augmentation does to one sample. The host draws it, and the [`Warp`](super::call::Warp) call applies it.
 
-/// Where one sample's pixels are read from. `Distortion` in `cuda/warp.cu` has the same fields.
+use super::LANES;
+
+/// Gamma bends the normalized values within this of zero, and leaves the others alone.
+pub const GAMMA_RANGE: f64 = 3.0;
+
+/// One sample's changes, in the order in which they are applied. `Distortion` in `cuda/warp.cu` has the same fields.
 #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Distortion {
@@ -9,6 +14,18 @@ pub struct Distortion {
     pub affine: [f32; 6],
     /// For x and for y, the 4×4 control points of a bicubic Bézier patch over the output: a further shift, in pixels.
     pub bend: [[[f32; 4]; 4]; 2],
+    /// The image is the mean of four samples, this far off along both axes.
+    pub blur: f32,
+    /// The exponent for values from -3 to 3, taken as 0 to 1.
+    pub gamma: f32,
+    /// Channel `c` is multiplied by `gain[c % 8]`.
+    pub gain: [f32; LANES],
+    /// Then `shift[c % 8]` is added.
+    pub shift: [f32; LANES],
+    /// The standard deviation of nearly normal noise.
+    pub noise: f32,
+    /// A whole number below 2²⁴ that decides the noise.
+    pub seed: f32,
 }
 
 impl Distortion {
@@ -16,5 +33,14 @@ impl Distortion {
     pub const LEN: usize = size_of::<Self>() / size_of::<f32>();
 
     /// Leaves a sample as it is.
-    pub const NONE: Self = Self { affine: [1.0, 0.0, 0.0, 0.0, 1.0, 0.0], bend: [[[0.0; 4]; 4]; 2] };
+    pub const NONE: Self = Self {
+        affine: [1.0, 0.0, 0.0, 0.0, 1.0, 0.0],
+        bend: [[[0.0; 4]; 4]; 2],
+        blur: 0.0,
+        gamma: 1.0,
+        gain: [1.0; LANES],
+        shift: [0.0; LANES],
+        noise: 0.0,
+        seed: 0.0,
+    };
 }

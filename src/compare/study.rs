@@ -15,7 +15,7 @@ use crate::train::{Job, Options, plan, spelling, train_in};
 
 const RECORD: &str = "comparison.toml";
 /// Raise this when a key changes its meaning, and keep reading every older version.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// Settings that decide where a run takes place, and nothing about its result.
 const PLACES: [&str; 5] = ["data", "split", "device", "memory", "save-every"];
 /// Settings that only some networks have. They are checked against each run, so that a new network can bring its own.
@@ -53,8 +53,11 @@ impl Study {
         shared.recipe.get_or_insert_default();
 
         let folder = RunFolder::take_marked(out, RECORD, "comparison", true)?;
-        let record = folder.file(RECORD).exists().then(|| Record::read(&folder.file(RECORD))).transpose()?;
-        if let Some(record) = &record {
+        let mut record = folder.file(RECORD).exists().then(|| Record::read(&folder.file(RECORD))).transpose()?;
+        if let Some(record) = &mut record {
+            if record.version == 1 {
+                [&mut record.settings, &mut shared].into_iter().for_each(Options::keep_first_defaults);
+            }
             refuse_changes(out, shared.changes_from(&record.settings, &[&PLACES[..], &NETWORK].concat())?)?;
         }
         let mut entrants: Vec<(Entrant, Job)> = Vec::new();

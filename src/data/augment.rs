@@ -17,6 +17,8 @@ pub enum Augment {
     Paper,
     /// Also shrinking, shifts, shear and elastic bends
     Shape,
+    /// Also brightness, contrast, gamma, colour, blur and noise
+    Full,
 }
 
 /// How samples are distorted. Each further change is made to some of the samples only, so that many stay near the
@@ -29,24 +31,37 @@ pub struct Augmentation {
     pub flip: bool,
     /// The side of a sample in pixels, if shapes are changed.
     pub shape: Option<f32>,
+    /// How far tones are changed, from 0 to 1.
+    pub tone: f32,
+    /// Whether the channels are colours, which may change against each other.
+    pub colour: bool,
 }
 
 /// Things come out up to a quarter larger.
 const ENLARGEMENT: f32 = 0.25;
 /// The most that a sample is turned where it has an upright.
 const UPRIGHT_ROTATION: f32 = PI / 6.0;
+/// CT's values are calibrated, and tell tissues apart.
+const CT_TONE: f32 = 0.3;
 
 impl Augmentation {
     /// The augmentation of that kind which suits the data.
     pub fn new(kind: Augment, preprocessing: &Preprocessing) -> Self {
-        // CT is windowed and MRI is normalized for each scan. Their patients all lie the same way.
-        let is_scan =
-            preprocessing.normalization.iter().any(|rule| !matches!(rule, Normalization::Fixed { window: None, .. }));
+        // Only CT is windowed. In CT and MRI, the patients all lie the same way.
+        let is_ct =
+            preprocessing.normalization.iter().any(|rule| matches!(rule, Normalization::Fixed { window: Some(_), .. }));
+        let is_scan = is_ct || preprocessing.normalization.contains(&Normalization::PerScan);
         // A flip or a half turn would also swap classes that are told apart by their side.
         let upright = !preprocessing.mirror || is_scan && kind != Augment::Paper;
         let side = (preprocessing.window().pixels() as f32).sqrt();
-        let rotation = if upright { UPRIGHT_ROTATION } else { PI };
-        Self { rotation, flip: preprocessing.mirror, shape: (kind == Augment::Shape).then_some(side) }
+        let tone = if is_ct { CT_TONE } else { 1.0 };
+        Self {
+            rotation: if upright { UPRIGHT_ROTATION } else { PI },
+            flip: preprocessing.mirror,
+            shape: (kind != Augment::Paper).then_some(side),
+            tone: if kind == Augment::Full { tone } else { 0.0 },
+            colour: preprocessing.channels == 3 && !is_scan,
+        }
     }
 
     /// One sample's distortion.
@@ -60,7 +75,22 @@ impl Augmentation {
         if let Some(side) = self.shape {
             change_shape(&mut distortion, side, random);
         }
+        if self.tone > 0.0 {
+            self.change_tone(&mut distortion, random);
+        }
         distortion
+    }
+
+    /// Values are normalized, so a shift counts standard deviations.
+    fn change_tone(&self, distortion: &mut Distortion, random: &mut impl Rng) {
+        let [contrast, brightness, gamma] = [0.3, 0.3, 0.3].map(|most| sometimes(0.5, most * self.tone, random));
+        let tint = if self.colour && random.random_bool(0.5) { 0.1 * self.tone } else { 0.0 };
+        distortion.gain.fill_with(|| (contrast + tint * signed(random)).exp());
+        distortion.shift.fill_with(|| brightness + tint * signed(random));
+        distortion.gamma = gamma.exp();
+        distortion.blur = sometimes(0.15, self.tone, random).abs();
+        distortion.noise = sometimes(0.15, 0.15 * self.tone, random).abs();
+        distortion.seed = random.random_range(0..1 << 24) as f32;
     }
 }
 
@@ -81,4 +111,29 @@ fn signed(random: &mut impl Rng) -> f32 {
 /// With this `chance`, a value of up to `most` either way, and else 0.
 fn sometimes(chance: f64, most: f32, random: &mut impl Rng) -> f32 {
     if random.random_bool(chance) { most * signed(random) } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::checkpoint::{BEST, Checkpoint};
+
+    #[test]
+    fn the_kind_of_data_decides_turns_and_tones() {
+        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/fixture").join(BEST);
+        let photographs = Checkpoint::read(&fixture).unwrap().header.preprocessing;
+        let of = |rule| Preprocessing { normalization: vec![rule; 3], ..photographs.clone() };
+        let ct = of(Normalization::Fixed { mean: 40.0, std: 80.0, window: Some([-100.0, 300.0]) });
+        let choices = |kind, preprocessing: &Preprocessing| {
+            let Augmentation { rotation, tone, colour, .. } = Augmentation::new(kind, preprocessing);
+            (rotation.to_degrees().round(), tone, colour)
+        };
+        assert_eq!(choices(Augment::Full, &photographs), (180.0, 1.0, true));
+        assert_eq!(choices(Augment::Full, &of(Normalization::PerScan)), (30.0, 1.0, false));
+        assert_eq!(choices(Augment::Full, &ct), (30.0, 0.3, false));
+        assert_eq!(choices(Augment::Shape, &ct), (30.0, 0.0, false));
+        assert_eq!(choices(Augment::Paper, &ct), (180.0, 0.0, false));
+    }
 }

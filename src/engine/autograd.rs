@@ -10,7 +10,7 @@ use super::TensorId;
 use super::lowering::Lowering;
 use super::ops::sum_call;
 use super::plan::BACKWARD;
-use crate::backend::call::{Combine, MAX_REMIX, Remix};
+use crate::backend::call::{Combine, Remix};
 use crate::backend::{Call, Term, View};
 
 /// A [`Lowering`] that also knows each tensor's gradient so far.
@@ -23,13 +23,7 @@ pub(super) struct Backward<'a, 'g> {
 pub(super) fn backward(lowering: &mut Lowering, loss: TensorId, flat: View) {
     let graph = lowering.graph;
     let mut pass = Backward { lowering, gradients: vec![None; graph.tensors.len()] };
-    pass.contribute(loss, |out| Remix {
-        x: None,
-        addend: None,
-        out,
-        weights: [[0.0; MAX_REMIX]; MAX_REMIX],
-        constant: 1.0,
-    });
+    pass.contribute(loss, Remix::ones);
     for node in graph.nodes.iter().rev() {
         pass.label = format!("{}{BACKWARD}", node.label);
         node.op.backward(&mut pass);

@@ -1,8 +1,9 @@
 //! An average of the weights over time, and batch-norm statistics that match it.
 
-use super::lowering::{Lowering, TrainingState};
-use crate::backend::call::{Commit, Verdict};
-use crate::backend::{Smoothing, View};
+use super::lowering::{Lowering, State, TrainingState};
+use super::plan::{Lifetime, Program};
+use crate::backend::call::{Commit, Remix, Verdict};
+use crate::backend::{Element, Shape, Smoothing, View};
 
 /// The average reaches back over about the last eighth of the steps so far, however many those are. Neighbouring
 /// steps differ little, so reading the weights after each of them would be wasted.
@@ -19,6 +20,16 @@ pub(super) struct Average {
 }
 
 impl Average {
+    /// Makes the average start anew, as a mean of one term: the weights and statistics that `state` has.
+    pub fn restart(self, state: &State, mut program: Program) -> Program {
+        let one = program.buffer(Element::Real, Shape::SCALAR, Lifetime::Temporary);
+        program.push(Remix::ones(one), "average");
+        for (observed, running) in [(state.weights, self.weights), (state.running, self.running)] {
+            program.push(Commit { observed, finite: one, steps: one, running, smoothing: PLAIN_MEAN }, "average");
+        }
+        program
+    }
+
     /// Ends a training step, which has updated `weights`.
     pub fn follow(self, pass: &mut Lowering, weights: View, training: TrainingState) {
         let TrainingState { finite, steps, .. } = training;

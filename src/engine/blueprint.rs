@@ -47,7 +47,7 @@ pub struct Blueprint {
     pub(super) backend: Box<dyn Backend>,
     pub(super) state: State,
     pub(super) inference: Pass,
-    /// For a model that does not train: what inference needs done only when the weights have changed.
+    /// What inference needs done when weights are set: packing if the model does not train, or a copy for an average.
     pub(super) setup: Option<Plan>,
     pub(super) training: Option<Pass>,
     /// For a model that averages its weights: takes a batch's statistics under the average.
@@ -89,6 +89,7 @@ impl Blueprint {
         let (inference, results) = fused(forward(&state.predicting(), None), &with_loss(outputs));
         let (setup, plan) = place_inference(&inference, &state, &*backend, usize::MAX);
         let inference = Pass { program: inference, plan, results };
+        let setup = setup.or(state.average.map(|average| average.restart(&state, program.clone()).place(&*backend)));
         let training = objective.zip(state.training).map(|(objective, training)| {
             let mut lowering = forward(&state, Some(training));
             backward(&mut lowering, objective.loss, training.gradients);
@@ -119,7 +120,8 @@ impl Blueprint {
             calibration.plan = calibration.program.place_sparing(backend, bytes);
         }
         if self.inference.plan.bytes > bytes {
-            (self.setup, self.inference.plan) = place_inference(&self.inference.program, &self.state, backend, bytes);
+            let (setup, plan) = place_inference(&self.inference.program, &self.state, backend, bytes);
+            (self.setup, self.inference.plan) = (setup.or(self.setup), plan);
         }
         self
     }

@@ -44,7 +44,7 @@ impl Model {
         let [training, calibration] = [training, calibration].map(|pass| load(pass.as_ref().map(|pass| &pass.plan)));
         let (setup, training, calibration) = (load(setup.as_ref())?, training?, calibration?);
         let mut model = Self { inference, setup, training, calibration, trained_last: false, blueprint };
-        for flat in model.all_homes() {
+        for flat in homes(&model.blueprint.state) {
             let Blueprint { backend, graph, inference, .. } = &mut model.blueprint;
             let store = |view, values: &[f32]| backend.store(&inference.plan.layout, view, values);
             flat.build(graph, |parameter, start, values| parameter.initialize(seed, start, values), store)?;
@@ -177,7 +177,7 @@ impl Model {
 
     /// Sets all weights and running statistics, and their average. Further arrays are passed over.
     pub fn set_weights<T: Number>(&mut self, arrays: &Arrays<T>) -> Result<()> {
-        self.restore(&self.all_homes(), arrays)?;
+        self.restore(&homes(&self.blueprint.state), arrays)?;
         self.set_up()
     }
 
@@ -271,11 +271,6 @@ impl Model {
 
     fn fetch<T: Number>(&mut self, persistent: View) -> Result<Vec<T>> {
         self.blueprint.backend.fetch(&self.blueprint.inference.plan.layout, persistent)
-    }
-
-    fn all_homes(&self) -> Vec<Flat> {
-        let state = &self.blueprint.state;
-        homes(state).into_iter().chain(state.average.into_iter().flat_map(|_| homes(&state.predicting()))).collect()
     }
 
     fn optimizer_flats(&self) -> Result<Vec<Flat>> {

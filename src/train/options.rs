@@ -10,7 +10,7 @@ use humantime_serde::re::humantime::parse_duration;
 use serde::{Deserialize, Serialize};
 
 use super::model_options::ModelOptions;
-use super::recipe::{OptimizerName, Recipe, RecipeName, Schedule};
+use super::recipe::{CAUTIOUS_RATE, OptimizerName, Recipe, RecipeName, Schedule};
 use crate::backend::DeviceChoice;
 use crate::data::{Augment, DataOptions};
 use crate::messages::usage;
@@ -137,8 +137,9 @@ impl Options {
         let read = || -> Result<Self> {
             let mut options: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
             ensure!(options.version.is_none_or(|version| version <= VERSION), "it needs a later release of d2hu");
-            // The default recipe did not average then.
-            options.average = options.average.or((options.version == Some(1)).then_some(false));
+            if options.version == Some(1) {
+                options.keep_first_defaults();
+            }
             let folder = path.parent().unwrap_or(path);
             [&mut options.data, &mut options.init, &mut options.split]
                 .into_iter()
@@ -152,6 +153,15 @@ impl Options {
             Ok(options)
         };
         read().with_context(|| format!("cannot read the settings in {}", path.display()))
+    }
+
+    /// Spells out what files of version 1 left to a default that has changed since.
+    pub fn keep_first_defaults(&mut self) {
+        self.average.get_or_insert(false);
+        if self.recipe != Some(RecipeName::Paper) {
+            self.augment.get_or_insert(Augment::Shape);
+            self.rate.get_or_insert(1e-3);
+        }
     }
 
     /// What titles call the data.
@@ -221,11 +231,12 @@ impl Options {
         let optimizer = self.optimizer.unwrap_or(base.optimizer);
         // The two kinds of decay differ a hundredfold, so each optimizer brings its own.
         let owner = if optimizer == OptimizerName::Muon { RecipeName::Default } else { RecipeName::Paper };
+        let is_cautious = optimizer == OptimizerName::Adam || self.init.is_some() || self.encoder_weights.is_some();
         Recipe {
             optimizer,
             augment: self.augment.unwrap_or(base.augment),
             average: self.average.unwrap_or(base.average),
-            rate: self.rate.unwrap_or(base.rate),
+            rate: self.rate.unwrap_or(if is_cautious { base.rate.min(CAUTIOUS_RATE) } else { base.rate }),
             weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
             schedule: self.schedule.unwrap_or(base.schedule),
             batch: self.batch.map_or(base.batch, usize::from),
@@ -249,5 +260,19 @@ impl Options {
 
     fn table(&self) -> Result<toml::Table> {
         Ok(toml::Table::try_from(Self { version: None, ..self.clone() })?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_muon_from_random_weights_gets_the_high_rate() {
+        let rate = |settings: &str| {
+            toml::from_str::<Options>(settings).unwrap().recipe_for(crate::train::default_architecture()).rate
+        };
+        let settings = ["", "optimizer = 'adam'", "init = 'run'", "encoder-weights = 'b0'", "recipe = 'paper'"];
+        assert_eq!(settings.map(rate), [3e-3, 1e-3, 1e-3, 1e-3, 3e-4]);
     }
 }

@@ -54,6 +54,9 @@ const VALIDATIONS: usize = 40;
 const STEPS_PER_CALIBRATION: usize = 8;
 const CALIBRATION_BATCHES: RangeInclusive<usize> = 8..=32;
 
+/// The default recipe's own rate was found for Muon and random weights. Adam and fine-tuning get at most this one.
+pub const CAUTIOUS_RATE: f64 = 1e-3;
+
 const WARM_UP: f64 = 0.05;
 const PLATEAU_EPOCHS: usize = 10;
 const PLATEAU_CUT: f64 = 0.1;
@@ -119,9 +122,9 @@ impl Recipe {
             // One split for every network, so that their test scores can be compared.
             RecipeName::Default => Self {
                 optimizer: OptimizerName::Muon,
-                augment: Augment::Shape,
+                augment: Augment::Full,
                 average: true,
-                rate: 1e-3,
+                rate: 3e-3,
                 weight_decay: 1e-2,
                 length_adapts: true,
                 schedule: Schedule::Cosine,

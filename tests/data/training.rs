@@ -1,10 +1,12 @@
 //! From a dataset to batches, and from logits to masks.
 
+use d2hu::backend::Distortion;
 use d2hu::data::*;
 
 use crate::folder::*;
 
-const PAPER: Augmentation = Augmentation { rotation: std::f32::consts::PI, flip: true, shape: None };
+const PAPER: Augmentation =
+    Augmentation { rotation: std::f32::consts::PI, flip: true, shape: None, tone: 0.0, colour: false };
 
 #[test]
 fn the_demo_gives_batches_and_its_truth_comes_back() {
@@ -250,4 +252,17 @@ fn shape_augmentation_shrinks_shifts_and_bends_some_samples() {
     assert!(drawn.iter().all(|warp| warp.affine[2].abs().max(warp.affine[5].abs()) <= 10.0));
     assert!((430..570).contains(&drawn.iter().filter(|warp| warp.affine[2] != 0.0).count()));
     assert!((240..360).contains(&drawn.iter().filter(|warp| warp.bend[1][3][3] != 0.0).count()));
+}
+
+#[test]
+fn tones_change_in_some_samples_and_only_colours_change_apart() {
+    let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
+    for (colour, tinted) in [(false, 0..1), (true, 430..570)] {
+        let drawn: Vec<_> = (0..1000).map(|_| Augmentation { tone: 1.0, colour, ..PAPER }.draw(&mut random)).collect();
+        let count = |changed: fn(&Distortion) -> bool| drawn.iter().filter(|warp| changed(warp)).count();
+        assert!(tinted.contains(&count(|warp| warp.gain[0] != warp.gain[2])));
+        assert!((430..570).contains(&count(|warp| warp.gamma != 1.0)));
+        assert!([count(|warp| warp.blur > 0.0), count(|warp| warp.noise > 0.0)].iter().all(|n| (100..200).contains(n)));
+        assert_eq!(count(|warp| !(0.67..1.5).contains(&warp.gain[0]) || warp.shift[0].abs() > 0.4), 0);
+    }
 }

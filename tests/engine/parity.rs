@@ -220,7 +220,7 @@ fn distortions_are_the_references() {
             bytemuck::cast_slice(&values.iter().map(|&value| value as f32).collect::<Vec<_>>())[0];
         (drawn.affine[2], drawn.affine[5]) = (4.0 * drawn.affine[2], 4.0 * drawn.affine[5]);
         let plain = Distortion { affine: drawn.affine, ..Distortion::NONE };
-        if n == 0 { plain } else { drawn }
+        if n == 0 { plain } else { Distortion { gamma: drawn.gamma.abs(), seed: 1000.0 * n as f32, ..drawn } }
     };
     let warps: Vec<_> =
         generate("warps", shape.n * Distortion::LEN).chunks(Distortion::LEN).enumerate().map(distortion).collect();

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from d2hu_net import D2huNet
+from distortion import Distortion, distort
 from double_unet_plus import DoubleUnetPlus
 from layers import BatchNorm, supervised_loss
 from muon import Muon
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, update_bn
 
 STEPS = 3
@@ -74,6 +74,7 @@ def averaged(net: D2huNet, shape: Shape) -> Results:
     for name, parameter in net.double().named_parameters():
         parameter.data = first_value(name, parameter.shape)
     optimizer = torch.optim.Adam(net.parameters(), 3e-5)
+    step = 0
     average = AveragedModel(net, avg_fn=lambda old, new, _: old.lerp(new, min(1, 64 / step)))
     for step in range(1, AVERAGED_STEPS + 1):
         optimizer.zero_grad()
@@ -91,22 +92,17 @@ def averaged(net: D2huNet, shape: Shape) -> Results:
 
 
 def distorted(shape: Shape) -> Results:
-    """Images and labels through affine warps and bends, which the engine takes in pixels. The first is not bent."""
+    """Images and labels through every kind of augmentation. The first sample has only an affine warp."""
     images, labels = generate("images", shape), labels_for("labels", shape, 1)
-    values = generate("warps", (shape[0], 38)).float().double()
-    affine, bend = values[:, :6].view(-1, 2, 3) * torch.tensor([1, 1, 4]), values[:, 6:].view(-1, 2, 4, 4)
-    bend[0] = 0
-    half = images.new_tensor([shape[3] / 2, shape[2] / 2, 1])
-    down, across = (bernstein((torch.arange(side).double() + 0.5) / side) for side in shape[2:])
-    grid = F.affine_grid(affine * half / half[:2, None], list(shape), align_corners=False)
-    grid = grid + torch.einsum("naij,iy,jx->nyxa", bend, down, across) / half[:2]
-    yield "images", F.grid_sample(images, grid, align_corners=False)
-    labels = F.grid_sample(labels, grid, "nearest", align_corners=False)
+    for n, values in enumerate(generate("warps", (shape[0], 58)).float().double()):
+        affine, bend, (blur, gamma), gain, shift, (noise, _) = values.split([6, 32, 2, 8, 8, 2])
+        plain = Distortion(affine.view(2, 3) * torch.tensor([1, 1, 4]))
+        full = Distortion(
+            plain.affine, bend.view(2, 4, 4), float(blur), abs(float(gamma)), gain, shift, float(noise), 1000 * n
+        )
+        images[n], labels[n] = distort(images[n], labels[n], full if n else plain)
+    yield "images", images
     yield "loss", supervised_loss([generate("logits", labels.shape)], labels, 1.0)
-
-
-def bernstein(t: Tensor) -> Tensor:
-    return torch.stack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
 
 
 def shapes(net: nn.Module) -> Results:

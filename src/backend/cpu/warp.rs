@@ -3,6 +3,7 @@
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, tasks};
 use crate::backend::call::{Unblock, Warp};
+use crate::backend::distortion::GAMMA_RANGE;
 use crate::backend::{Distortion, LANES, Shape};
 
 /// A distortion over images of one shape.
@@ -23,6 +24,16 @@ fn curve<T: Float>(points: [T; 4], t: T) -> T {
     let between = |a: T, b: T| t.mul_add(b - a, a);
     let [a, b, c] = [between(points[0], points[1]), between(points[1], points[2]), between(points[2], points[3])];
     between(between(a, b), between(b, c))
+}
+
+/// Of variance 1: the sum of the four bytes of a hash, which every backend computes exactly.
+#[inline(always)]
+fn noise<T: Float>(seed: u32, index: usize) -> T {
+    let mixed = (0..2).fold(seed.wrapping_mul(0x9E37_79B9).wrapping_add(index as u32), |x, _| {
+        (x ^ x >> 16).wrapping_mul(0x045D_9F3B)
+    });
+    let sum: u32 = (mixed ^ mixed >> 16).to_le_bytes().into_iter().map(u32::from).sum();
+    (T::from_f64(sum.into()) - T::of(510)) * T::from_f64(21_845f64.sqrt().recip())
 }
 
 impl Sampler {
@@ -62,18 +73,35 @@ impl Sampler {
             .then(|| y.as_() as usize * w + x.as_() as usize)
     }
 
-    /// A bilinear sample of `planes`, one to a lane.
+    /// Adds a bilinear sample of `planes`, one to a lane.
     #[inline(always)]
-    fn pixel<T: Float>(&self, planes: &[&[T]], pixel: usize) -> Lanes<T> {
-        let ([x, y], mut sums) = (self.source::<T>(pixel), [T::zero(); LANES]);
+    fn gather<T: Float>(&self, planes: &[&[T]], [x, y]: [T; 2], weight: T, sums: &mut [T; LANES]) {
         let (left, top, one) = (x.floor(), y.floor(), T::one());
         for (row, down) in [(top, top + one - y), (top + one, y - top)] {
             for (column, across) in [(left, left + one - x), (left + one, x - left)] {
                 let Some(index) = self.inside(column, row) else { continue };
-                sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * (down * across));
+                sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * (down * across * weight));
             }
         }
-        Lanes::load(&sums)
+    }
+
+    #[inline(always)]
+    fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, pixel: usize) -> Lanes<T> {
+        let (Distortion { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.distortion, self.source::<T>(pixel));
+        let (mut values, blur, range) = ([T::zero(); LANES], wide::<T>(*blur), T::from_f64(GAMMA_RANGE));
+        let offsets = [[-blur, -blur], [blur, -blur], [-blur, blur], [blur, blur]];
+        let offsets = &offsets[..if blur == T::zero() { 1 } else { 4 }];
+        for &[across, down] in offsets {
+            self.gather(planes, [x + across, y + down], T::of(offsets.len()).recip(), &mut values);
+        }
+        for (lane, value) in values[..planes.len()].iter_mut().enumerate() {
+            if *gamma != 1.0 && value.abs() < range {
+                *value = ((*value + range) / (range + range)).powf(wide(*gamma)) * (range + range) - range;
+            }
+            let noise: T = noise(*seed as u32, (block * LANES + lane) * self.shape.area() + pixel);
+            *value = *value * wide(gain[lane]) + wide(shift[lane]) + noise * wide(self.distortion.noise);
+        }
+        Lanes::load(&values)
     }
 }
 
@@ -87,7 +115,7 @@ pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
         vectorized!({
             for (pixel, out) in (at.rows.start * shape.w..).zip(out) {
                 *out = match &sampler {
-                    Some(sampler) => sampler.pixel(&planes, pixel),
+                    Some(sampler) => sampler.pixel(&planes, at.block, pixel),
                     None => Lanes::of_block(0, planes.len(), |lane| planes[lane][pixel]),
                 };
             }

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Job, Stopwatch};
-use crate::backend::{Call, Collective, Device, DeviceChoice, Distortion, Plan};
+use crate::backend::{Call, Collective, Device, DeviceChoice, Plan};
 use crate::data::{Batch, Preprocessing, Sampler, Split};
 use crate::engine::{Arrays, Blueprint, Model};
 use crate::interrupt::Interrupted;
@@ -159,12 +159,11 @@ fn step_unless_stopped(meeting: &Meeting, model: &mut Model) -> Result<bool> {
     if meeting.stop { Ok(false) } else { model.start_step(meeting.order.rate).map(|()| true) }
 }
 
-/// The batches are the same every time, and are not distorted, since those that the model will be given are not.
+/// On the run's first batches, distorted as they were then.
 fn calibrate(model: &mut Model, sampler: &Sampler, seed: u64, batches: usize) -> Result<()> {
     let mut batch = Batch::default();
     (0..batches).try_for_each(|index| {
         sampler.fill(seed, 0, index, &mut batch)?;
-        batch.warps.fill(Distortion::NONE);
         model.feed(&batch.images, &batch.labels, &batch.warps)?;
         model.calibrate(index)
     })

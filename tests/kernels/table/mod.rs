@@ -128,11 +128,13 @@ table! {
     commit: commit;
 }
 
+/// The seed's half keeps the twin's nudges from changing its whole part.
 fn distortion(c: &mut Case) -> Distortion {
     let mut values = [0.0; Distortion::LEN];
     values.fill_with(|| c.draw(SIGNED) as f32 * 0.6);
-    let drawn: Distortion = bytemuck::cast_slice(&values)[0];
-    Distortion { bend: c.one_of(&[Distortion::NONE.bend, drawn.bend]), ..drawn }
+    let (drawn, none): (Distortion, _) = (bytemuck::cast_slice(&values)[0], Distortion::NONE);
+    let (bend, blur) = c.one_of(&[(none.bend, none.blur), (drawn.bend, none.blur), (drawn.bend, drawn.blur)]);
+    Distortion { bend, blur, gamma: c.one_of(&[1.0, 0.7, 1.5]), seed: 1234.5, ..drawn }
 }
 
 fn warp(c: &mut Case) -> Warp {
