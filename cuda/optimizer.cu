@@ -85,7 +85,8 @@ KERNEL(commit, CommitArgs) {
   const float share = step <= args.pace ? 1 : max(args.least, args.pace / *args.steps);
   const auto mixed = [&](float running, float observed) { return running * (1 - share) + observed * share; };
   for (long long i = thread_in_grid(); i < args.count; i += gridDim.x * THREADS) {
-    const float4 from = args.running[i], to = args.observed[i];
+    // What an average held before it starts anew may not be finite.
+    const float4 from = share == 1 ? make_float4(0, 0, 0, 0) : args.running[i], to = args.observed[i];
     args.running[i] = make_float4(mixed(from.x, to.x), mixed(from.y, to.y), mixed(from.z, to.z), mixed(from.w, to.w));
   }
 }

@@ -1,5 +1,7 @@
 //! Turns a graph's ops into forward kernel calls.
 
+use std::collections::HashMap;
+
 use super::average::Average;
 use super::plan::{Lifetime, Program};
 use super::{Optimizer, Parameter, Recording, TensorId};
@@ -75,13 +77,20 @@ pub(super) struct Lowering<'a> {
     pub training: Option<TrainingState>,
     pub label: String,
     values: Vec<Option<View>>,
+    asides: HashMap<usize, View>,
 }
 
 impl<'a> Lowering<'a> {
     /// Appends the forward calls of all ops to `program`, which holds the buffers of `state`.
     pub fn forward(graph: &'a Recording, program: Program, state: &State, training: Option<TrainingState>) -> Self {
-        let mut lowering =
-            Self { graph, program, training, label: String::new(), values: vec![None; graph.tensors.len()] };
+        let mut lowering = Self {
+            graph,
+            program,
+            training,
+            label: String::new(),
+            values: vec![None; graph.tensors.len()],
+            asides: HashMap::new(),
+        };
         for parameter in &graph.parameters {
             lowering.bind(parameter.tensor, state.home_of(parameter).part(parameter.offset, parameter.shape));
         }
@@ -124,6 +133,16 @@ impl<'a> Lowering<'a> {
         let view = self.fresh(id);
         self.bind(id, view);
         view
+    }
+
+    /// A new buffer that the op which computes `id` keeps for its gradient. It is no tensor of the graph, since one
+    /// more of those would change the first weights that a seed gives.
+    pub fn create_aside(&mut self, id: TensorId, element: Element, shape: Shape) -> View {
+        *self.asides.entry(id.0).or_insert(self.program.buffer(element, shape, Lifetime::Temporary))
+    }
+
+    pub fn aside(&self, id: TensorId) -> Option<View> {
+        self.asides.get(&id.0).copied()
     }
 
     /// The sums over all ranks of this rank's `parts`. For a rank alone, and in inference, those are the parts themselves.

@@ -132,13 +132,14 @@ impl Job {
 
     /// A report with the facts that hold for every fold.
     pub fn page(&self, options: &Options) -> Result<Page> {
-        let Recipe { optimizer, rate, weight_decay, schedule, batch, epochs, .. } = self.recipe;
+        let Recipe { optimizer, rate, weight_decay, schedule, batch, epochs, average, .. } = self.recipe;
         let data = options.data_name();
         let fold = options.fold.map_or(String::new(), |fold| format!(", fold {fold}"));
         let (name, schedule) = (spelling(&options.recipe.unwrap_or_default()), spelling(&schedule));
-        let epochs = counted(epochs, "epoch");
-        let recipe =
-            format!("{name}: {optimizer:?} at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs}");
+        let (epochs, average) = (counted(epochs, "epoch"), if average { ", weights averaged" } else { "" });
+        let recipe = format!(
+            "{name}: {optimizer:?} at {rate} ({schedule}), decay {weight_decay}, batch {batch}, {epochs}{average}"
+        );
         let facts =
             vec![("device", self.device.to_string()), ("network", describe(self.architecture)), ("recipe", recipe)];
         Ok(Page { title: format!("Training on {data}{fold}"), facts, config: options.to_toml()?, results: None })

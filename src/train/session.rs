@@ -178,13 +178,15 @@ impl<'a> Session<'a> {
             Err(error) if !error.is::<Interrupted>() => return Err(error),
             ending => ending,
         };
-        // Without any validation the latest weights stand in, until a validation replaces them.
+        self.saver.flush()?;
+        self.save(Kind::Last)?;
+        // Without any validation the latest weights stand in, until a validation replaces them. Calibrating them takes
+        // time that a job which is being stopped may not have, so `last` is written first.
         if self.progress.history.best().is_none() {
+            self.saver.flush()?;
             self.calibrate()?;
             self.save(Kind::Best)?;
         }
-        self.saver.flush()?;
-        self.save(Kind::Last)?;
         self.saver.close()?;
         if ending.is_err() {
             self.page.write(self.folder, &format!("Interrupted {}.", self.place()), &self.progress.history)?;
@@ -285,7 +287,7 @@ impl<'a> Session<'a> {
     fn close_epoch(&mut self) -> Result<Epoch> {
         let (started, recipe, epoch) = (Instant::now(), self.job.recipe, self.progress.history.0.len() + 1);
         let due = !self.split.val.is_empty() && (epoch.is_multiple_of(recipe.validate_every) || epoch == recipe.epochs);
-        due.then(|| self.calibrate()).transpose()?;
+        due.then(|| interrupt::check().and_then(|()| self.calibrate())).transpose()?;
         let val_dice = due.then(|| self.validation_dice(epoch)).transpose()?.flatten();
         let val_loss =
             (due && recipe.schedule == Schedule::Plateau).then(|| self.validation_loss()).transpose()?.flatten();

@@ -43,6 +43,31 @@ fn the_number_of_threads_changes_no_bit() {
     assert!(one == many);
 }
 
+/// A stored `config.toml` repeats its run only as long as these stay. A head is recorded after all other layers.
+#[test]
+fn a_seed_gives_the_first_weights_of_the_first_release() {
+    let small = D2huNet { max_width: 32, ..D2huNet::default() };
+    let backbone = EfficientNet { variant: 0, tensorflow: false };
+    for (architecture, head, expected) in [
+        (Architecture::D2hu(D2huNet { dml: false, shallow: false, msaf: false, ..small }), "heads.0", 0.103_135_47),
+        (Architecture::D2hu(small), "heads.0", -0.040_529_97),
+        (Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }), "second.head", -0.138_238_61),
+    ] {
+        let (network, shape) = (Network { channels: 3, classes: 1, architecture }, BatchShape { batch: 4, ..SHAPE });
+        let mut model = network.blueprint(shape, TRAIN, Box::new(Cpu::<f32>::default())).unwrap().build(0).unwrap();
+        assert_eq!(model.weights::<f32>().unwrap()[&format!("{head}.weight")].values[0], expected, "{architecture:?}");
+    }
+}
+
+#[test]
+fn setting_weights_starts_their_average_anew_whatever_it_held() {
+    let mut model = blueprint::<f32>(D2HU, MUON).build(0).unwrap();
+    let (sound, mut broken) = (model.weights::<f32>().unwrap(), model.weights::<f32>().unwrap());
+    broken.values_mut().for_each(|array| array.values.fill(f32::NAN));
+    [&broken, &sound].into_iter().for_each(|weights| model.set_weights(weights).unwrap());
+    assert!(model.inference_weights().unwrap() == sound);
+}
+
 #[test]
 fn a_restored_model_goes_on_as_the_original_does() {
     [TRAIN, MUON].into_iter().for_each(restore_and_go_on);

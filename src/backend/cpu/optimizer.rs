@@ -53,8 +53,13 @@ pub fn commit<T: Float>(call: &Commit, memory: &Memory<T>) {
     let Some(step) = applied_step(memory, call.finite, call.steps).filter(counts) else { return };
     let share = T::from_f64((pace as f64 / step).clamp(least, 1.0));
     over_values(call.running.shape.count(), |range| {
-        let pairs =
-            memory.part_mut::<T>(call.running, range.clone()).iter_mut().zip(&memory.dense(call.observed)[range]);
+        let (running, observed) =
+            (memory.part_mut::<T>(call.running, range.clone()), &memory.dense(call.observed)[range]);
+        // What an average held before it starts anew may not be finite.
+        if share == T::one() {
+            return running.copy_from_slice(observed);
+        }
+        let pairs = running.iter_mut().zip(observed);
         vectorized!(pairs.for_each(|(running, &observed)| *running = *running * (T::one() - share) + observed * share));
     });
 }

@@ -8,8 +8,6 @@ pub struct Resample {
     pub x: TensorId,
     pub mode: Resampling,
     pub out: TensorId,
-    /// Of a max pooling, so that its gradient need not read `x`.
-    winners: Option<TensorId>,
 }
 
 impl Tensor<'_> {
@@ -20,9 +18,7 @@ impl Tensor<'_> {
             if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
         });
         let out = self.similar(Shape { h, w, ..self.shape });
-        let blocks = Shape { c: out.shape.blocks(), ..out.shape };
-        let winners = (mode == Resampling::MaxPool).then(|| self.graph.tensor(Element::Index, blocks).id);
-        self.graph.record(Resample { x: self.expect(Element::Map), mode, out: out.id, winners });
+        self.graph.record(Resample { x: self.expect(Element::Map), mode, out: out.id });
         out
     }
 }
@@ -30,12 +26,14 @@ impl Tensor<'_> {
 impl Operation for Resample {
     fn forward(&self, pass: &mut Lowering) {
         let (x, out) = (pass.value(self.x), pass.create(self.out));
-        let winners = pass.training.and(self.winners).map(|id| pass.create(id));
+        // With these, the gradient need not read `x`.
+        let (is_wanted, blocks) = (pass.training.is_some() && self.mode == Resampling::MaxPool, Shape { c: out.shape.blocks(), ..out.shape });
+        let winners = is_wanted.then(|| pass.create_aside(self.out, Element::Index, blocks));
         pass.emit(call::Resample { x, out, winners, mode: self.mode });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
-        let (winners, dy) = (pass.optional(self.winners), pass.gradient(self.out)?);
+        let (winners, dy) = (pass.aside(self.out), pass.gradient(self.out)?);
         pass.contribute(self.x, |out| call::ResampleGradient { winners, dy, addend: None, out, mode: self.mode });
         Some(())
     }

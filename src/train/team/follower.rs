@@ -105,7 +105,7 @@ fn train(job: &Job, roll: &Roll, preprocessing: &Preprocessing, split: &Split, f
         let (started, next) = roll.meet(Order::default(), |meeting| match meeting.order {
             Order { bytes: 1.., .. } => Ok((false, Some(Assignment::receive(meeting)?))),
             Order { calibrations: count @ 1.., .. } => {
-                calibrate(&mut model, &sampler, job.seed(), count)?;
+                calibrate(&mut model, &sampler, job.seed(), count, || Ok(()))?;
                 batches.feed(&mut model).map(|()| (false, None))
             }
             _ => Ok((step_unless_stopped(meeting, &mut model)?, None)),

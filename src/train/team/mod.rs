@@ -17,7 +17,7 @@ use super::{Job, Stopwatch};
 use crate::backend::{Call, Collective, Device, DeviceChoice, Plan};
 use crate::data::{Batch, Preprocessing, Sampler, Split};
 use crate::engine::{Arrays, Blueprint, Model};
-use crate::interrupt::Interrupted;
+use crate::interrupt::{self, Interrupted};
 use crate::messages::usage;
 use follower::{Assignment, Task};
 use launch::{Children, Place};
@@ -125,10 +125,15 @@ impl Team {
         if started { Ok(()) } else { Err(Interrupted.into()) }
     }
 
-    /// Gives averaged weights their statistics, from `batches` that all ranks share as they do a step's.
+    /// Gives averaged weights their statistics, from `batches` that all ranks share as they do a step's. A rank alone
+    /// fails with [`Interrupted`] if a signal comes meanwhile.
     pub fn calibrate(&self, model: &mut Model, sampler: &Sampler, seed: u64, batches: usize) -> Result<()> {
-        let Some(roll) = self.roll() else { return calibrate(model, sampler, seed, batches) };
-        roll.meet(Order { calibrations: batches, ..Order::default() }, |_| calibrate(model, sampler, seed, batches))
+        if let Some(roll) = self.roll() {
+            let order = Order { calibrations: batches, ..Order::default() };
+            return roll.meet(order, |_| calibrate(model, sampler, seed, batches, || Ok(())));
+        }
+        let is_stopping = interrupt::check().is_err();
+        calibrate(model, sampler, seed, batches, || if is_stopping { Ok(()) } else { interrupt::check() })
     }
 
     /// Whether a step may be started before the one before it has finished. Among several ranks it may not, since the
@@ -160,9 +165,16 @@ fn step_unless_stopped(meeting: &Meeting, model: &mut Model) -> Result<bool> {
 }
 
 /// On the run's first batches, distorted as they were then.
-fn calibrate(model: &mut Model, sampler: &Sampler, seed: u64, batches: usize) -> Result<()> {
+fn calibrate(
+    model: &mut Model,
+    sampler: &Sampler,
+    seed: u64,
+    batches: usize,
+    may_go_on: impl Fn() -> Result<()>,
+) -> Result<()> {
     let mut batch = Batch::default();
     (0..batches).try_for_each(|index| {
+        may_go_on()?;
         sampler.fill(seed, 0, index, &mut batch)?;
         model.feed(&batch.images, &batch.labels, &batch.warps)?;
         model.calibrate(index)
