@@ -59,7 +59,8 @@ pub struct Options {
     /// [default: from the recipe]
     #[arg(long, help_heading = "Training")]
     pub augment: Option<Augment>,
-    /// Validate and keep an average of the weights over the last steps [default: from the recipe]
+    /// Validate and keep an average of the weights over the last steps [default: in the default recipe, with
+    /// --patience or a --schedule other than cosine]
     #[arg(long, value_name = "BOOL", help_heading = "Training")]
     pub average: Option<bool>,
     /// Images in a step [default: from the recipe]
@@ -231,14 +232,17 @@ impl Options {
         let optimizer = self.optimizer.unwrap_or(base.optimizer);
         // The two kinds of decay differ a hundredfold, so each optimizer brings its own.
         let owner = if optimizer == OptimizerName::Muon { RecipeName::Default } else { RecipeName::Paper };
+        // An average gains only over weights that a high rate still shakes, and a whole cosine ends at a rate of 0.
+        let schedule = self.schedule.unwrap_or(base.schedule);
+        let ends_high = base.schedule == Schedule::Cosine && (schedule != Schedule::Cosine || self.patience.is_some());
         let is_cautious = optimizer == OptimizerName::Adam || self.init.is_some() || self.encoder_weights.is_some();
         Recipe {
             optimizer,
             augment: self.augment.unwrap_or(base.augment),
-            average: self.average.unwrap_or(base.average),
+            average: self.average.unwrap_or(ends_high),
             rate: self.rate.unwrap_or(if is_cautious { base.rate.min(CAUTIOUS_RATE) } else { base.rate }),
             weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
-            schedule: self.schedule.unwrap_or(base.schedule),
+            schedule,
             batch: self.batch.map_or(base.batch, usize::from),
             batch_adapts: base.batch_adapts && self.batch.is_none(),
             epochs: self.epochs.map_or(base.epochs, usize::from),
@@ -267,12 +271,19 @@ impl Options {
 mod tests {
     use super::*;
 
+    fn recipe(settings: &str) -> Recipe {
+        toml::from_str::<Options>(settings).unwrap().recipe_for(crate::train::default_architecture())
+    }
+
     #[test]
     fn only_muon_from_random_weights_gets_the_high_rate() {
-        let rate = |settings: &str| {
-            toml::from_str::<Options>(settings).unwrap().recipe_for(crate::train::default_architecture()).rate
-        };
         let settings = ["", "optimizer = 'adam'", "init = 'run'", "encoder-weights = 'b0'", "recipe = 'paper'"];
-        assert_eq!(settings.map(rate), [3e-3, 1e-3, 1e-3, 1e-3, 3e-4]);
+        assert_eq!(settings.map(|settings| recipe(settings).rate), [3e-3, 1e-3, 1e-3, 1e-3, 3e-4]);
+    }
+
+    #[test]
+    fn weights_are_averaged_where_the_default_recipe_may_end_at_a_high_rate() {
+        let settings = ["", "schedule = 'constant'", "patience = 5", "recipe = 'paper'\npatience = 5"];
+        assert_eq!(settings.map(|settings| recipe(settings).average), [false, true, true, false]);
     }
 }

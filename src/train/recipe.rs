@@ -123,7 +123,6 @@ impl Recipe {
             RecipeName::Default => Self {
                 optimizer: OptimizerName::Muon,
                 augment: Augment::Full,
-                average: true,
                 rate: 3e-3,
                 weight_decay: 1e-2,
                 length_adapts: true,

@@ -41,7 +41,7 @@ fn assert_same_run(sandbox: &Sandbox, run: &str, unbroken: &str) {
 #[test]
 fn kill_9_at_random_moments_changes_nothing() {
     let sandbox = Sandbox::with_data();
-    let train = format!("train data {TINY} --epochs 16 --save-every 0s");
+    let train = format!("train data {TINY} --epochs 16 --average true --save-every 0s");
     sandbox.run(&format!("{train} --out unbroken"));
     let (resume, mut random, mut kills) = (format!("{train} --out run --resume"), ChaCha8Rng::seed_from_u64(0), 0);
     for attempt in 0..16 {

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Job, Stopwatch};
-use crate::backend::{Call, Collective, Device, DeviceChoice, Plan};
+use crate::backend::{Call, Collective, Device, DeviceChoice, Distortion, Plan};
 use crate::data::{Batch, Preprocessing, Sampler, Split};
 use crate::engine::{Arrays, Blueprint, Model};
 use crate::interrupt::{self, Interrupted};
@@ -164,7 +164,7 @@ fn step_unless_stopped(meeting: &Meeting, model: &mut Model) -> Result<bool> {
     if meeting.stop { Ok(false) } else { model.start_step(meeting.order.rate).map(|()| true) }
 }
 
-/// On the run's first batches, distorted as they were then.
+/// On the run's first batches. They are not distorted, since those that the model will be given are not.
 fn calibrate(
     model: &mut Model,
     sampler: &Sampler,
@@ -176,6 +176,7 @@ fn calibrate(
     (0..batches).try_for_each(|index| {
         may_go_on()?;
         sampler.fill(seed, 0, index, &mut batch)?;
+        batch.warps.fill(Distortion::NONE);
         model.feed(&batch.images, &batch.labels, &batch.warps)?;
         model.calibrate(index)
     })
