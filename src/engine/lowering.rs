@@ -138,7 +138,9 @@ impl<'a> Lowering<'a> {
     /// A new buffer that the op which computes `id` keeps for its gradient. It is no tensor of the graph, since one
     /// more of those would change the first weights that a seed gives.
     pub fn create_aside(&mut self, id: TensorId, element: Element, shape: Shape) -> View {
-        *self.asides.entry(id.0).or_insert(self.program.buffer(element, shape, Lifetime::Temporary))
+        let view = self.program.buffer(element, shape, Lifetime::Temporary);
+        self.asides.insert(id.0, view);
+        view
     }
 
     pub fn aside(&self, id: TensorId) -> Option<View> {

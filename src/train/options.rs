@@ -232,14 +232,14 @@ impl Options {
         let optimizer = self.optimizer.unwrap_or(base.optimizer);
         // The two kinds of decay differ a hundredfold, so each optimizer brings its own.
         let owner = if optimizer == OptimizerName::Muon { RecipeName::Default } else { RecipeName::Paper };
-        // An average gains only over weights that a high rate still shakes, and a whole cosine ends at a rate of 0.
         let schedule = self.schedule.unwrap_or(base.schedule);
-        let ends_high = base.schedule == Schedule::Cosine && (schedule != Schedule::Cosine || self.patience.is_some());
+        // An average gains only over weights that a high rate still shakes, and a whole cosine ends at a rate of 0.
+        let ends_high = schedule != Schedule::Cosine || self.patience.is_some();
         let is_cautious = optimizer == OptimizerName::Adam || self.init.is_some() || self.encoder_weights.is_some();
         Recipe {
             optimizer,
             augment: self.augment.unwrap_or(base.augment),
-            average: self.average.unwrap_or(ends_high),
+            average: self.average.unwrap_or(ends_high && self.recipe != Some(RecipeName::Paper)),
             rate: self.rate.unwrap_or(if is_cautious { base.rate.min(CAUTIOUS_RATE) } else { base.rate }),
             weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
             schedule,

@@ -29,11 +29,11 @@ fn winner<T: Float>([a, b, c, d]: [Lanes<T>; 4]) -> u32 {
     (indices * Lanes::from_fn(|lane| T::of(1 << (2 * lane)))).sum().as_() as u32
 }
 
-/// Where some rows of `winners` lie.
-fn span_of(winners: View, at: &Rows, rows: Range<usize>) -> Range<usize> {
+/// Where row `y` of a block's `winners` lies.
+fn row_of(winners: View, at: &Rows, y: usize) -> Range<usize> {
     let Shape { c: blocks, h, w, .. } = winners.shape;
-    let top = (at.n * blocks + at.block) * h;
-    (top + rows.start) * w..(top + rows.end) * w
+    let start = ((at.n * blocks + at.block) * h + y) * w;
+    start..start + w
 }
 
 /// The two neighbours of `i` along an axis of `len`. At an edge, it stands in for the one that is missing.
@@ -67,7 +67,7 @@ pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
                     *out = if is_max { larger(larger(a, b), larger(c, d)) } else { (a + b + c + d) * quarter };
                 }
                 if let Some(winners) = call.winners {
-                    for (x, out) in memory.part_mut(winners, span_of(winners, at, y..y + 1)).iter_mut().enumerate() {
+                    for (x, out) in memory.part_mut(winners, row_of(winners, at, y)).iter_mut().enumerate() {
                         *out = winner(window(plane, w, y, x));
                     }
                 }
@@ -87,7 +87,7 @@ fn reached<T: Float>([before, first, second, after]: [Lanes<T>; 4]) -> Lanes<T> 
 pub fn to_winners<T: Float>(memory: &Memory<T>, [dy, winners]: [View; 2], at: &Rows, out: &mut [Lanes<T>]) {
     let (w, plane) = (dy.shape.w, memory.plane(dy, at.n, at.block));
     for (y, line) in at.rows.clone().zip(out.chunks_mut(2 * w)) {
-        let winners = &memory.values::<u32>(winners)[span_of(winners, at, y / 2..y / 2 + 1)];
+        let winners = &memory.values::<u32>(winners)[row_of(winners, at, y / 2)];
         for ((pair, &dy), &bits) in line.as_chunks_mut::<2>().0.iter_mut().zip(&plane[y / 2 * w..]).zip(winners) {
             for (column, out) in pair.iter_mut().enumerate() {
                 let own = (y % 2 * 2 + column) as u32;

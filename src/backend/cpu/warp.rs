@@ -98,8 +98,11 @@ impl Sampler {
             if *gamma != 1.0 && value.abs() < range {
                 *value = ((*value + range) / (range + range)).powf(wide(*gamma)) * (range + range) - range;
             }
-            let noise: T = noise(*seed as u32, (block * LANES + lane) * self.shape.area() + pixel);
-            *value = *value * wide(gain[lane]) + wide(shift[lane]) + noise * wide(self.distortion.noise);
+            *value = *value * wide(gain[lane]) + wide(shift[lane]);
+            if self.distortion.noise != 0.0 {
+                let noise: T = noise(*seed as u32, (block * LANES + lane) * self.shape.area() + pixel);
+                *value += noise * wide(self.distortion.noise);
+            }
         }
         Lanes::load(&values)
     }

@@ -67,7 +67,7 @@ impl Program {
 
     /// Gives every buffer, and every call's scratch, an address for `backend`.
     pub fn place(&self, backend: &dyn Backend) -> Plan {
-        self.place_roomily(backend, &[], usize::MAX)
+        self.place_sparing(backend, usize::MAX)
     }
 
     /// As [`Program::place`], but with no bytes to spare if that would take more than `bytes`.
