@@ -1,5 +1,6 @@
 //! A decoded picture or volume.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -63,6 +64,8 @@ pub struct Scan {
     pub samples: Samples,
     /// What the file says that it is.
     pub modality: Option<Modality>,
+    /// The name of each label value, where a mask file names its own classes, as Slicer's `.seg.nrrd` does.
+    pub class_names: BTreeMap<i32, String>,
     /// The EXIF rotation that has been applied.
     pub(super) turned: Axes,
     /// The colours, where a mask's values are palette indices.
@@ -81,7 +84,16 @@ impl Scan {
     pub fn new(grid: Grid, channels: usize, samples: Samples) -> Result<Self> {
         let count = super::grid::checked_count(grid.shape, channels)?;
         ensure!(samples.len() == count, "it holds {} values where {count} are needed", samples.len());
-        Ok(Self { grid, channels, samples, modality: None, turned: Axes::SAME, palette: Vec::new(), lossy: false })
+        Ok(Self {
+            grid,
+            channels,
+            samples,
+            modality: None,
+            class_names: BTreeMap::new(),
+            turned: Axes::SAME,
+            palette: Vec::new(),
+            lossy: false,
+        })
     }
 
     pub(super) fn reordered(self, axes: Axes) -> Self {

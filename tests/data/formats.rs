@@ -155,3 +155,14 @@ fn scans_are_found_with_their_series_and_channels() {
     assert_eq!(found(&folder.root(), 2), [("a".into(), 2), ("ct".into(), 4)]);
     assert_eq!(found(&folder.path("a_0001.PNG"), 2), [("a".into(), 2)]);
 }
+
+#[test]
+fn slicer_segments_bring_their_names_and_layers_are_not_taken_for_colours() {
+    let segments = "Segment0_Name:=tumor: core\nSegment0_LabelValue:=2\nSegment1_Name:=liver\nSegment1_LabelValue:=1";
+    let file = |axes: &str| format!("NRRD0004\ntype: uchar\nencoding: raw\n{axes}\n{segments}\n\n\0\x01\x02\0\0\0");
+    let folder = Folder::new();
+    let scan = Scan::read(&folder.write("a.seg.nrrd", file("sizes: 3 2 1"))).unwrap();
+    assert_eq!(scan.class_names, [(1, "liver".into()), (2, "tumor: core".into())].into());
+    let layered = folder.write("b.seg.nrrd", file("sizes: 3 2 1 1\nkinds: list domain domain domain"));
+    assert_mentions(&message(Scan::read(&layered)), &["3 layers", "labelmap"]);
+}

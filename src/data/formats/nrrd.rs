@@ -1,5 +1,6 @@
 //! NRRD, raw or gzipped, with its voxels after the header or in a file beside it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -14,7 +15,7 @@ pub struct Header(TextHeader);
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
-        TextHeader::read(path, ": ", str::is_empty).map(Self)
+        TextHeader::read(path, ":", str::is_empty).map(Self)
     }
 
     pub fn data_file(&self, path: &Path) -> Option<PathBuf> {
@@ -37,6 +38,18 @@ impl Header {
         Ok(Element::of(if unsigned { 'u' } else { kind }, bytes).expect("these sizes exist"))
     }
 
+    /// The value of a `key:=value` line, which is how programs add fields of their own.
+    fn pair(&self, key: &str) -> Option<&str> {
+        self.0.text(key)?.strip_prefix('=').map(str::trim)
+    }
+
+    /// The names of Slicer's segments, by label value. Files from before Slicer 4.11 give no value, and use 1.
+    fn segments(&self) -> BTreeMap<i32, String> {
+        let field = |at: usize, key: &str| self.pair(&format!("segment{at}_{key}"));
+        let value = |at: usize| field(at, "labelvalue").and_then(|value| value.parse().ok()).unwrap_or(1);
+        (0..).map_while(|at| Some((value(at), field(at, "name")?.to_owned()))).collect()
+    }
+
     /// The axis that is not one of space: the colours, or the channels.
     fn channel_axis(&self) -> Option<usize> {
         let position = |name: &str, test: fn(&str) -> bool| self.0.text(name)?.split_whitespace().position(test);
@@ -57,6 +70,12 @@ pub fn read(path: &Path) -> Result<Scan> {
         planes = if axis == 0 { 1 } else { channels };
         spacings.retain(|step| !step.is_nan());
     }
+    let class_names = header.segments();
+    ensure!(
+        class_names.is_empty() || channels == 1,
+        "its segments lie in {channels} layers, and overlapping segments cannot be read; in Slicer, export them to one \
+         labelmap"
+    );
     let mut grid = raw::grid_of(&sides)?.with_spacing(raw::three(&spacings, 0.0));
     let count = checked_count(grid.shape, channels)?;
 
@@ -85,5 +104,5 @@ pub fn read(path: &Path) -> Result<Scan> {
         "gzip" | "gz" => element.read_to_end(&mut MultiGzDecoder::new(input), count, big_endian)?,
         other => bail!("its encoding {other:?} is not supported; save it as raw or gzip"),
     };
-    Scan::new(grid, channels, raw::interleave(samples, planes))
+    Ok(Scan { class_names, ..Scan::new(grid, channels, raw::interleave(samples, planes))? })
 }
