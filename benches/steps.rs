@@ -78,7 +78,7 @@ fn networks(criterion: &mut Criterion) {
         if device.is_gpu() { (512, 7, [[16, 512], [4, 256]]) } else { (32, 0, [[8, 64]; 2]) };
     let d2hu = D2huNet { max_width, ..D2huNet::default() };
     let unet = D2huNet { dml: false, shallow: false, msaf: false, ..d2hu };
-    let double = DoubleUnetPlus { backbone: EfficientNet { variant, tensorflow: false } };
+    let double = DoubleUnetPlus::with(EfficientNet { variant, tensorflow: false });
     bench_network(criterion, &device, "d2hu", Architecture::D2hu(d2hu), large);
     bench_network(criterion, &device, "unet", Architecture::D2hu(unet), large);
     bench_network(criterion, &device, "double-unet-plus", Architecture::DoubleUnetPlus(double), small);

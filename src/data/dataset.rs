@@ -13,11 +13,12 @@ use super::labels::rule::overlay_colour;
 use super::labels::{Class, Classes, Label, LabelRule};
 use super::layout::{self, Layout, LeftOut};
 use super::mask::Mask;
-use super::options::DataOptions;
+use super::options::{DataOptions, Fit};
 use super::prepare::{self, PreparedCase, Truths};
 use super::preprocessing::{Planes, Preprocessing, Sizing, Slices};
 use super::source::Source;
 use super::split::Split;
+use super::survey::Survey;
 use super::{defaults, refuse_all, stable_hash};
 
 /// One image or volume with its masks.
@@ -59,6 +60,30 @@ impl Dataset {
 
     /// [`Dataset::open`] with the cache in `cache_root`.
     pub fn open_with_cache(path: &Path, options: &DataOptions, cache_root: &Path) -> Result<Self> {
+        Self::open_in(
+            path,
+            options,
+            cache_root,
+            |options, survey| Ok(survey.sizing(options, Sizing::papers_multiple())),
+        )
+    }
+
+    /// [`Dataset::open`] at the sizing that `plan` chooses, with its reason, before any image is read. It is given the
+    /// options with those of the dataset's own recipe filled in.
+    pub fn open_planned(
+        path: &Path,
+        options: &DataOptions,
+        plan: impl FnOnce(&DataOptions, &Survey) -> Result<(Sizing, String)>,
+    ) -> Result<Self> {
+        Self::open_in(path, options, &cache::default_root()?, plan)
+    }
+
+    fn open_in(
+        path: &Path,
+        options: &DataOptions,
+        cache_root: &Path,
+        plan: impl FnOnce(&DataOptions, &Survey) -> Result<(Sizing, String)>,
+    ) -> Result<Self> {
         let path = path.canonicalize().with_context(|| format!("cannot open the dataset {}", path.display()))?;
         let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path).to_owned();
         let options = super::recipes::apply(options, &folder)?;
@@ -74,7 +99,7 @@ impl Dataset {
         let rule = LabelRule::from_census(&masks.census, &options.labels.clone().or(layout.labels.clone()))?;
         let classes = classes(&rule, &layout);
         let truths = Truths { store, cases: masks.cases, rule };
-        let sizing = defaults::sizing(&options, pairs, &truths)?;
+        let sizing = plan(&options, &Survey::new(pairs, &truths, classes.count())?)?;
 
         let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0);
         let build = |writer: &cache::Writer| prepare::store_images(pairs, &truths, &sizing.0, writer);
@@ -124,8 +149,9 @@ impl Dataset {
 
     /// The options with the recipe's choices and the sizing filled in. Opening the folder with them gives this dataset.
     pub fn resolved_options(&self) -> DataOptions {
-        let Sizing { fit, size, .. } = self.0.sizing.0;
-        DataOptions { dataset: None, size: Some(size), fit: Some(fit), ..self.0.options.clone() }
+        let Sizing { fit, size, downsample, .. } = self.0.sizing.0;
+        let downsample = (fit == Fit::Patches).then_some(downsample);
+        DataOptions { dataset: None, size: Some(size), fit: Some(fit), downsample, ..self.0.options.clone() }
     }
 
     /// A hash of every case's name, image and masks. It survives moving or copying the folder, and no edit.

@@ -63,6 +63,7 @@ mod sheet;
 mod source;
 mod split;
 mod summary;
+mod survey;
 mod table;
 
 pub use augment::{Augment, Augmentation};
@@ -82,6 +83,7 @@ pub use scan::{Samples, Scan};
 pub use source::{Source, find_scans, stem};
 pub use split::{Ratios, Split, Subset};
 pub use summary::Summary;
+pub use survey::{Survey, Thickness};
 pub use table::{csv_safe, csv_unsafe};
 
 use std::fmt::Display;

@@ -20,9 +20,12 @@ pub struct DataOptions {
     /// The size of the resized images, or of a patch [default: from the data]
     #[arg(long, value_name = "N|WxH")]
     pub size: Option<Size>,
-    /// Resize whole images, or train on patches at full resolution [default: from the data]
+    /// Resize whole images, or train on patches of them [default: from the data]
     #[arg(long)]
     pub fit: Option<Fit>,
+    /// Make scans this many times smaller before patches are cut [default: from the data]
+    #[arg(long, value_name = "FACTOR")]
+    pub downsample: Option<f64>,
     /// Where an image has several kinds of mask, such as one for each observer: the kinds to use
     #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -63,6 +66,7 @@ impl DataOptions {
             dataset: self.dataset.or(other.dataset),
             size: self.size.or(other.size),
             fit: self.fit.or(other.fit),
+            downsample: self.downsample.or(other.downsample),
             masks: if self.masks.is_empty() { other.masks } else { self.masks },
             class_per_mask: self.class_per_mask || other.class_per_mask,
             exclude: self.exclude.or(other.exclude),
@@ -81,7 +85,7 @@ impl DataOptions {
 pub enum Fit {
     /// Each image or slice is resized as a whole
     Resize,
-    /// Images keep their resolution; training cuts patches and prediction slides a window
+    /// Images keep their scale; training cuts patches and prediction slides a window
     Patches,
 }
 
@@ -104,9 +108,9 @@ impl Size {
         self.width * self.height
     }
 
-    /// The smallest size that holds this one and that the networks accept: multiples of 32, and at least 64.
-    pub fn padded(self) -> Self {
-        let pad = |side: usize| side.next_multiple_of(32).max(64);
+    /// The smallest size that holds this one and whose sides are multiples of `multiple`, and at least twice that.
+    pub fn padded(self, multiple: usize) -> Self {
+        let pad = |side: usize| side.next_multiple_of(multiple).max(2 * multiple);
         Self { width: pad(self.width), height: pad(self.height) }
     }
 }

@@ -1,5 +1,6 @@
 //! Everything between a scan and the network's input. A checkpoint carries it.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -39,21 +40,39 @@ pub struct Sizing {
     pub size: Size,
     /// With patches: the millimetres between columns and between rows to which slices are resampled.
     pub spacing: Option<[f64; 2]>,
+    /// With patches: slices are then made this many times smaller along both axes.
+    #[serde(default = "Sizing::full_resolution")]
+    pub downsample: f64,
+    /// The network takes sides that are multiples of this, and at least twice this.
+    #[serde(default = "Sizing::papers_multiple")]
+    pub multiple: usize,
 }
 
 impl Sizing {
+    fn full_resolution() -> f64 {
+        1.0
+    }
+
+    pub(super) fn papers_multiple() -> usize {
+        32
+    }
+
+    /// The network's input size: that of a training batch, and of the sliding window. Slices that are smaller are to
+    /// be padded with zeros.
+    pub fn window(&self) -> Size {
+        self.size.padded(self.multiple)
+    }
+
     /// The size of the slices of a scan on `grid`, and their number.
     pub(super) fn slices_of(&self, grid: &Grid) -> Result<(Size, usize)> {
         let sliced = grid.reordered(grid.slicing());
-        let [width, height, count] = sliced.shape;
-        let size = match (self.fit, self.spacing, sliced.spacing) {
-            (Fit::Resize, ..) => self.size,
-            (Fit::Patches, Some(wanted), Some(own)) => {
-                let side =
-                    |axis: usize| ((sliced.shape[axis] as f64 * own[axis] / wanted[axis]).round() as usize).max(1);
-                Size { width: side(0), height: side(1) }
-            }
-            (Fit::Patches, ..) => Size { width, height },
+        let side = |axis: usize| {
+            let (own, wanted) = sliced.spacing.zip(self.spacing).map_or((1.0, 1.0), |(a, b)| (a[axis], b[axis]));
+            ((sliced.shape[axis] as f64 * own / (wanted * self.downsample)).round() as usize).max(1)
+        };
+        let (size, count) = match self.fit {
+            Fit::Resize => (self.size, sliced.shape[2]),
+            Fit::Patches => (Size { width: side(0), height: side(1) }, sliced.shape[2]),
         };
         let within_limits = checked_count([size.width, size.height, count], 1).is_ok();
         ensure!(within_limits, "it would be resampled to {count} slices of {size}; is its spacing right?");
@@ -61,11 +80,22 @@ impl Sizing {
     }
 }
 
+impl fmt::Display for Sizing {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { size, downsample, .. } = *self;
+        match (self.fit, self.spacing) {
+            (Fit::Resize, _) => write!(f, "resized to {size}"),
+            (_, Some([x, y])) => write!(f, "patches of {size} at {:.3}x{:.3} mm", x * downsample, y * downsample),
+            _ if downsample == 1.0 => write!(f, "patches of {size} at full resolution"),
+            _ => write!(f, "patches of {size} at 1/{downsample} of the resolution"),
+        }
+    }
+}
+
 impl Preprocessing {
-    /// The network's input size: that of a training batch, and of the sliding window. Slices that are smaller are to
-    /// be padded with zeros.
+    /// [`Sizing::window`]
     pub fn window(&self) -> Size {
-        self.sizing.size.padded()
+        self.sizing.window()
     }
 
     /// The network's inputs for one scan. Grey and colour pictures are converted to what the network was trained on.

@@ -11,7 +11,6 @@ use super::intensity::{Modality, Normalization};
 use super::labels::Label;
 use super::layout::LeftOut;
 use super::median;
-use super::options::Fit;
 use super::preprocessing::Preprocessing;
 use super::split::{Split, Subset};
 
@@ -236,11 +235,6 @@ impl Summary {
 
     fn input_lines(&self) -> Vec<String> {
         let Preprocessing { sizing, normalization, mirror, .. } = &self.preprocessing;
-        let fit = match (sizing.fit, sizing.spacing) {
-            (Fit::Resize, _) => format!("resized to {}", sizing.size),
-            (Fit::Patches, None) => format!("patches of {} at full resolution", sizing.size),
-            (Fit::Patches, Some([x, y])) => format!("patches of {} at {x:.3}x{y:.3} mm", sizing.size),
-        };
         let channel = |rule: &Normalization| match rule {
             Normalization::PerScan => "per scan".into(),
             Normalization::Fixed { mean, std, window: None } => format!("by {mean:.2} ± {std:.2}"),
@@ -250,7 +244,7 @@ impl Summary {
         };
         let channels: Vec<String> = normalization.iter().map(channel).collect();
         vec![
-            format!("{fit} ({})", self.reasons.fit),
+            format!("{sizing} ({})", self.reasons.fit),
             format!("normalized {} ({})", channels.join(", "), self.reasons.modality),
             format!("mirroring {} ({})", if *mirror { "on" } else { "off" }, self.reasons.mirror),
         ]

@@ -7,21 +7,29 @@ use crate::backend::{Activation, Geometry, Planes, Resampling};
 use crate::engine::ops::{BATCH_NORM_EPSILON, BatchNorm, ConvOptions};
 use crate::engine::{Init, Scope, Tensor};
 
-const EXPERTS: usize = 8;
-/// Decoder levels. The encoder has one more, the bottleneck.
-const LEVELS: usize = 5;
-const SHALLOW_LEVELS: usize = 3;
+/// The shallow decoder starts this many levels above the bottleneck, or at the second level.
+const SHALLOW_GAP: usize = 2;
+/// DML cuts its channels into four scales, each of whole channel blocks.
+const DML_MULTIPLE: usize = 32;
+const LEAST_ROUTER_WIDTH: usize = 8;
 /// Pixels of a batch for each channel, above which DML's 1×1 convolutions are folded into the experts. Folding takes
 /// as many multiplications as 72 pixels for each channel do, but they are fp32 and not on tensor cores.
 const FOLD_ABOVE: usize = 512;
 
-/// The settings of D2HU-Net. With `dml`, `shallow` and `msaf` all off, it is a U-Net.
+/// The settings of D2HU-Net, by default the paper's. With `dml`, `shallow` and `msaf` all off, it is a U-Net.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct D2huNet {
-    /// Channels at full size, a multiple of 32. They double with each level.
+    /// Channels of the first level, a multiple of 8. They double with each level.
     pub width: usize,
-    /// Where the doubling stops, a multiple of 32.
+    /// Where the doubling stops, a multiple of 8.
     pub max_width: usize,
+    /// Of the encoder, with the bottleneck.
+    pub levels: usize,
+    /// How many times smaller than the image the first level is: 1, 2 or 4.
+    pub stride: usize,
+    /// The kernels that each dynamic convolution mixes.
+    pub experts: usize,
     /// Dynamic multi-scale layered modules, in place of two plain convolutions.
     pub dml: bool,
     /// The shallow decoder, which guides the deep one.
@@ -32,52 +40,79 @@ pub struct D2huNet {
 
 impl Default for D2huNet {
     fn default() -> Self {
-        Self { width: 32, max_width: 512, dml: true, shallow: true, msaf: true }
+        Self::PAPER
     }
 }
 
 impl D2huNet {
-    /// The logits of the five deep heads, finest (the prediction) first, then those of the shallow head.
+    /// The network as published.
+    pub const PAPER: Self =
+        Self { width: 32, max_width: 512, levels: 6, stride: 1, experts: 8, dml: true, shallow: true, msaf: true };
+
+    /// The logits of the deep heads, finest (the prediction) first, then those of the shallow head.
     pub fn heads<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
+        let bottleneck = self.levels - 1;
         let mut skips: Vec<Tensor> = Vec::new();
-        for level in 0..=LEVELS {
-            let x = skips.last().map_or(image, |finer| finer.resampled(Resampling::MaxPool));
+        for level in 0..=bottleneck {
+            let x = skips.last().map_or_else(|| self.stem(net, image), |finer| finer.resampled(Resampling::MaxPool));
             skips.push(self.block(&net.at("encoders").at(level), x, (self.width << level).min(self.max_width)));
         }
         let mut heads = Vec::new();
         if self.shallow {
             let decode = |x, level| self.decoder(&net.at("shallow").at(level), x, skips[level]);
-            let mut guide = (0..SHALLOW_LEVELS).rev().fold(skips[SHALLOW_LEVELS], decode);
+            let start = bottleneck.saturating_sub(SHALLOW_GAP).max(1);
+            let mut guide = (0..start).rev().fold(skips[start], decode);
             heads.push(pointwise(&net.at("shallow_head"), guide, classes));
-            for (level, skip) in skips[..LEVELS].iter_mut().enumerate() {
+            for (level, skip) in skips[..bottleneck].iter_mut().enumerate() {
                 guide = if level > 0 { guide.resampled(Resampling::AveragePool) } else { guide };
                 let hint = pointwise(&net.at("guides").at(level), guide, skip.shape.c);
                 *skip = if self.msaf { msaf(&net.at("fusions").at(level), *skip, hint) } else { *skip + hint };
             }
         }
-        let mut x = skips[LEVELS];
-        for level in (0..LEVELS).rev() {
+        let mut x = skips[bottleneck];
+        for level in (0..bottleneck).rev() {
             x = self.decoder(&net.at("deep").at(level), x, skips[level]);
-            heads.push(pointwise(&net.at("heads").at(level), x, classes));
+            let head = net.at("heads").at(level);
+            heads.push(if level == 0 { self.prediction(&head, x, classes) } else { pointwise(&head, x, classes) });
         }
         heads.reverse();
         heads
     }
 
+    /// Strided convolutions that bring the image down to the first level.
+    fn stem<'g>(&self, net: &Scope<'g>, image: Tensor<'g>) -> Tensor<'g> {
+        let count = self.stride.ilog2() as usize;
+        (0..count).fold(image, |x, index| {
+            conv_bn(&net.at("stem").at(index), x, self.width >> (count - 1 - index), Geometry::halving(4, 1))
+        })
+    }
+
+    /// Logits for every pixel of the image. After a stem, the first doubling is learned, since it places the borders.
+    fn prediction<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, classes: usize) -> Tensor<'g> {
+        if self.stride == 1 {
+            return pointwise(scope, x, classes);
+        }
+        (1..self.stride.ilog2()).fold(up(scope, x, classes), |logits, _| logits.resampled(Resampling::Bilinear))
+    }
+
     fn block<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
         if self.dml {
-            return dml(scope, x, channels);
+            return dml(scope, x, channels, self.experts);
         }
         (0..2).fold(x, |x, index| conv_bn(&scope.at(index), x, channels, Geometry::same(3)))
     }
 
     fn decoder<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, skip: Tensor<'g>) -> Tensor<'g> {
-        let (up, channels) = (scope.at("up"), skip.shape.c);
-        let kernel = up.kernel(1, [x.shape.c, channels], 4);
-        let bias = Some(up.parameter("bias", &[channels], Init::FanIn(kernel.shape.area())));
-        let enlarged = x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, shares: None });
-        self.block(&scope.at("block"), Tensor::concat(&[skip, enlarged]), channels)
+        let enlarged = up(&scope.at("up"), x, skip.shape.c);
+        self.block(&scope.at("block"), Tensor::concat(&[skip, enlarged]), skip.shape.c)
     }
+}
+
+/// A transposed convolution that doubles the size.
+fn up<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
+    let kernel = scope.kernel(1, [x.shape.c, channels], 4);
+    let bias = Some(scope.parameter("bias", &[channels], Init::FanIn(kernel.shape.area())));
+    x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, shares: None })
 }
 
 /// Eq. 1, then batch norm and ReLU, of `x` after the 1×1 convolution `before`. Both the convolution and the router's
@@ -87,22 +122,24 @@ fn dynamic_conv_bn<'g, const PARTS: usize>(
     x: Tensor<'g>,
     before: Option<Tensor<'g>>,
     channels: usize,
+    experts: usize,
 ) -> [Tensor<'g>; PARTS] {
     let mean = x.mean();
     let mean = before.map_or(mean, |matrix| mean.linear(Activation::Identity, matrix, None));
-    let scores = mlp(&scope.at("router"), mean, (x.shape.c / 4).max(EXPERTS), EXPERTS);
-    let shares = Some(scores.reshaped([x.shape.n, EXPERTS, 1, 1]).softmax());
-    let experts = scope.kernel(EXPERTS, [channels, x.shape.c], 3);
+    let scores = mlp(&scope.at("router"), mean, (x.shape.c / 4).max(LEAST_ROUTER_WIDTH), experts);
+    let shares = Some(scores.reshaped([x.shape.n, experts, 1, 1]).softmax());
+    let experts = scope.kernel(experts, [channels, x.shape.c], 3);
     let experts = before.map_or(experts, |matrix| experts.matmul(matrix));
     let y = x.conv(experts, Geometry::same(3), ConvOptions { shares, ..ConvOptions::default() });
     y.normalized(Some(BatchNorm::new(&scope.at("bn"), y, BATCH_NORM_EPSILON)), Activation::Relu)
 }
 
-/// The dynamic multi-scale layered module, eq. 2-4.
-fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
+/// The dynamic multi-scale layered module, eq. 2-4. A narrow one is wider inside than at its ends.
+fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, outputs: usize, experts: usize) -> Tensor<'g> {
+    let channels = outputs.next_multiple_of(DML_MULTIPLE);
     let quarter = channels / 4;
     let scale = |index: usize, x| conv_bn(&scope.at("scales").at(index), x, quarter, Geometry::same(3));
-    let [f1, f2, f3, f4] = dynamic_conv_bn(&scope.at("first"), x, None, channels);
+    let [f1, f2, f3, f4] = dynamic_conv_bn(&scope.at("first"), x, None, channels, experts);
     let f2 = scale(0, f2);
     let f3 = scale(1, f3 + f2);
     let f4 = scale(2, f4 + f3);
@@ -112,16 +149,12 @@ fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
     let exchange = scope.at("exchange").kernel(1, [quarter; 2], 1);
     let merge = scope.at("merge").kernel(1, [channels; 2], 1).reshaped([channels, 4, 1, quarter]);
     let mixing = (merge + merge.remixed(4, |_, _| 1.0).matmul(exchange)).reshaped([1, channels, 1, channels]);
-    let [out] = if x.whole_batch() * x.shape.area() > FOLD_ABOVE * channels {
-        dynamic_conv_bn(&scope.at("second"), groups, Some(mixing), channels)
+    let (x, before) = if x.whole_batch() * x.shape.area() > FOLD_ABOVE * channels {
+        (groups, Some(mixing))
     } else {
-        dynamic_conv_bn(
-            &scope.at("second"),
-            groups.conv(mixing, Geometry::same(1), ConvOptions::default()),
-            None,
-            channels,
-        )
+        (groups.conv(mixing, Geometry::same(1), ConvOptions::default()), None)
     };
+    let [out] = dynamic_conv_bn(&scope.at("second"), x, before, outputs, experts);
     out
 }
 

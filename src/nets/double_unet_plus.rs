@@ -12,35 +12,46 @@ const WIDTHS: [usize; 4] = [32, 64, 128, 256];
 const BRIDGE: usize = 64;
 const DILATIONS: [usize; 6] = [1, 2, 6, 10, 13, 16];
 
-/// The settings of DoubleU-NetPlus.
+/// The settings of DoubleU-NetPlus, by default the paper's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct DoubleUnetPlus {
     /// The first network's encoder. Its parameters are named `backbone.`, then as in timm.
     pub backbone: EfficientNet,
+    /// How many times smaller than the image all but that encoder work: 1, 2 or 4. Each doubling drops a level.
+    pub stride: usize,
 }
 
 impl Default for DoubleUnetPlus {
     fn default() -> Self {
-        Self { backbone: EfficientNet { variant: 7, tensorflow: false } }
+        Self::with(EfficientNet { variant: 7, tensorflow: false })
     }
 }
 
 impl DoubleUnetPlus {
+    /// The paper's network on this encoder.
+    pub const fn with(backbone: EfficientNet) -> Self {
+        Self { backbone, stride: 1 }
+    }
+
     /// The logits of the second network (the prediction), then those of the first.
     pub fn heads<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
+        let dropped = self.stride.ilog2() as usize;
+        let resampled = |x: Tensor<'g>, mode| (0..dropped).fold(x, |x, _| x.resampled(mode));
         let features = [vec![image], self.backbone.features(&net.at("backbone"), image)].concat();
-        let mut skips: Vec<_> = features[..WIDTHS.len()].iter().map(|&skip| vec![skip]).collect();
+        let mut skips: Vec<_> = features[dropped..WIDTHS.len()].iter().map(|&skip| vec![skip]).collect();
         let first = expansive(&net.at("first"), features[WIDTHS.len()], &skips, classes);
 
         // A sigmoid keeps the order, so the largest probability is that of the largest logit.
         let logit = if classes == 1 { first.to_dense() } else { first.max_and_mean().pixels.channel(0) };
-        let mut x = image.gated(by_pixel(logit.activated(Activation::Sigmoid)));
-        for (level, channels) in WIDTHS.into_iter().enumerate() {
+        let mut x = resampled(image, Resampling::AveragePool).gated(by_pixel(logit.activated(Activation::Sigmoid)));
+        for (level, (skips, channels)) in skips.iter_mut().zip(WIDTHS).enumerate() {
             x = ag_residual(&net.at("encoders").at(level), x, channels);
-            skips[level].push(x);
+            skips.push(x);
             x = x.resampled(Resampling::MaxPool);
         }
-        vec![expansive(&net.at("second"), x, &skips, classes), first]
+        let second = expansive(&net.at("second"), x, &skips, classes);
+        [second, first].map(|logits| resampled(logits, Resampling::Bilinear)).into()
     }
 }
 
@@ -109,10 +120,10 @@ fn tag<'g>(scope: &Scope<'g>, skip: Tensor<'g>, signal: Tensor<'g>) -> Tensor<'g
     conv(&out.at("conv"), passed, channels, Geometry::same(1)).batch_norm(&out.at("bn"), Activation::Identity)
 }
 
-/// One network's bridge, four decoders and head. Skips are listed finest level first.
+/// One network's bridge, decoders and head. Skips are listed finest level first.
 fn expansive<'g>(scope: &Scope<'g>, x: Tensor<'g>, skips: &[Vec<Tensor<'g>>], classes: usize) -> Tensor<'g> {
     let mut x = tam(&scope.at("tam"), se_aspp(&scope.at("aspp"), mkrc(&scope.at("mkrc"), x, BRIDGE)));
-    for (level, channels) in WIDTHS.into_iter().enumerate().rev() {
+    for (level, channels) in WIDTHS.into_iter().enumerate().take(skips.len()).rev() {
         let decoder = scope.at("decoders").at(level);
         let signal = conv_bn(&decoder.at("signal"), x, channels, Geometry::same(1));
         let mut parts = vec![x.resampled(Resampling::Bilinear)];

@@ -12,13 +12,10 @@ pub use d2hu_net::D2huNet;
 pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
 
-use crate::backend::{Backend, Element, IGNORED, Rank, Shape};
+use crate::backend::call::MAX_EXPERTS;
+use crate::backend::{Backend, Element, IGNORED, LANES, Rank, Shape};
 use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
 
-/// Sides and widths are multiples of this: five halvings stay whole, and so does a quarter's last channel block.
-const MULTIPLE: usize = 32;
-/// The bottleneck then has more than one pixel, which batch norm needs at batch 1.
-const MIN_SIDE: usize = 64;
 /// The limits below keep one sample of any feature map, and every grid of a kernel, within 32-bit indices.
 const MAX_SIDE: usize = 4096;
 const MAX_WIDTH: usize = 4096;
@@ -33,6 +30,39 @@ pub enum Architecture {
     D2hu(D2huNet),
     /// DoubleU-NetPlus.
     DoubleUnetPlus(DoubleUnetPlus),
+}
+
+impl Architecture {
+    /// The input's sides are multiples of this, so that every halving is whole. They are also at least twice this,
+    /// since batch norm needs more than one pixel at a batch of 1.
+    pub fn multiple(self) -> usize {
+        match self {
+            Self::D2hu(net) => net.stride << (net.levels - 1),
+            Self::DoubleUnetPlus(_) => 32,
+        }
+    }
+
+    /// How many times smaller than the image the first level is.
+    pub fn stride(self) -> usize {
+        match self {
+            Self::D2hu(net) => net.stride,
+            Self::DoubleUnetPlus(net) => net.stride,
+        }
+    }
+
+    /// Says which setting is out of range.
+    pub fn check(self) -> Result<()> {
+        ensure!([1, 2, 4].contains(&self.stride()), "the stride is {}, and must be 1, 2 or 4", self.stride());
+        match self {
+            Self::D2hu(net) => {
+                within("the network's width", net.width, LANES, LANES, MAX_WIDTH)?;
+                within("the network's maximum width", net.max_width, LANES, net.width, MAX_WIDTH)?;
+                within("the number of levels", net.levels, 1, 3, 6)?;
+                within("the number of experts", net.experts, 1, 2, MAX_EXPERTS)
+            }
+            Self::DoubleUnetPlus(net) => within("the backbone", net.backbone.variant, 1, 0, EfficientNet::VARIANTS - 1),
+        }
+    }
 }
 
 /// All that decides a network's parameters.
@@ -51,7 +81,7 @@ pub struct Network {
 pub struct BatchShape {
     /// Samples.
     pub batch: usize,
-    /// A multiple of 32, at least 64.
+    /// A multiple of [`Architecture::multiple`].
     pub height: usize,
     /// Likewise.
     pub width: usize,
@@ -129,25 +159,19 @@ impl Network {
     }
 
     fn check(&self, shape: BatchShape) -> Result<()> {
-        let within = |name: &str, value: usize, step: usize, least: usize, most: usize| {
-            let kind = if step > 1 { format!("a multiple of {step} ") } else { String::new() };
-            let valid = value.is_multiple_of(step) && (least..=most).contains(&value);
-            ensure!(valid, "{name} is {value}, and must be {kind}from {least} to {most}");
-            Ok(())
-        };
+        self.architecture.check()?;
+        let multiple = self.architecture.multiple();
         within("the batch size", shape.batch, 1, 1, MAX_BATCH)?;
-        within("the image height", shape.height, MULTIPLE, MIN_SIDE, MAX_SIDE)?;
-        within("the image width", shape.width, MULTIPLE, MIN_SIDE, MAX_SIDE)?;
+        within("the image height", shape.height, multiple, 2 * multiple, MAX_SIDE)?;
+        within("the image width", shape.width, multiple, 2 * multiple, MAX_SIDE)?;
         within("the number of input channels", self.channels, 1, 1, MAX_WIDTH)?;
-        within("the number of classes", self.classes, 1, 1, usize::from(IGNORED) - 1)?;
-        match self.architecture {
-            Architecture::D2hu(net) => {
-                within("the network's width", net.width, MULTIPLE, MULTIPLE, MAX_WIDTH)?;
-                within("the network's maximum width", net.max_width, MULTIPLE, net.width, MAX_WIDTH)
-            }
-            Architecture::DoubleUnetPlus(net) => {
-                within("the backbone", net.backbone.variant, 1, 0, EfficientNet::VARIANTS - 1)
-            }
-        }
+        within("the number of classes", self.classes, 1, 1, usize::from(IGNORED) - 1)
     }
+}
+
+fn within(name: &str, value: usize, step: usize, least: usize, most: usize) -> Result<()> {
+    let kind = if step > 1 { format!("a multiple of {step} ") } else { String::new() };
+    let valid = value.is_multiple_of(step) && (least..=most).contains(&value);
+    ensure!(valid, "{name} is {value}, and must be {kind}from {least} to {most}");
+    Ok(())
 }

@@ -103,7 +103,7 @@ fn files(source: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
 /// Names the first tensor in which `arrays` differ from the encoder.
 fn check(arrays: &Arrays, backbone: EfficientNet) -> Result<()> {
     let network =
-        Network { channels: 3, classes: 1, architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }) };
+        Network { channels: 3, classes: 1, architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)) };
     let parameters = network.trace(BatchShape { batch: 1, height: 64, width: 64 })?.graph.parameters;
     let short = |name: &str| name[PREFIX.len()..].to_owned();
     for wanted in parameters.iter().filter(|parameter| parameter.name.starts_with(PREFIX)) {

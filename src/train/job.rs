@@ -16,7 +16,7 @@ use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
 use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::engine::Optimizer;
-use crate::messages::{counted, say, usage};
+use crate::messages::{Usage, counted, say, usage};
 use crate::nets::{Architecture, Network, Purpose};
 use crate::predict::Workload;
 
@@ -69,7 +69,8 @@ impl Job {
         let recipe = options.recipe_for(architecture);
         // What no data could make possible is refused before the data is prepared, which can take minutes.
         team.check_batch(recipe.batch)?;
-        let window = options.reading.size.unwrap_or(Size::square(1)).padded();
+        architecture.check().map_err(|error| Usage(error.to_string()))?;
+        let window = options.reading.size.unwrap_or(Size::square(1)).padded(architecture.multiple());
         let least = Network { channels: 1, classes: 1, architecture };
         Workload {
             network: least,
@@ -80,7 +81,7 @@ impl Job {
         }
         .blueprint(1)?;
         let data = options.data.clone().unwrap_or_else(|| folder.file(DEMO_DATA));
-        let dataset = open_dataset(&data, &options, &recipe, folder)?;
+        let dataset = open_dataset(&data, &options, &recipe, architecture, folder)?;
         (options.network, options.reading) = (ModelOptions::of(architecture), dataset.resolved_options());
         let splits = splits(&options, &recipe, &dataset, folder.path())?;
 
@@ -192,7 +193,13 @@ impl Job {
     }
 }
 
-fn open_dataset(path: &Path, options: &Options, recipe: &Recipe, folder: &RunFolder) -> Result<Dataset> {
+fn open_dataset(
+    path: &Path,
+    options: &Options,
+    recipe: &Recipe,
+    architecture: Architecture,
+    folder: &RunFolder,
+) -> Result<Dataset> {
     if options.demo {
         write_demo(path)?;
     }
@@ -203,7 +210,8 @@ fn open_dataset(path: &Path, options: &Options, recipe: &Recipe, folder: &RunFol
         folder.path().display()
     );
     let reading = options.reading.clone();
-    Dataset::open(path, &recipe.side.map_or(reading.clone(), |side| reading.or_resize_to(side)))
+    let reading = recipe.side.map_or(reading.clone(), |side| reading.or_resize_to(side));
+    Dataset::open_planned(path, &reading, |reading, survey| Ok(survey.sizing(reading, architecture.multiple())))
 }
 
 /// New splits, or those that the run folder has: a later release may deal the cases differently.

@@ -58,6 +58,15 @@ pub struct ModelOptions {
     /// Where that doubling stops. 32 makes a network that a laptop can train [default: 512]
     #[arg(long, value_name = "N")]
     pub max_width: Option<usize>,
+    /// Levels of D2HU-Net's encoder, from 3 to 6 [default: 6]
+    #[arg(long, value_name = "N")]
+    pub levels: Option<usize>,
+    /// How many times smaller than the image its first level is: 1, 2 or 4 [default: 1]
+    #[arg(long, value_name = "N")]
+    pub stride: Option<usize>,
+    /// The kernels that each dynamic convolution mixes, from 2 to 8 [default: 8]
+    #[arg(long, value_name = "N")]
+    pub experts: Option<usize>,
     /// DoubleU-NetPlus's EfficientNet encoder [default: b7]
     #[arg(long)]
     pub backbone: Option<Backbone>,
@@ -84,16 +93,21 @@ impl ModelOptions {
                 let (max_width, shallow) =
                     (self.max_width.unwrap_or(net.max_width.max(width)), net.shallow && keeps(Part::Shallow));
                 let (dml, msaf) = (net.dml && keeps(Part::Dml), net.msaf && shallow && keeps(Part::Msaf));
-                Architecture::D2hu(D2huNet { width, max_width, dml, shallow, msaf })
+                let levels = self.levels.unwrap_or(net.levels);
+                let (stride, experts) = (self.stride.unwrap_or(net.stride), self.experts.unwrap_or(net.experts));
+                Architecture::D2hu(D2huNet { width, max_width, levels, stride, experts, dml, shallow, msaf })
             }
-            Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }) => {
+            Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone, stride }) => {
                 let plain = self.without.is_empty() && self.width.is_none() && self.max_width.is_none();
                 usage(
                     plain,
                     "--without, --width and --max-width are not for double-unet-plus; --backbone sets its size",
                 )?;
                 let variant = self.backbone.map_or(backbone.variant, |chosen| chosen as usize);
-                Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant, ..backbone } })
+                Architecture::DoubleUnetPlus(DoubleUnetPlus {
+                    backbone: EfficientNet { variant, ..backbone },
+                    stride: self.stride.unwrap_or(stride),
+                })
             }
         })
     }
@@ -114,12 +128,16 @@ impl ModelOptions {
                     without,
                     width: Some(net.width),
                     max_width: Some(net.max_width),
+                    levels: Some(net.levels),
+                    stride: Some(net.stride),
+                    experts: Some(net.experts),
                     backbone: None,
                 }
             }
             Architecture::DoubleUnetPlus(net) => Self {
                 model: Some(ModelName::DoubleUnetPlus),
                 backbone: Backbone::value_variants().get(net.backbone.variant).copied(),
+                stride: Some(net.stride),
                 ..Self::default()
             },
         }

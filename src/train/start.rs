@@ -35,7 +35,8 @@ impl Start {
         let ModelOptions { model, backbone, .. } = options.network;
         usage(model == Some(ModelName::DoubleUnetPlus), "--encoder-weights needs --model double-unet-plus")?;
         let encoder = Encoder::load(source, backbone.map(|backbone| backbone as usize))?;
-        let architecture = Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: encoder.backbone });
+        let architecture =
+            Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: encoder.backbone, stride: architecture.stride() });
         Ok((Self::Encoder(encoder), architecture))
     }
 

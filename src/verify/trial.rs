@@ -25,15 +25,16 @@ pub struct Trial {
 impl Trial {
     pub const D2HU: Self = Self {
         name: "D2HU-Net",
-        architecture: Architecture::D2hu(D2huNet { width: 32, max_width: 32, dml: true, shallow: true, msaf: true }),
+        architecture: Architecture::D2hu(D2huNet { max_width: 32, ..D2huNet::PAPER }),
         batch: 2,
         optimizer: Optimizer::Muon { weight_decay: 1e-2 },
     };
     pub const DOUBLE_UNET_PLUS: Self = Self {
         name: "DoubleU-NetPlus",
-        architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus {
-            backbone: EfficientNet { variant: 0, tensorflow: false },
-        }),
+        architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet {
+            variant: 0,
+            tensorflow: false,
+        })),
         batch: 1,
         optimizer: Optimizer::Adam { weight_decay: 1e-4 },
     };

@@ -15,8 +15,7 @@ const TRAIN: &str = "train data --model double-unet-plus --epochs 1 --time-limit
 
 /// An encoder's tensors under timm's names, with every value 0.01.
 fn timm_file(variant: usize) -> Vec<u8> {
-    let architecture =
-        Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant, tensorflow: false } });
+    let architecture = Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant, tensorflow: false }));
     let traced =
         Network { channels: 3, classes: 1, architecture }.trace(BatchShape { batch: 1, height: 64, width: 64 });
     let values = vec![0.01f32; 1 << 21];
@@ -70,7 +69,7 @@ fn a_hub_name_brings_weights_padding_and_normalization_and_is_downloaded_once() 
     sandbox.run(&format!("{train} --out offline"));
     let checkpoint = sandbox.checkpoint("offline/best.safetensors");
     let backbone = EfficientNet { variant: 0, tensorflow: true };
-    assert_eq!(checkpoint.header.network.architecture, Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }));
+    assert_eq!(checkpoint.header.network.architecture, Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)));
     assert_eq!(
         checkpoint.header.preprocessing.normalization[2],
         Normalization::Fixed { mean: 255.0, std: 127.5, window: None }

@@ -142,7 +142,10 @@ fn volumes_are_sliced_across_the_coarsest_axis_resampled_and_put_back() {
         folder.nifti(&format!("masks/{name}.nii"), shape, [5.0, step, step], |at| if inside(at) { 117.0 } else { 0.0 });
     }
     let (dataset, preprocessing) = folder.prepare(&[]);
-    assert_eq!(preprocessing.sizing, Sizing { fit: Fit::Patches, size: Size::square(64), spacing: Some([1.0; 2]) });
+    assert_eq!(
+        preprocessing.sizing,
+        Sizing { fit: Fit::Patches, size: Size::square(64), spacing: Some([1.0; 2]), downsample: 1.0, multiple: 32 }
+    );
     // What a checkpoint carries is enough.
     let carried: Preprocessing = serde_json::from_str(&serde_json::to_string(&preprocessing).unwrap()).unwrap();
     assert!(carried == preprocessing && carried.normalization == [Normalization::PerScan]);
@@ -197,9 +200,15 @@ fn thin_structures_get_patches_that_find_a_rare_class() {
         folder
     };
     let (_, blob) = with_mask(|x, y| u8::from(x < 200 && y < 200)).prepare(&[]);
-    assert_eq!(blob.sizing, Sizing { fit: Fit::Resize, size: Size::square(256), spacing: None });
+    assert_eq!(
+        blob.sizing,
+        Sizing { fit: Fit::Resize, size: Size::square(256), spacing: None, downsample: 1.0, multiple: 32 }
+    );
     let folder = with_mask(|x, y| if (x, y) == (500, 333) { 2 } else { u8::from(x % 40 < 3) });
-    assert_eq!(folder.prepare(&[]).1.sizing, Sizing { fit: Fit::Patches, size: Size::square(256), spacing: None });
+    assert_eq!(
+        folder.prepare(&[]).1.sizing,
+        Sizing { fit: Fit::Patches, size: Size::square(256), spacing: None, downsample: 1.0, multiple: 32 }
+    );
 
     let (dataset, preprocessing) = folder.prepare(&["--size", "64"]);
     let batch = fill(&Sampler::new(&dataset, &[0], &preprocessing, 300).unwrap(), 0, 0, 0);

@@ -90,11 +90,11 @@ fn train_with(
 
 fn d2hu(max_width: usize, without: &str) -> Architecture {
     let [dml, shallow, msaf] = ["dml", "shallow", "msaf"].map(|module| !without.contains(module));
-    Architecture::D2hu(D2huNet { width: 32, max_width, dml, shallow, msaf })
+    Architecture::D2hu(D2huNet { max_width, dml, shallow, msaf, ..D2huNet::PAPER })
 }
 
 fn double_unet_plus(variant: usize) -> Architecture {
-    Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant, tensorflow: false } })
+    Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant, tensorflow: false }))
 }
 
 const SMALL: [usize; 4] = [2, 3, 64, 64];
@@ -103,6 +103,15 @@ const SMALL: [usize; 4] = [2, 3, 64, 64];
 #[test]
 fn d2hu_net() {
     compare(&train_and_infer(d2hu(64, ""), [3, 3, 64, 96], 2), include_str!("digests/d2hu.txt"));
+}
+
+#[test]
+fn narrow_shallow_and_strided() {
+    let net = |width, max_width, levels, stride, experts| {
+        Architecture::D2hu(D2huNet { width, max_width, levels, stride, experts, ..D2huNet::PAPER })
+    };
+    compare(&train_and_infer(net(16, 48, 3, 2, 2), [6, 1, 96, 120], 2), include_str!("digests/stride-2.txt"));
+    compare(&train_and_infer(net(24, 32, 4, 4, 3), SMALL, 1), include_str!("digests/stride-4.txt"));
 }
 
 #[test]
@@ -133,6 +142,13 @@ fn unet() {
 #[test]
 fn double_unet_plus_b0() {
     compare(&train_and_infer(double_unet_plus(0), [2, 3, 64, 96], 2), include_str!("digests/double-unet-plus.txt"));
+}
+
+#[test]
+fn strided_double_unet_plus() {
+    let net = DoubleUnetPlus { backbone: EfficientNet { variant: 0, tensorflow: false }, stride: 4 };
+    let results = train_and_infer(Architecture::DoubleUnetPlus(net), [2, 3, 64, 96], 2);
+    compare(&results, include_str!("digests/strided-double-unet-plus.txt"));
 }
 
 /// D2HU-Net has experts, and DoubleU-NetPlus has kernels with more rows than columns.

@@ -9,11 +9,10 @@ use crate::{assert_close, generate, generate_labels};
 
 const SHAPE: BatchShape = BatchShape { batch: 2, height: 64, width: 64 };
 const PIXELS: usize = 2 * 64 * 64;
-const D2HU: Architecture =
-    Architecture::D2hu(D2huNet { width: 32, max_width: 64, dml: true, shallow: true, msaf: true });
+const D2HU: Architecture = Architecture::D2hu(D2huNet { max_width: 64, ..D2huNet::PAPER });
 
 const DOUBLE: Architecture =
-    Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant: 0, tensorflow: true } });
+    Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant: 0, tensorflow: true }));
 const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
 const MUON: Purpose = Purpose::TrainAveraging(Optimizer::Muon { weight_decay: 1e-2 });
 
@@ -51,7 +50,7 @@ fn a_seed_gives_the_first_weights_of_the_first_release() {
     for (architecture, head, expected) in [
         (Architecture::D2hu(D2huNet { dml: false, shallow: false, msaf: false, ..small }), "heads.0", 0.103_135_47),
         (Architecture::D2hu(small), "heads.0", -0.040_529_97),
-        (Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }), "second.head", -0.138_238_61),
+        (Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)), "second.head", -0.138_238_61),
     ] {
         let (network, shape) = (Network { channels: 3, classes: 1, architecture }, BatchShape { batch: 4, ..SHAPE });
         let mut model = network.blueprint(shape, TRAIN, Box::new(Cpu::<f32>::default())).unwrap().build(0).unwrap();

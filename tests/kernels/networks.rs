@@ -35,11 +35,11 @@ fn bits(model: &mut Model) -> Vec<u32> {
 /// Nothing runs here. The emulator checks the grids, the tensor maps and the edges as it prepares the launches.
 #[test]
 fn full_size_steps_stay_within_the_hardware_limits() {
-    let d2hu = Architecture::D2hu(D2huNet { width: 32, max_width: 512, dml: true, shallow: true, msaf: true });
+    let d2hu = Architecture::D2hu(D2huNet::PAPER);
     let backbone = EfficientNet { variant: 7, tensorflow: true };
     for (architecture, trial, [batch, side]) in [
         (d2hu, Trial::D2HU, [16, 512]),
-        (Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone }), Trial::DOUBLE_UNET_PLUS, [4, 256]),
+        (Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)), Trial::DOUBLE_UNET_PLUS, [4, 256]),
     ] {
         for target in [Path::Hopper, Path::Sm80].map(Target::Emulated) {
             let (network, shape) =
@@ -73,6 +73,15 @@ fn a_batch_past_what_kernels_can_count_is_refused() {
 
 mod d2hu_net_step {
     on_every_target!(|target| super::check(&super::Trial::D2HU, target, 2).unwrap());
+}
+
+/// With a stem, a head that enlarges, and fewer channels and experts than the paper's.
+mod small_d2hu_net_step {
+    use super::*;
+
+    const NET: D2huNet = D2huNet { width: 16, max_width: 48, levels: 3, stride: 4, experts: 3, ..D2huNet::PAPER };
+    const SMALL: Trial = Trial { architecture: Architecture::D2hu(NET), ..Trial::D2HU };
+    on_every_target!(|target| check(&SMALL, target, 1).unwrap());
 }
 
 mod double_unet_plus_step {

@@ -11,10 +11,9 @@ use rand_chacha::ChaCha8Rng;
 use crate::on_ranks;
 
 const SIDE: usize = 64;
-const D2HU: Architecture =
-    Architecture::D2hu(D2huNet { width: 32, max_width: 32, dml: true, shallow: true, msaf: true });
+const D2HU: Architecture = Architecture::D2hu(D2huNet { max_width: 32, ..D2huNet::PAPER });
 const DOUBLE: Architecture =
-    Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone: EfficientNet { variant: 0, tensorflow: true } });
+    Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant: 0, tensorflow: true }));
 const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
 
 fn blueprint(architecture: Architecture, batch: usize, backend: Box<dyn Backend>) -> anyhow::Result<Blueprint> {

@@ -1,11 +1,13 @@
 """D2HU-Net, written the way the paper's equations read. Equation numbers are the paper's."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from layers import BatchNorm, ConvBn, Mlp, max_and_mean, plane_max
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-EXPERTS = 8
 
 
 class DynamicConvBn(nn.Module):
@@ -13,11 +15,11 @@ class DynamicConvBn(nn.Module):
 
     per_sample_calls = False  # the same function as one grouped call; bench.py times both
 
-    def __init__(self, cin: int, cout: int) -> None:
+    def __init__(self, cin: int, cout: int, experts: int) -> None:
         super().__init__()
-        self.router = Mlp(cin, max(cin // 4, EXPERTS), EXPERTS)
+        self.router = Mlp(cin, max(cin // 4, 8), experts)
         bound = (9 * cin) ** -0.5
-        self.weight = nn.Parameter(torch.empty(EXPERTS, cout, cin, 3, 3).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(experts, cout, cin, 3, 3).uniform_(-bound, bound))
         self.bn = BatchNorm(cout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -32,16 +34,17 @@ class DynamicConvBn(nn.Module):
 
 
 class Dml(nn.Module):
-    """Dynamic multi-scale layered module, eq. 2-4."""
+    """Dynamic multi-scale layered module, eq. 2-4. Inside, its width is rounded up to a multiple of 32."""
 
-    def __init__(self, cin: int, cout: int) -> None:
+    def __init__(self, cin: int, cout: int, experts: int) -> None:
         super().__init__()
-        quarter = cout // 4
-        self.first = DynamicConvBn(cin, cout)
+        inner = 32 * math.ceil(cout / 32)
+        quarter = inner // 4
+        self.first = DynamicConvBn(cin, inner, experts)
         self.scales = nn.ModuleList(ConvBn(quarter, quarter) for _ in range(3))
         self.exchange = nn.Conv2d(quarter, quarter, 1, bias=False)
-        self.merge = nn.Conv2d(cout, cout, 1, bias=False)
-        self.second = DynamicConvBn(cout, cout)
+        self.merge = nn.Conv2d(inner, inner, 1, bias=False)
+        self.second = DynamicConvBn(inner, cout, experts)
 
     def forward(self, x: Tensor) -> Tensor:
         f1, f2, f3, f4 = self.first(x).chunk(4, 1)
@@ -93,20 +96,29 @@ class Msaf(nn.Module):
         return shares[:, 0] * skip + shares[:, 1] * guide
 
 
+class Halving(ConvBn):
+    """A step of the stem."""
+
+    def __init__(self, cin: int, cout: int) -> None:
+        super().__init__(cin, cout)
+        self.conv = nn.Conv2d(cin, cout, 4, stride=2, padding=1, bias=False)
+
+
 class Decoder(nn.Module):
-    def __init__(self, cin: int, cout: int, dml: bool) -> None:
+    def __init__(self, cin: int, cout: int, block: Callable[[int, int], nn.Module]) -> None:
         super().__init__()
         self.up = nn.ConvTranspose2d(cin, cout, 4, stride=2, padding=1)
-        self.block = (Dml if dml else plain_block)(2 * cout, cout)
+        self.block = block(2 * cout, cout)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.block(torch.cat([skip, self.up(x)], 1))
 
 
 class D2huNet(nn.Module):
-    """Returns logits: the five deep heads, finest (the prediction) first, then the shallow head.
+    """Returns logits: the deep heads, finest (the prediction) first, then the shallow head.
 
-    `dml`, `shallow` and `msaf` are the paper's ablations. With all three off it is a U-Net.
+    `dml`, `shallow` and `msaf` are the paper's ablations. With all three off it is a U-Net. With a `stride`
+    of 2 or 4, the first level is that many times smaller than the image.
     """
 
     bce_weight = 0.5
@@ -120,37 +132,47 @@ class D2huNet(nn.Module):
         dml: bool = True,
         shallow: bool = True,
         msaf: bool = True,
+        levels: int = 6,
+        stride: int = 1,
+        experts: int = 8,
     ) -> None:
         super().__init__()
-        widths = [min(width << level, max_width) for level in range(6)]
-        block = Dml if dml else plain_block
-        self.encoders = nn.ModuleList(block(cin, cout) for cin, cout in zip([channels, *widths], widths))
-        self.deep = nn.ModuleList(Decoder(widths[i + 1], widths[i], dml) for i in range(5))
-        self.heads = nn.ModuleList(nn.Conv2d(widths[i], classes, 1) for i in range(5))
-        self.has_shallow, self.has_msaf = shallow, shallow and msaf
+        widths = [min(width << level, max_width) for level in range(levels)]
+        stem = [channels, *{1: [], 2: [width], 4: [width // 2, width]}[stride]]
+        block = partial(Dml, experts=experts) if dml else plain_block
+        decoded = range(levels - 1)
+        self.stem = nn.Sequential(*(Halving(cin, cout) for cin, cout in zip(stem, stem[1:])))
+        self.encoders = nn.ModuleList(block(cin, cout) for cin, cout in zip([stem[-1], *widths], widths))
+        self.deep = nn.ModuleList(Decoder(widths[i + 1], widths[i], block) for i in decoded)
+        self.heads = nn.ModuleList(nn.Conv2d(widths[i], classes, 1) for i in decoded)
+        if stride > 1:
+            self.heads[0] = nn.ConvTranspose2d(width, classes, 4, stride=2, padding=1)
+        self.stride, self.has_shallow, self.has_msaf = stride, shallow, shallow and msaf
         if self.has_shallow:
-            self.shallow = nn.ModuleList(Decoder(widths[i + 1], widths[i], dml) for i in range(3))
+            self.shallow = nn.ModuleList(Decoder(widths[i + 1], widths[i], block) for i in range(max(levels - 3, 1)))
             self.shallow_head = nn.Conv2d(width, classes, 1)
-            self.guides = nn.ModuleList(nn.Conv2d(width, widths[i], 1) for i in range(5))
+            self.guides = nn.ModuleList(nn.Conv2d(width, widths[i], 1) for i in decoded)
         if self.has_msaf:
-            self.fusions = nn.ModuleList(Msaf(widths[i]) for i in range(5))
+            self.fusions = nn.ModuleList(Msaf(widths[i]) for i in decoded)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        skips = []
+        x, skips = self.stem(x), []
         for level, encoder in enumerate(self.encoders):  # E1..E5, then the bottleneck
             x = encoder(F.max_pool2d(x, 2) if level else x)
             skips.append(x)
         outputs = []
         if self.has_shallow:
-            guide = skips[3]
-            for level in (2, 1, 0):
+            guide = skips[len(self.shallow)]
+            for level in reversed(range(len(self.shallow))):
                 guide = self.shallow[level](guide, skips[level])
             outputs.append(self.shallow_head(guide))
-            for level in range(5):
+            for level in range(len(self.deep)):
                 guide = F.avg_pool2d(guide, 2) if level else guide
                 hint = self.guides[level](guide)
                 skips[level] = self.fusions[level](skips[level], hint) if self.has_msaf else skips[level] + hint
-        for level in (4, 3, 2, 1, 0):
+        for level in reversed(range(len(self.deep))):
             x = self.deep[level](x, skips[level])
             outputs.append(self.heads[level](x))
+        if self.stride == 4:
+            outputs[-1] = F.interpolate(outputs[-1], scale_factor=2, mode="bilinear")
         return outputs[::-1]

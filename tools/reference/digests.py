@@ -115,12 +115,15 @@ def main() -> None:
     small = (2, 3, 64, 64)
     cases = {
         "d2hu": train_and_infer(D2huNet(3, 2, 32, 64), (3, 3, 64, 96), 2),
+        "stride-2": train_and_infer(D2huNet(1, 2, 16, 48, levels=3, stride=2, experts=2), (6, 1, 96, 120), 2),
+        "stride-4": train_and_infer(D2huNet(3, 1, 24, 32, levels=4, stride=4, experts=3), small, 1),
         "without-msaf": train_and_infer(D2huNet(1, 1, 32, 32, msaf=False), (2, 1, 64, 64), 1),
         "without-shallow": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1),
         "without-dml": train_and_infer(D2huNet(3, 1, 32, 32, dml=False), small, 1),
         "without-dml-msaf": train_and_infer(D2huNet(3, 1, 32, 32, dml=False, msaf=False), small, 1),
         "unet": train_and_infer(D2huNet(3, 9, 32, 64, dml=False, shallow=False), small, 9),
         "double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0), (2, 3, 64, 96), 2),
+        "strided-double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0, stride=4), (2, 3, 64, 96), 2),
         "muon-d2hu": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1, muon=True),
         "muon-double-unet-plus": train_and_infer(DoubleUnetPlus(backbone=0), small, 1, muon=True),
         "averaged": averaged(D2huNet(3, 1, 32, 32, dml=False, shallow=False), small),

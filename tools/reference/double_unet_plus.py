@@ -113,41 +113,49 @@ class Decoder(nn.Module):
 
 
 class Expansive(nn.Module):
-    """One network's bridge, four decoders and head. Skips are listed finest level first."""
+    """One network's bridge, decoders and head. Skips are listed finest level first."""
 
     def __init__(self, cin: int, skip_channels: list[list[int]], classes: int) -> None:
         super().__init__()
         self.mkrc, self.aspp, self.tam = Mkrc(cin, BRIDGE), SeAspp(BRIDGE), Tam(BRIDGE)
-        self.decoders = nn.ModuleList(map(Decoder, [*WIDTHS[1:], BRIDGE], skip_channels, WIDTHS))
+        self.decoders = nn.ModuleList(map(Decoder, [*WIDTHS[1 : len(skip_channels)], BRIDGE], skip_channels, WIDTHS))
         self.head = nn.Conv2d(WIDTHS[0], classes, 1)
 
     def forward(self, x: Tensor, skips: list[list[Tensor]]) -> Tensor:
         x = self.tam(self.aspp(self.mkrc(x)))
-        for level in (3, 2, 1, 0):
+        for level in reversed(range(len(skips))):
             x = self.decoders[level](x, skips[level])
         return self.head(x)
 
 
 class DoubleUnetPlus(nn.Module):
-    """Returns logits: the second network's (the prediction), then the first one's."""
+    """Returns logits: the second network's (the prediction), then the first one's.
+
+    With a `stride` of 2 or 4, all but the backbone work on maps that are that many times smaller.
+    """
 
     bce_weight = 1.0
 
-    def __init__(self, channels: int = 3, classes: int = 1, backbone: int = 7) -> None:
+    def __init__(self, channels: int = 3, classes: int = 1, backbone: int = 7, stride: int = 1) -> None:
         super().__init__()
         self.backbone = EfficientNet(channels, backbone)
-        *skips, bottom = [channels, *self.backbone.widths]
+        self.dropped = stride.bit_length() - 1
+        *skips, bottom = [channels, *self.backbone.widths][self.dropped :]
+        widths = WIDTHS[: len(skips)]
         self.first = Expansive(bottom, [[skip] for skip in skips], classes)
-        self.encoders = nn.ModuleList(map(AgResidual, [channels, *WIDTHS], WIDTHS))
-        self.second = Expansive(WIDTHS[-1], [list(pair) for pair in zip(skips, WIDTHS)], classes)
+        self.encoders = nn.ModuleList(map(AgResidual, [channels, *widths], widths))
+        self.second = Expansive(widths[-1], [list(pair) for pair in zip(skips, WIDTHS)], classes)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         features: list[Tensor] = self.backbone(image)
-        *skips, bottom = [image, *features]
+        *skips, bottom = [image, *features][self.dropped :]
         first = self.first(bottom, [[skip] for skip in skips])
-        x, pairs = image * first_max(first.sigmoid(), 1)[:, None], []
+        x, pairs = F.avg_pool2d(image, 1 << self.dropped) * first_max(first.sigmoid(), 1)[:, None], []
         for skip, encoder in zip(skips, self.encoders):
             x = encoder(x)
             pairs.append([skip, x])
             x = F.max_pool2d(x, 2)
-        return [self.second(x, pairs), first]
+        heads = [self.second(x, pairs), first]
+        for _ in range(self.dropped):
+            heads = [upsample(logits) for logits in heads]
+        return heads

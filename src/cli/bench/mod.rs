@@ -80,8 +80,10 @@ struct Timing {
 
 pub fn run(args: Args) -> Result<()> {
     let architecture = args.network.architecture(default_architecture())?;
+    architecture.check().map_err(|error| Usage(error.to_string()))?;
     let (recipe, paper) = (Recipe::new(args.recipe, architecture), Recipe::new(RecipeName::Paper, architecture));
-    let size = args.size.or(paper.side.map(Size::square)).expect("each paper has a size").padded();
+    let size =
+        args.size.or(paper.side.map(Size::square)).expect("each paper has a size").padded(architecture.multiple());
     let (batch, device) = (args.batch.map_or(recipe.batch, usize::from), Device::open(args.device)?);
     let network = Network { channels: args.channels, classes: args.classes, architecture };
     let purpose = if args.infer { Purpose::Infer } else { recipe.purpose() };

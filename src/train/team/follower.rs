@@ -66,7 +66,8 @@ impl Assignment {
     fn carry_out(self, team: &Team, roll: &Roll) -> Result<Self> {
         let Self { options, architecture, preprocessing, data, fingerprint, task } = self;
         let remedy = "every machine must have the same data at the same path";
-        let dataset = Dataset::open(&data, &options.reading).context(remedy)?;
+        let dataset = Dataset::open_planned(&data, &options.reading, |_, _| Ok((preprocessing.sizing, String::new())))
+            .context(remedy)?;
         ensure!(dataset.fingerprint() == fingerprint, "{} is not what rank 0 has there; {remedy}", data.display());
         let job = Job {
             recipe: options.recipe_for(architecture),

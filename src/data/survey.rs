@@ -1,0 +1,152 @@
+//! What the masks alone tell of a dataset, which is what a run is planned from. nnU-Net calls it the fingerprint.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rayon::prelude::*;
+
+use super::defaults::CHOSEN;
+use super::intensity::quantiles;
+use super::layout::Pair;
+use super::mask::{Mask, foreground_runs};
+use super::median;
+use super::options::{DataOptions, Fit, Size};
+use super::prepare::Truths;
+use super::preprocessing::Sizing;
+
+/// The side of a patch, and of a resized image, unless the images are smaller.
+const PICTURE_SIDE: usize = 256;
+/// The side of a patch of a volume, which shows a whole slice where it can: organs are known by their surroundings.
+const SLICE_SIDE: usize = 512;
+/// Pictures whose structures are thinner than this share of their side are cut into patches.
+const THINNEST: f64 = 1.0 / 16.0;
+/// Structures are measured in at most this many cases, voxels, and slices of a case.
+const MEASURED_CASES: usize = 32;
+const MEASURED_VOXELS: usize = 1 << 28;
+const MEASURED_SLICES: usize = 32;
+
+/// The sizes of a dataset's slices and of the structures in them, in pixels of the common spacing.
+#[derive(Clone, Debug)]
+pub struct Survey {
+    pub cases: usize,
+    /// Foreground classes.
+    pub classes: usize,
+    pub volumes: bool,
+    /// The median millimetres between columns and between rows, if the scans say.
+    pub spacing: Option<[f64; 2]>,
+    /// Of the median picture, or of a slice that holds those of nine volumes in ten.
+    pub size: Size,
+    /// Of all cases together.
+    pub slices: usize,
+    pub pixels: f64,
+    /// Of each class that was seen, thinnest first.
+    pub thicknesses: Vec<Thickness>,
+}
+
+/// The mean length of a class's stretches along rows or along columns, whichever is less, at the lower quartile of
+/// the cases.
+#[derive(Clone, Copy, Debug)]
+pub struct Thickness {
+    pub pixels: f64,
+    /// As a share of the slice's side.
+    pub share: f64,
+}
+
+impl Survey {
+    pub(super) fn new(pairs: &[Pair], truths: &Truths, classes: usize) -> Result<Self> {
+        let grids: Vec<_> = truths.cases.iter().map(|case| case.grid.reordered(case.grid.slicing())).collect();
+        let volumes = truths.cases.iter().any(|case| case.grid.is_volume());
+        let along = |axis: usize| median(grids.iter().filter_map(|grid| Some(grid.spacing?[axis])));
+        let spacing = along(0).zip(along(1)).map(<[f64; 2]>::from);
+        let sides = |case: usize| {
+            let scale = |axis: usize| grids[case].spacing.zip(spacing).map_or(1.0, |(own, new)| own[axis] / new[axis]);
+            [0, 1].map(|axis| (grids[case].shape[axis] as f64 * scale(axis)).round())
+        };
+        let [width, height] = [0, 1].map(|axis| {
+            let all = (0..grids.len()).map(|case| sides(case)[axis] as f32).collect();
+            (quantiles(all, [if volumes { 0.9 } else { 0.5 }])[0] as usize).max(1)
+        });
+
+        let voxels = grids.iter().map(|grid| grid.voxels()).sum::<usize>() / grids.len();
+        let measured = (MEASURED_VOXELS / voxels.max(1)).clamp(4, MEASURED_CASES);
+        let measure = |case: usize| {
+            let [width, height, _] = grids[case].shape;
+            Ok(thicknesses(&truths.joined(case, &pairs[case])?, Size { width, height }, sides(case)))
+        };
+        let cases = (0..pairs.len()).into_par_iter().step_by(pairs.len().div_ceil(measured));
+        let mut by_class = BTreeMap::<u8, Vec<Thickness>>::new();
+        for (class, thickness) in cases.map(measure).collect::<Result<Vec<_>>>()?.into_iter().flatten() {
+            by_class.entry(class).or_default().push(thickness);
+        }
+        let quartile = |all: &[Thickness], part: fn(&Thickness) -> f64| {
+            f64::from(quantiles(all.iter().map(|own| part(own) as f32).collect(), [0.25])[0])
+        };
+        let typical = |all: Vec<Thickness>| Thickness {
+            pixels: quartile(&all, |own| own.pixels),
+            share: quartile(&all, |own| own.share),
+        };
+        let mut thicknesses: Vec<_> = by_class.into_values().map(typical).collect();
+        thicknesses.sort_by(|a, b| a.pixels.total_cmp(&b.pixels));
+        Ok(Self {
+            cases: grids.len(),
+            classes,
+            volumes,
+            spacing,
+            size: Size { width, height },
+            slices: grids.iter().map(|grid| grid.shape[2]).sum(),
+            pixels: (0..grids.len())
+                .map(|case| sides(case).iter().product::<f64>() * grids[case].shape[2] as f64)
+                .sum(),
+            thicknesses,
+        })
+    }
+
+    /// Whether slices are resized whole or cut into patches, and why.
+    pub fn fit(&self, options: &DataOptions) -> (Fit, String) {
+        let is_small = self.size.width.max(self.size.height)
+            <= options.size.map_or(PICTURE_SIDE, |size| size.width.max(size.height));
+        let thinnest = self.thicknesses.iter().map(|own| own.share).reduce(f64::min);
+        match (options.fit, thinnest) {
+            (Some(fit), _) => (fit, CHOSEN.into()),
+            _ if options.downsample.is_some() => (Fit::Patches, CHOSEN.into()),
+            _ if self.volumes => (Fit::Patches, "volumes keep their scale".into()),
+            (_, Some(share)) if share < THINNEST && !is_small => {
+                (Fit::Patches, format!("structures are as thin as {:.1}% of the image", 100.0 * share))
+            }
+            _ => (Fit::Resize, "resizing loses no thin structures".into()),
+        }
+    }
+
+    /// The sizing for a network whose input is a multiple of `multiple`, and the reason for its fit. What `options`
+    /// leave open suits the papers' networks.
+    pub fn sizing(&self, options: &DataOptions, multiple: usize) -> (Sizing, String) {
+        let ((fit, reason), downsample) = (self.fit(options), options.downsample.unwrap_or(1.0));
+        let longest = if self.volumes && fit == Fit::Patches { SLICE_SIDE } else { PICTURE_SIDE };
+        let side = |own: usize| ((own as f64 / downsample).ceil() as usize).min(longest);
+        let own = Size { width: side(self.size.width), height: side(self.size.height) }.padded(multiple);
+        let size = options.size.unwrap_or(own);
+        let sizing = match fit {
+            Fit::Resize => Sizing { fit, size, spacing: None, downsample: 1.0, multiple },
+            Fit::Patches => Sizing { fit, size: size.padded(multiple), spacing: self.spacing, downsample, multiple },
+        };
+        (sizing, reason)
+    }
+}
+
+/// Of each class in a mask, whose slices have the size `own`, and `sides` at the common spacing.
+fn thicknesses(mask: &Mask, own: Size, sides: [f64; 2]) -> Vec<(u8, Thickness)> {
+    let (count, mut counts) = (mask.classes.len() / own.pixels(), BTreeMap::<u8, [usize; 3]>::new());
+    for slice in (0..count).step_by(count.div_ceil(MEASURED_SLICES)).map(|index| mask.slice(index)) {
+        for (class, columns, y) in foreground_runs(&slice, own.width) {
+            let above = y.checked_sub(1).map_or(&[][..], |y| &slice[y * own.width..][columns.clone()]);
+            let started = columns.len() - above.iter().filter(|&&other| other == class).count();
+            let [pixels, across, down] = counts.entry(class).or_default();
+            (*pixels, *across, *down) = (*pixels + columns.len(), *across + 1, *down + started);
+        }
+    }
+    let thickness = |[pixels, across, down]: [usize; 3]| {
+        let [across, down] = [across * own.width, down * own.height].map(|runs| pixels as f64 / runs as f64);
+        Thickness { pixels: f64::min(across * sides[0], down * sides[1]), share: across.min(down) }
+    };
+    counts.into_iter().map(|(class, counts)| (class, thickness(counts))).collect()
+}
