@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::stable_hash;
 
 /// Raise this whenever decoding, resizing or an index changes.
-const VERSION: u32 = 6;
+const VERSION: u32 = 7;
 /// How many stores of one kind a dataset keeps, such as one for each size.
 const KEPT: usize = 3;
 /// The file that holds the path of a cache's dataset.

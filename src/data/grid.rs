@@ -3,7 +3,10 @@
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
+use nifti::NiftiHeader;
 use serde::{Deserialize, Serialize};
+
+use super::space::Space;
 
 /// The most pixels in a picture, or in one slice of a volume.
 pub const MAX_PIXELS: usize = 1 << 27;
@@ -16,7 +19,7 @@ pub const MAX_CHANNELS: usize = 16;
 pub type Affine = [[f64; 4]; 3];
 
 /// The voxels of a scan or mask. Data on a grid is stored `[z][y][x]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Grid {
     /// Width, height and depth. A picture has depth 1.
     pub shape: [usize; 3],
@@ -24,12 +27,42 @@ pub struct Grid {
     pub spacing: Option<[f64; 3]>,
     /// The position in the patient, where the file says.
     pub affine: Option<Affine>,
+    #[serde(default, skip_serializing_if = "Stated::is_plain")]
+    pub(super) stated: Stated,
+}
+
+/// What a file says of its place that one affine cannot hold.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Stated {
+    /// Where other programs take the file to lie, if they differ. A mask that was made in one of them lies there.
+    pub other: Option<Box<Affine>>,
+    /// For an uneven series, the true place of each slice along z, in the affine's even steps.
+    pub heights: Vec<f64>,
+    /// Whether it is a mask that its program crops to the labels, as Slicer does.
+    pub cropped: bool,
+    /// The header for its masks, so that every program lays them on the file.
+    #[serde(skip)]
+    pub header: Option<Box<NiftiHeader>>,
+}
+
+impl Stated {
+    fn is_plain(&self) -> bool {
+        self.other.is_none() && self.heights.is_empty() && !self.cropped
+    }
+}
+
+/// Grids are equal if their voxels lie alike, however their files say so.
+impl PartialEq for Grid {
+    fn eq(&self, other: &Self) -> bool {
+        (self.shape, self.spacing, self.affine) == (other.shape, other.spacing, other.affine)
+            && self.stated.heights == other.stated.heights
+    }
 }
 
 impl Grid {
     /// A grid with no spacing or position.
     pub fn plain(shape: [usize; 3]) -> Self {
-        Self { shape, spacing: None, affine: None }
+        Self { shape, spacing: None, affine: None, stated: Stated::default() }
     }
 
     /// Sets the spacing, unless it is zero or not finite, as it is in files that do not know theirs.
@@ -44,9 +77,8 @@ impl Grid {
 
     /// Sets the position and the spacing that it implies, unless the matrix is degenerate.
     pub fn with_affine(self, affine: Affine) -> Self {
-        let spacing = [0, 1, 2].map(|axis| length(column(&affine, axis)));
-        let usable = spacing.iter().all(|step| step.is_normal()) && affine.iter().all(|row| row[3].is_finite());
-        if usable { Self { spacing: Some(spacing), affine: Some(affine), ..self } } else { self }
+        let space = Space::from(affine);
+        if space.is_usable() { Self { spacing: Some(space.spacing()), affine: Some(affine), ..self } } else { self }
     }
 
     pub fn voxels(&self) -> usize {
@@ -57,9 +89,9 @@ impl Grid {
         self.shape[2] > 1
     }
 
-    /// The format that can hold this grid: `png`, or `nii.gz` for a volume or anything with a position.
+    /// The format that can hold this grid: `png`, or `nii.gz` for a volume or anything else with a geometry.
     pub fn mask_extension(&self) -> &'static str {
-        if self.is_volume() || self.affine.is_some() { "nii.gz" } else { "png" }
+        if self.is_volume() || self.affine.is_some() || self.stated.header.is_some() { "nii.gz" } else { "png" }
     }
 
     /// For each voxel axis, the patient axis that it mostly follows, and whether it runs the same way.
@@ -89,7 +121,10 @@ impl Grid {
 
     /// The same voxels, stored in another order.
     pub(super) fn reordered(&self, axes: Axes) -> Self {
-        let affine = self.affine.map(|affine| {
+        if axes == Axes::SAME {
+            return self.clone();
+        }
+        let turn = |affine: Affine| {
             affine.map(|row| {
                 let mut turned = row;
                 for (axis, from) in axes.from.into_iter().enumerate() {
@@ -100,12 +135,28 @@ impl Grid {
                 }
                 turned
             })
-        });
-        Self { shape: axes.pick(self.shape), spacing: self.spacing.map(|spacing| axes.pick(spacing)), affine }
+        };
+        let other = self.stated.other.as_deref().map(|&other| Box::new(turn(other)));
+        Self {
+            shape: axes.pick(self.shape),
+            spacing: self.spacing.map(|spacing| axes.pick(spacing)),
+            affine: self.affine.map(turn),
+            stated: Stated { other, cropped: self.stated.cropped, ..Stated::default() },
+        }
     }
 
-    /// The reordering that lays this grid on `target`. Fails, saying how, if the two are not the same voxels.
-    pub(super) fn axes_onto(&self, target: &Grid) -> Result<Axes> {
+    /// Its affine, and then the one that other programs read from its file.
+    pub(super) fn readings(&self) -> impl Iterator<Item = Affine> {
+        self.affine.into_iter().chain(self.stated.other.as_deref().copied())
+    }
+
+    /// The indices of its eight corners.
+    pub(super) fn corners(&self) -> impl Iterator<Item = [f64; 3]> {
+        (0..8).map(|corner| [0, 1, 2].map(|axis| ((corner >> axis & 1) * (self.shape[axis] - 1)) as f64))
+    }
+
+    /// The reordering after which its axes run as those of `target` do.
+    pub(super) fn axes_towards(&self, target: &Grid) -> Axes {
         let mut axes = Axes::SAME;
         if let (Some(own), Some(wanted)) = (self.directions(), target.directions()) {
             for (axis, (world, forward)) in wanted.into_iter().enumerate() {
@@ -113,6 +164,21 @@ impl Grid {
                 axes.flip[axis] = own[axes.from[axis]].1 != forward;
             }
         }
+        axes
+    }
+
+    /// The reordering that lays this grid on `target`. Fails, saying how, if the two are not the same voxels in any
+    /// program's reading.
+    pub(super) fn axes_onto(&self, target: &Grid) -> Result<Axes> {
+        let other = |grid: &Grid| Some(Grid::plain(grid.shape).with_affine(**grid.stated.other.as_ref()?));
+        self.axes_exactly_onto(target).or_else(|error| {
+            let made_elsewhere = other(target).and_then(|target| self.axes_exactly_onto(&target).ok());
+            made_elsewhere.or_else(|| other(self)?.axes_exactly_onto(target).ok()).ok_or(error)
+        })
+    }
+
+    fn axes_exactly_onto(&self, target: &Grid) -> Result<Axes> {
+        let axes = self.axes_towards(target);
         let turned = self.reordered(axes);
         ensure!(turned.shape == target.shape, "its size is {self}, not {target}");
         if let (Some(own), Some(wanted)) = (turned.spacing, target.spacing) {
@@ -120,12 +186,8 @@ impl Grid {
             ensure!(!(0..3).any(differs), "its spacing is {own:.3?} mm, not {wanted:.3?} mm");
         }
         if let (Some(own), Some(wanted), Some(spacing)) = (turned.affine, target.affine, target.spacing) {
-            let apart = |corner: usize| {
-                let index = [0, 1, 2].map(|axis| ((corner >> axis & 1) * (target.shape[axis] - 1)) as f64);
-                let at = |row: [f64; 4]| row[0] * index[0] + row[1] * index[1] + row[2] * index[2] + row[3];
-                length([0, 1, 2].map(|world| at(own[world]) - at(wanted[world])))
-            };
-            let apart = (0..8).map(apart).fold(0.0, f64::max);
+            let (own, wanted) = (Space::from(own), Space::from(wanted));
+            let apart = target.corners().map(|corner| (own.at(corner) - wanted.at(corner)).norm()).fold(0.0, f64::max);
             if apart > 0.5 * spacing.into_iter().fold(f64::INFINITY, f64::min) {
                 bail!("it lies up to {apart:.1} mm away in the patient (origin or direction differs)");
             }
@@ -139,14 +201,6 @@ impl fmt::Display for Grid {
         let [width, height, depth] = self.shape;
         if self.is_volume() { write!(f, "{width}x{height}x{depth}") } else { write!(f, "{width}x{height}") }
     }
-}
-
-fn column(affine: &Affine, axis: usize) -> [f64; 3] {
-    affine.map(|row| row[axis])
-}
-
-pub(super) fn length(vector: [f64; 3]) -> f64 {
-    vector.iter().map(|part| part * part).sum::<f64>().sqrt()
 }
 
 /// The number of values that a header claims. Every reader asks this before it allocates.

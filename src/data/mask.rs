@@ -1,5 +1,6 @@
 //! A map of classes on a grid.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 
@@ -19,17 +20,33 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// Writes the user's label values: a PNG if `path` ends in `.png`, and NIfTI with the grid's affine if it ends in
+    /// Writes the user's label values: a PNG if `path` ends in `.png`, and NIfTI that lies on the grid's file if it ends in
     /// `.nii` or `.nii.gz`. [`Classes::mask_extension`] names the one to use. The file appears whole or not at all.
     pub fn write(&self, path: &Path, classes: &Classes) -> Result<()> {
         write::write(path, &self.grid, Values::Classes(&self.classes, classes))
             .with_context(|| format!("cannot write {}", path.display()))
     }
 
-    /// This mask in the storage order of `grid`. Fails, saying how, if the two do not cover the same voxels.
+    /// This mask in the storage order of `grid`. Fails, saying how, if the two do not cover the same voxels. A mask that
+    /// was cropped from `grid` is padded with background.
     pub fn onto(self, grid: &Grid) -> Result<Self> {
-        let axes = self.grid.axes_onto(grid)?;
-        Ok(self.reordered(axes, grid))
+        let mask = self.spread_over(grid);
+        let axes = mask.grid.axes_onto(grid)?;
+        Ok(mask.reordered(axes, grid))
+    }
+
+    /// This mask on `grid`, if it was cropped from it or written for its uneven slices. Any other stays as it is.
+    pub(crate) fn spread_over(self, grid: &Grid) -> Self {
+        let classes = self.grid.lookup_from(grid).and_then(|lookup| lookup.apply(&self.classes, 1));
+        classes.map_or(self, |classes| Self { grid: grid.clone(), classes })
+    }
+
+    /// This mask as it is written: with evenly spaced slices, so that its spacing gives true distances and volumes.
+    pub(crate) fn evened(&self) -> Cow<'_, Self> {
+        match self.grid.evened(&self.classes) {
+            (Cow::Owned(grid), classes) => Cow::Owned(Self { grid, classes: classes.into_owned() }),
+            _ => Cow::Borrowed(self),
+        }
     }
 
     pub(super) fn reordered(self, axes: Axes, grid: &Grid) -> Self {

@@ -63,8 +63,9 @@ pub(super) fn store_masks(pairs: &[Pair], writer: &Writer) -> Result<MaskIndex> 
     let census = Mutex::new(Census::default());
     let store = |pair: &Pair| -> Result<StoredMasks> {
         let (mut grid, mut files, mut content) = (None, Vec::new(), 0);
+        let image = pair.image.grid();
         for file in &pair.masks {
-            let raw = RawMask::read(&file.path)?;
+            let raw = RawMask::read_on(&file.path, image.as_ref())?;
             let axes = raw
                 .grid
                 .axes_onto(grid.get_or_insert_with(|| raw.grid.clone()))
@@ -76,9 +77,8 @@ pub(super) fn store_masks(pairs: &[Pair], writer: &Writer) -> Result<MaskIndex> 
             files.push((writer.put(bytes), raw.grid.shape, axes));
         }
         let mut grid = grid.context("a case has no mask")?;
-        if grid.spacing.is_none() && formats::may_have_spacing(pair.image.path()) {
-            let image = pair.image.read()?.grid;
-            grid = if image.shape == grid.shape { image } else { grid };
+        if let Some(image) = image.filter(|image| grid.spacing.is_none() && image.shape == grid.shape) {
+            grid = image;
         }
         Ok(StoredMasks { grid, files, content })
     };

@@ -104,6 +104,18 @@ impl Scan {
         Self { grid: self.grid.reordered(axes), samples, ..self }
     }
 
+    /// A mask on the grid of its `image`, if it was cropped from it or written for its uneven slices. Any other stays.
+    pub(super) fn spread_over(self, image: &Grid) -> Self {
+        let samples = self.grid.lookup_from(image).and_then(|lookup| match &self.samples {
+            Samples::U8(values) => lookup.apply(values, self.channels).map(Samples::U8),
+            Samples::F32(values) => lookup.apply(values, self.channels).map(Samples::F32),
+        });
+        match samples {
+            Some(samples) => Self { grid: image.clone(), samples, ..self },
+            None => self,
+        }
+    }
+
     /// One slice for people to look at, laid out as [`Mask::slice`](super::Mask::slice). Values deeper than 8 bits are
     /// stretched between their 0.5th and 99.5th percentiles.
     pub fn picture(&self, slice: usize) -> RgbImage {

@@ -1,6 +1,7 @@
 //! The files that make up one scan, and the search for scans under a folder.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -8,6 +9,7 @@ use rayon::prelude::*;
 use unicode_normalization::UnicodeNormalization;
 
 use super::formats::{self, Format, Role, dicom};
+use super::grid::Grid;
 use super::scan::{Samples, Scan};
 
 /// One scan on disk: a file, the files of a DICOM series, or one file for each channel.
@@ -59,6 +61,11 @@ impl Source {
         self.paths.iter().flat_map(|path| [Some(path.clone()), formats::data_file(path)]).flatten().collect()
     }
 
+    /// Its grid, from the headers alone. `None` for a format with no geometry, and for files that cannot be read.
+    pub(super) fn grid(&self) -> Option<Grid> {
+        if self.series { dicom::grid(&self.paths).ok() } else { formats::grid(self.path()) }
+    }
+
     /// Decodes the scan. An error names the file.
     pub fn read(&self) -> Result<Scan> {
         match &self.paths[..] {
@@ -92,16 +99,39 @@ pub(super) fn composed(name: &str) -> String {
     name.nfc().collect()
 }
 
+/// A name as text. One that is not UTF-8 has `%` and two hex digits for each byte beyond ASCII, so that different names
+/// stay different.
+fn text_of(name: &OsStr) -> String {
+    let escaped = |&byte: &u8| if byte.is_ascii() { char::from(byte).into() } else { format!("%{byte:02X}") };
+    name.to_str().map_or_else(|| name.as_encoded_bytes().iter().map(escaped).collect(), str::to_owned)
+}
+
+/// The length of the extension of a file's format.
+fn ending_length(path: &Path) -> usize {
+    Format::by_path(path).map_or(0, |(_, ending)| ending.len())
+}
+
 /// A file's name without the extension of its format: `a.b` for `a.b.nii.gz`.
 pub fn stem(path: &Path) -> String {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    name[..name.len() - Format::by_name(&name).map_or(0, |(_, ending)| ending.len())].to_owned()
+    let name = text_of(path.file_name().unwrap_or_default());
+    name[..name.len() - ending_length(path)].to_owned()
 }
 
 /// The path of `path` below `folder`, with `/` between its parts.
 pub(super) fn relative(path: &Path, folder: &Path) -> String {
-    let parts: Vec<_> = path.strip_prefix(folder).unwrap_or(path).iter().map(|part| part.to_string_lossy()).collect();
-    parts.join("/")
+    path.strip_prefix(folder).unwrap_or(path).iter().map(text_of).collect::<Vec<_>>().join("/")
+}
+
+/// The file beside `path` whose name has `suffix` in the place of as many bytes before the extension.
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.file_name().unwrap_or_default().as_encoded_bytes().to_vec();
+    let end = name.len() - ending_length(path);
+    name.splice(end.saturating_sub(suffix.len())..end, suffix.bytes());
+    #[cfg(unix)]
+    let name: OsString = std::os::unix::ffi::OsStringExt::from_vec(name);
+    #[cfg(not(unix))]
+    let name: OsString = String::from_utf8_lossy(&name).into_owned().into();
+    path.with_file_name(name)
 }
 
 /// Every file below `folder`, sorted, without hidden files and what file managers and archivers leave behind.
@@ -143,17 +173,22 @@ pub fn find_scans(path: &Path, channel_files: usize) -> Result<Vec<Source>> {
 /// The files in a format that can be read, with the slices of each DICOM series taken together.
 pub(super) fn scans_among(files: &[PathBuf], folder: &Path) -> Vec<Source> {
     let (mut sources, mut positions) = (Vec::new(), HashMap::new());
-    let mut series = BTreeMap::<&Path, BTreeMap<String, Vec<PathBuf>>>::new();
+    let mut series = BTreeMap::<&Path, BTreeMap<(String, usize), Vec<PathBuf>>>::new();
+    let mut planes = HashMap::<(&Path, &str), Vec<&dicom::Slice>>::new();
     let describe = |path| {
-        let format = Format::of(path)?;
+        // An `.img` is read through its `.hdr`.
+        let format = Format::of(path).filter(|_| formats::header_file(path).is_none())?;
         Some((path, if format == Format::Dicom { dicom::series_of(path) } else { Ok(None) }))
     };
     let described: Vec<_> = files.par_iter().map(PathBuf::as_path).filter_map(describe).collect();
     let parent = |path| Path::parent(path).unwrap_or(folder);
     for (path, key) in &described {
-        if let Ok(Some((key, position))) = key {
-            positions.insert(*path, *position);
-            series.entry(parent(path)).or_default().entry(key.clone()).or_default().push(path.into());
+        if let Ok(Some(slice)) = key {
+            let known = planes.entry((parent(path), &slice.series)).or_default();
+            let plane = known.iter().position(|other| other.is_parallel_to(slice)).unwrap_or(known.len());
+            known.extend((plane == known.len()).then_some(slice));
+            positions.insert(*path, slice.position);
+            series.entry(parent(path)).or_default().entry((slice.series.clone(), plane)).or_default().push(path.into());
         }
     }
     for (path, key) in described {
@@ -192,9 +227,7 @@ pub(super) fn join_channels(sources: Vec<Source>, channel_files: usize) -> Vec<S
     for mut source in sources {
         let channel = |channel: usize| format!("_{channel:04}");
         if let Some(name) = (0..channel_files).find_map(|at| source.name.strip_suffix(&channel(at))) {
-            let (file, own) = (source.path().file_name().unwrap_or_default().to_string_lossy(), stem(source.path()));
-            let (start, ending) = (&own[..own.len().saturating_sub(channel(0).len())], &file[own.len()..]);
-            let sibling = |at: usize| source.path().with_file_name(format!("{start}{}{ending}", channel(at)));
+            let sibling = |at: usize| with_suffix(source.path(), &channel(at));
             source = Source { name: name.to_owned(), paths: (0..channel_files).map(sibling).collect(), series: false };
         }
         joined.insert((source.name.clone(), source.paths.clone()), source);

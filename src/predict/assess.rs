@@ -74,6 +74,7 @@ impl Predictor<'_> {
 
 /// Scores a mask that lies on the grid of `truth`.
 pub fn case_scores(name: &str, predicted: &Mask, truth: &Mask, classes: usize, tolerance: f64) -> CaseScores {
+    let (predicted, truth) = (predicted.evened(), truth.evened());
     let ([width, height, depth], [dx, dy, dz]) = (truth.grid.shape, truth.grid.spacing.unwrap_or([1.0; 3]));
     let lattice = Lattice { shape: [depth, height, width], spacing: [dz, dy, dx] };
     CaseScores {

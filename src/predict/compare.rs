@@ -72,6 +72,7 @@ impl Comparison {
         let score = |&(case, file): &(usize, &Source)| -> Result<CaseScores> {
             let (mut found, mut truth) = (rule.read(file.path())?, truth.mask(case)?);
             found.classes.iter_mut().for_each(|class| *class = table[usize::from(*class)]);
+            truth = truth.spread_over(&found.grid);
             let shown = file.path().display();
             // NIfTI must give a spacing, so a volume that has none is written with ones and no position.
             let is_known = found.grid.affine.is_some() || found.grid.spacing != Some([1.0; 3]);

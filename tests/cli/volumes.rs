@@ -56,3 +56,15 @@ fn a_prediction_with_no_spacing_does_not_turn_pixels_into_millimetres() {
     write(&sandbox, "found.nii.gz", &Grid::plain([8, 8, 1]), |[x, ..]| u8::from(x < 4));
     assert_eq!(sandbox.run_json("eval found.nii.gz truth.png --json")["unit"], "px");
 }
+
+#[test]
+fn a_cropped_true_mask_is_scored_on_the_grid_of_its_prediction() {
+    let sandbox = Sandbox::new();
+    let cropped =
+        Grid::plain([2, 2, 2]).with_affine([[-4.0, 0.0, 0.0, 8.5], [0.0, 0.5, 0.0, -25.0], [0.0, 0.0, 0.75, 7.0]]);
+    write(&sandbox, "truth.nii.gz", &cropped, |[x, ..]| u8::from(x == 0));
+    // Those four voxels, and as many outside the crop.
+    write(&sandbox, "found.nii.gz", &grid(), |[x, y, z]| u8::from(x == 1 && (10..14).contains(&y) && z < 2));
+    let dice = sandbox.run_json("eval found.nii.gz truth.nii.gz --json")["mean"]["dice"].as_f64().unwrap();
+    assert!((dice - 2.0 / 3.0).abs() < 1e-9, "{dice}");
+}

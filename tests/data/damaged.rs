@@ -28,7 +28,9 @@ fn peak_gib() -> f64 {
 /// Reads `bytes` under the name of `original`, as an image and as a mask.
 fn read_as(original: &std::path::Path, bytes: &[u8]) -> Result<Scan, String> {
     let (folder, name) = (Folder::new(), original.file_name().unwrap().to_str().unwrap());
-    ["detached.raw", "split.raw"].iter().for_each(|data| drop(folder.copy(data, data)));
+    ["detached.raw", "split.raw", "pair.img", "pair.hdr", "analyze.img", "analyze.hdr"]
+        .iter()
+        .for_each(|data| drop(folder.copy(data, data)));
     let path = folder.write(name, bytes);
     let as_mask = LabelRule::decide(&[&path], &LabelOptions::default()).and_then(|rule| rule.read(&path));
     let as_image = Scan::read(&path).map_err(|error| format!("{error:#}"));
@@ -107,6 +109,18 @@ fn headers_that_claim_too_much_are_refused_by_the_limit() {
     ] {
         assert_mentions(&error, &["the limit is"]);
     }
+}
+
+#[test]
+fn an_oversized_tiff_is_refused_without_reading_its_pixels() {
+    let mut bytes = fs::read(fixture("grey.tif")).unwrap();
+    let width = bytes.windows(8).position(|entry| entry == [0, 1, 4, 0, 1, 0, 0, 0]).unwrap() + 8;
+    bytes[width + 3] = 64;
+    let folder = Folder::new();
+    let path = folder.write("huge.tif", bytes);
+    fs::File::options().write(true).open(&path).unwrap().set_len(5 << 30).unwrap();
+    assert_mentions(&message(Scan::read(&path)), &["the limit is"]);
+    assert!(peak_gib() < 1.5);
 }
 
 #[test]

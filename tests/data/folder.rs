@@ -118,6 +118,7 @@ impl Folder {
         let mut put = |at: usize, part: &[u8]| bytes[at..at + part.len()].copy_from_slice(part);
         put(42, bytemuck::cast_slice(&shape.map(|side| side as i16)));
         put(70, bytemuck::cast_slice(&[16i16, 32]));
+        put(80, bytemuck::cast_slice(&spacing));
         put(280, bytemuck::cast_slice(&[[spacing[0], 0., 0., 0.], [0., spacing[1], 0., 0.], [0., 0., spacing[2], 0.]]));
         let index = |at: usize| [at % shape[0], at / shape[0] % shape[1], at / shape[0] / shape[1]];
         bytes.extend((0..shape.iter().product()).flat_map(|at| value(index(at)).to_le_bytes()));

@@ -44,7 +44,9 @@ fn exact_mask(name: &str) -> (LabelRule, Mask) {
 
 #[test]
 fn masks_of_one_bit_and_of_palettes_are_read_by_index() {
-    for name in ["mask-1-bit.png", "mask-1-bit.tif", "mask-1-bit.bmp"] {
+    // tifffile and Pillow both call two of these WhiteIsZero, and only Pillow inverts the bits for it.
+    let kinds = ["1-bit", "bool", "white-is-zero", "ccitt", "group3", "group4"].map(|kind| format!("mask-{kind}.tif"));
+    for name in kinds.iter().map(String::as_str).chain(["mask-1-bit.png", "mask-1-bit.bmp"]) {
         assert_eq!(exact_mask(name).1.classes, [0, 0, 0, 1, 1, 1].repeat(5), "{name}");
     }
     for name in ["mask-palette.png", "mask-palette.tif"] {
@@ -165,4 +167,68 @@ fn slicer_segments_bring_their_names_and_layers_are_not_taken_for_colours() {
     assert_eq!(scan.class_names, [(1, "liver".into()), (2, "tumor: core".into())].into());
     let layered = folder.write("b.seg.nrrd", file("sizes: 3 2 1 1\nkinds: list domain domain domain"));
     assert_mentions(&message(Scan::read(&layered)), &["3 layers", "labelmap"]);
+}
+
+#[test]
+fn labels_under_a_slope_are_whole_numbers() {
+    let (rule, mask) = exact_mask("mask-scaled.nii");
+    let values: Vec<_> = rule.classes.foreground.iter().map(|class| class.value.as_number()).collect();
+    assert_eq!((values, mask.classes), (vec![Some(1), Some(2)], [0, 0, 1, 1, 2, 2].repeat(5)));
+}
+
+#[test]
+fn lzw_tiles_are_read_to_their_last_pixel() {
+    let disc = |at: usize| u8::from((at % 256).abs_diff(40).pow(2) + (at / 512).abs_diff(40).pow(2) < 62 * 62);
+    assert!(exact_mask("mask-lzw-tile.tif").1.classes.into_iter().eq((0..512 * 256).map(disc)));
+}
+
+#[test]
+fn pairs_ome_files_and_bare_dicom_are_found_under_their_names() {
+    let folder = Folder::new();
+    for name in ["analyze.hdr", "analyze.img", "channels.ome.tif"] {
+        folder.copy(name, name);
+    }
+    folder.copy("no-preamble.dcm", "bare");
+    folder.copy("grey.png", "alone.img");
+    let names = |path| find_scans(path, 0).unwrap().into_iter().map(|scan| scan.name).collect::<Vec<_>>();
+    let (root, voxels) = (folder.root(), folder.path("analyze.img"));
+    assert_eq!(names(&root), ["analyze", "bare", "channels"]);
+    assert_eq!(names(&voxels), ["analyze"]);
+    assert_eq!(Scan::read(&voxels).unwrap().samples, Scan::read(&fixture("analyze.hdr")).unwrap().samples);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn names_that_are_not_utf8_stay_distinct() {
+    use std::os::unix::ffi::OsStrExt;
+    let folder = Folder::new();
+    // Two Chinese words in GBK.
+    for (rows, name) in [(2, b"\xb8\xce\xd4\xe0"), (5, b"\xc6\xa2\xd4\xe0")] {
+        for (kind, ending) in [("images", "_0000.png"), ("images", "_0001.png"), ("masks", ".png")] {
+            let plain = format!("{kind}/new.png");
+            if kind == "masks" {
+                folder.mask(&plain, 0..rows)
+            } else {
+                folder.image(&plain)
+            }
+            let (path, name) = (folder.path(&plain), [name, ending.as_bytes()].concat());
+            std::fs::rename(&path, path.with_file_name(std::ffi::OsStr::from_bytes(&name))).unwrap();
+        }
+    }
+    let dataset = folder.open(&[]);
+    let case = |at: usize| (dataset.cases()[at].name.as_str(), count(&dataset.truth(at).unwrap(), 1));
+    assert_eq!([case(0), case(1)], [("%B8%CE%D4%E0", 32), ("%C6%A2%D4%E0", 80)]);
+}
+
+#[test]
+fn a_valid_file_that_cannot_be_read_is_not_called_damaged() {
+    let mut bytes = std::fs::read(fixture("grey.tif")).unwrap();
+    let compression = bytes.windows(8).position(|entry| entry == [3, 1, 3, 0, 1, 0, 0, 0]).unwrap() + 8;
+    const LZMA: u16 = 34925;
+    bytes[compression..][..2].copy_from_slice(&LZMA.to_le_bytes());
+    let folder = Folder::new();
+    for path in [folder.write("a.tif", bytes), folder.copy("latest-h5", "b.h5")] {
+        let error = message(Scan::read(&path));
+        assert!(error.contains("cannot") && error.contains("save it") && !error.contains("damaged"), "{error}");
+    }
 }

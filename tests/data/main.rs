@@ -4,6 +4,7 @@ mod cache;
 mod damaged;
 mod folder;
 mod formats;
+mod geometry;
 mod labels;
 mod layouts;
 mod splits;

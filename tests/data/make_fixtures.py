@@ -1,6 +1,6 @@
 """Writes tests/data/fixtures with each format's own library, so that the readers are tested against other writers.
 
-    pip install pillow tifffile nibabel pynrrd SimpleITK h5py pydicom pyjpegls pylibjpeg pylibjpeg-openjpeg python-gdcm
+    pip install pillow tifffile imagecodecs nibabel pynrrd SimpleITK h5py pydicom pyjpegls pylibjpeg pylibjpeg-openjpeg python-gdcm
     python tests/data/make_fixtures.py
 
 Every file holds gain * pattern + offset. expected.csv gives each one's shape, gain, offset and tolerance, and whether
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import gdcm
 import h5py
+import imagecodecs
 import nibabel
 import nrrd
 import numpy as np
@@ -243,11 +244,116 @@ def dicom() -> None:
     assert writer.Write()
 
 
+def tiff_layouts() -> None:
+    path, values = pattern("planar-tiles.tif", size=(20, 18, 1), channels=3)
+    tifffile.imwrite(path, values.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", tile=(16, 16))
+    for name, dtype, options in [
+        ("lzw-tiles.tif", "u2", {"compression": "lzw", "predictor": True, "tile": (16, 16), "byteorder": ">"}),
+        ("float-predictor.tif", "f4", {"compression": "zlib", "predictor": True, "tile": (16, 16)}),
+        ("zstd.tif", "u2", {"compression": "zstd", "rowsperstrip": 7}),
+        ("packbits.tif", "u2", {"compression": "packbits"}),
+        ("12-bit.tif", "u2", {"bitspersample": 12}),
+    ]:
+        tifffile.imwrite(*pattern(name, dtype, (21, 18, 1), scale=(50, 3)), **options)
+    path, values = pattern("white-is-zero.tif")
+    tifffile.imwrite(path, 255 - values, photometric="miniswhite")
+    for name, axes in [("channels.ome.tif", "CZYX"), ("interleaved.ome.tif", "ZCYX"), ("shaped.tif", "CZYX")]:
+        path, values = pattern(name, size=(6, 5, 3), channels=2)
+        stored = values.transpose(["ZYXC".index(axis) for axis in axes])
+        tifffile.imwrite(path, stored, photometric="minisblack", metadata={"axes": axes})
+    path, values = pattern("four-channels.tif", "u2", channels=4, scale=(9, 0))
+    tifffile.imwrite(path, values.transpose(2, 0, 1), photometric="rgb", planarconfig="separate")
+    stack = pattern("one-directory.tif", "u2", (6, 5, 4))
+    tifffile.imwrite(*stack, imagej=True, truncate=True, metadata={"axes": "ZYX"})
+
+    stripes = np.indices((5, 6))[1] >= 3
+    tifffile.imwrite(FOLDER / "mask-bool.tif", stripes)
+    Image.fromarray(stripes).save(FOLDER / "mask-white-is-zero.tif", tiffinfo={262: 0})
+    for name in ["tiff_ccitt", "group3", "group4"]:
+        Image.fromarray(stripes).save(FOLDER / f"mask-{name.removeprefix('tiff_')}.tif", compression=name)
+    # The tiff crate's own reader takes the last rows of this tile to be missing.
+    y, x = np.indices((256, 256))
+    discs = ((x - 40) ** 2 + (y - 40) ** 2 < 62**2).astype("u1") * 255
+    tifffile.imwrite(FOLDER / "mask-lzw-tile.tif", np.hstack([discs, discs]), compression="lzw", tile=(256, 256))
+
+
+def volume_layouts() -> None:
+    path, values = volume("second.nii")
+    nibabel.Nifti2Image(values.T, AFFINE).to_filename(path)
+    path, values = volume("second-big-endian.nii.gz")
+    image = nibabel.Nifti2Image(values.T, None, nibabel.Nifti2Header(endianness=">"))
+    image.set_qform(AFFINE, 1)
+    image.to_filename(path)
+    path, values = volume("pair.hdr")
+    nibabel.Nifti1Pair(values.T, AFFINE).to_filename(path)
+    path, values = pattern("analyze.hdr", "i2", (6, 5, 4))
+    nibabel.AnalyzeImage(values.T, np.diag([*SPACING, 1])).to_filename(path)
+    for name in ["four-axes.nrrd", "four-axes.mha"]:
+        path, values = volume(name, channels=2)
+        image = SimpleITK.GetImageFromArray(values.transpose(3, 0, 1, 2), isVector=False)
+        image.SetSpacing([*SPACING, 1])
+        image.SetOrigin([*LPS[:3, 3], 0])
+        direction = np.eye(4)
+        direction[:3, :3] = LPS[:3, :3] / SPACING
+        image.SetDirection(direction.ravel().tolist())
+        SimpleITK.WriteImage(image, path)
+    path, values = pattern("half.h5", "f2", (6, 5, 4))
+    with h5py.File(path, "w") as file:
+        file.create_dataset("image", data=values, track_times=False)
+    # HDF5 2.0's chunk layout, which the reader lacks. Its name keeps it out of the files that must decode.
+    with h5py.File(FOLDER / "latest-h5", "w", libver="latest") as file:
+        file.create_dataset("image", data=values, compression="gzip", track_times=False)
+    # Floats under a header for bytes get a slope, and 1 comes back as 0.996.
+    header = nibabel.Nifti1Header()
+    header.set_data_dtype("u1")
+    labels = (np.indices((5, 6))[1] // 2).astype("f8")
+    nibabel.Nifti1Image(labels.T, AFFINE, header).to_filename(FOLDER / "mask-scaled.nii")
+
+
+def dicom_layouts() -> None:
+    def save(path: Path, file: pydicom.Dataset, syntax: uid.UID | None = None, stream: bytes = b"") -> None:
+        if syntax:
+            file.file_meta.TransferSyntaxUID, file.PixelData = syntax, pydicom.encaps.encapsulate([stream])
+        file.save_as(path, enforce_file_format=True)
+
+    path, values = volume("private.dcm")
+    file = pydicom.dcmread(FOLDER / "enhanced.dcm")
+    for frame in file.PerFrameFunctionalGroupsSequence:
+        frame.add_new(0x20050014, "LO", "Philips MR Imaging DD 005")
+        frame.add_new(0x2005140F, "SQ", item(ImagePositionPatient=[1, 2, 3], PixelSpacing=[9, 9], RescaleSlope=7))
+    save(path, file)
+
+    for name in ["palette.dcm", "palette-segments.dcm"]:
+        path, values = pattern(name, channels=3)
+        file = instance(values[..., 0] + 10, "PALETTE COLOR", 8)
+        for part in range(3):
+            file.add_new(0x00281101 + part, "US", [32, 10, 16])
+            table = (np.arange(32) + 40 * part) * 257
+            tag, words = (0x00281201, table) if name == "palette.dcm" else (0x00281221, [0, 1, table[0], 1, 31, table[-1]])
+            file.add_new(tag + part, "OW", np.array(words, "<u2").tobytes())
+        save(path, file)
+    path, values = pattern("ybr-422.dcm", channels=3, tolerance=1)
+    ybr = pydicom.pixels.convert_color_space(values, "RGB", "YBR_FULL").reshape(-1, 6)
+    save(path, instance(values, "RGB", 8, PhotometricInterpretation="YBR_FULL_422", PixelData=ybr[:, [0, 3, 1, 2]].tobytes()))
+    for name, implicit in [("no-preamble.dcm", True), ("no-preamble-explicit.dcm", False)]:
+        path, values = pattern(name, "i2", scale=(20, -100))
+        file = instance(values)
+        del file.file_meta
+        file.save_as(path, implicit_vr=implicit, little_endian=True)
+
+    path, values = pattern("jfif-called-rgb.dcm", size=(16, 16, 1), channels=3, tolerance=3)
+    Image.fromarray(values).save(stream := io.BytesIO(), "JPEG", quality=98, optimize=True)
+    save(path, instance(values, "RGB", 8), uid.JPEGBaseline8Bit, stream.getvalue())
+    path, values = pattern("jpeg-2000-14-bits.dcm", "i2", (33, 32, 1), scale=(20, -2000))
+    packed = imagecodecs.jpeg2k_encode(values.view("u2") & 0x3FFF, level=0, codecformat="j2k", bitspersample=14)
+    save(path, instance(values), uid.JPEG2000Lossless, packed)
+
+
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
     (FOLDER / ".gitattributes").write_text("* binary\n")
-    for write in (pictures, nifti, itk, arrays, dicom):
+    for write in (pictures, nifti, itk, arrays, dicom, tiff_layouts, volume_layouts, dicom_layouts):
         write()
     with (FOLDER / "expected.csv").open("w", newline="") as file:
         header = ["file", "width", "height", "depth", "channels", "gain", "offset", "tolerance", "placed"]

@@ -4,13 +4,15 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hdf5_pure::DType;
+use hdf5_pure::{DType, Datatype, DatatypeByteOrder};
 
 use super::raw::{self, Element};
 use super::{DAMAGED, Format, Role, without_panics};
 use crate::data::grid::{Grid, checked_count};
 use crate::data::scan::{Samples, Scan};
 
+/// The library's errors do not tell a damaged file from a valid one that it cannot read.
+const UNREADABLE_HDF5: &str = "the HDF5 reader cannot read it; if h5py can, save it again with h5py's defaults or gzip";
 const IMAGE_NAMES: [&str; 6] = ["image", "img", "images", "imgs", "volume", "data"];
 const MASK_NAMES: [&str; 8] = ["label", "mask", "labels", "masks", "gt", "gts", "seg", "segmentation"];
 
@@ -35,8 +37,8 @@ fn open_npz(path: &Path) -> Result<(zip::ZipArchive<impl Read + std::io::Seek>, 
 }
 
 fn open_hdf5(path: &Path) -> Result<(hdf5_pure::File, Vec<String>)> {
-    let file = hdf5_pure::File::open_streaming(path).context(DAMAGED)?;
-    let names = file.root().datasets().context(DAMAGED)?;
+    let file = hdf5_pure::File::open_streaming(path).context(UNREADABLE_HDF5)?;
+    let names = file.root().datasets().context(UNREADABLE_HDF5)?;
     Ok((file, names))
 }
 
@@ -87,20 +89,30 @@ pub fn read_npz(path: &Path, role: Role) -> Result<Scan> {
 
 pub fn read_hdf5(path: &Path, role: Role) -> Result<Scan> {
     let (file, names) = open_hdf5(path)?;
-    let array = file.dataset(pick(&names, role)?).context(DAMAGED)?;
-    let (grid, channels, count) = grid_of(&array.shape().context(DAMAGED)?)?;
-    if let Some(chunk) = array.chunk_shape().context(DAMAGED)? {
+    let array = file.dataset(pick(&names, role)?).context(UNREADABLE_HDF5)?;
+    let (grid, channels, count) = grid_of(&array.shape().context(UNREADABLE_HDF5)?)?;
+    if let Some(chunk) = array.chunk_shape().context(UNREADABLE_HDF5)? {
         let values = chunk.iter().fold(1u64, |values, &side| values.saturating_mul(side));
         ensure!(values <= count.max(1 << 24) as u64, "{DAMAGED}: its chunks are far larger than its array");
         // The library allocates what a chunk claims before it reads.
-        let claimed =
-            array.chunks().context(DAMAGED)?.iter().fold(0u64, |sum, chunk| sum.saturating_add(chunk.storage_size));
+        let claimed = array
+            .chunks()
+            .context(UNREADABLE_HDF5)?
+            .iter()
+            .fold(0u64, |sum, chunk| sum.saturating_add(chunk.storage_size));
         ensure!(claimed <= std::fs::metadata(path)?.len(), DAMAGED);
     }
-    let samples = match array.dtype().context(DAMAGED)? {
+    let samples = match array.dtype().context(UNREADABLE_HDF5)? {
         // h5py stores booleans as an enumeration of bytes.
-        DType::U8 | DType::Enum(_) => Samples::U8(array.read_raw().context(DAMAGED)?),
-        _ => Samples::F32(array.read_f32().context(DAMAGED)?),
+        DType::U8 | DType::Enum(_) => Samples::U8(array.read_raw().context(UNREADABLE_HDF5)?),
+        DType::Other(ref other)
+            if let Datatype::FloatingPoint(float) = **other
+                && float.size().get() == 2 =>
+        {
+            let bytes = array.read_raw().context(UNREADABLE_HDF5)?;
+            Element::F16.read(&mut &bytes[..], count, matches!(float.byte_order(), DatatypeByteOrder::BigEndian))?
+        }
+        _ => Samples::F32(array.read_f32().context(UNREADABLE_HDF5)?),
     };
     Scan::new(grid, channels, samples)
 }

@@ -7,8 +7,9 @@ use flate2::bufread::ZlibDecoder;
 
 use super::DAMAGED;
 use super::raw::{self, Element, TextHeader};
-use crate::data::grid::checked_count;
+use crate::data::grid::{Grid, checked_count};
 use crate::data::scan::Scan;
+use crate::data::space::Space;
 
 pub struct Header(TextHeader);
 
@@ -31,6 +32,33 @@ impl Header {
     /// The numbers under the first of a field's synonyms that is there.
     fn numbers(&self, names: &[&str]) -> Result<Vec<f64>> {
         self.0.numbers(names.iter().find(|name| self.0.text(name).is_some()).unwrap_or(&names[0]))
+    }
+
+    /// The number of channels, and of the arrays that they lie in. A fourth axis holds channels, as in NIfTI.
+    fn channels(&self) -> Result<(usize, usize)> {
+        let interleaved = self.0.numbers("elementnumberofchannels")?.first().copied().unwrap_or(1);
+        let planes = self.0.numbers("dimsize")?.get(3).copied().unwrap_or(1);
+        ensure!(interleaved == 1 || planes == 1, "it holds several volumes of several channels");
+        Ok((interleaved * planes, planes))
+    }
+
+    pub fn grid(&self) -> Result<Grid> {
+        let sides = self.0.numbers::<usize>("dimsize")?;
+        let grid = raw::grid_of(if sides.len() == 4 { &sides[..3] } else { &sides })?;
+        checked_count(grid.shape, self.channels()?.0)?;
+
+        // The matrix lists the direction of each voxel axis in turn.
+        let matrix = self.numbers(&["transformmatrix", "orientation", "rotation"])?;
+        ensure!(matrix.is_empty() || matrix.len() == sides.len().pow(2), "{DAMAGED}: its matrix has the wrong size");
+        let spacing = raw::three(&self.numbers(&["elementspacing", "elementsize"])?, 1.0);
+        let mut axes = [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]];
+        axes.iter_mut()
+            .zip(matrix.chunks(sides.len()))
+            .for_each(|(axis, direction)| *axis = raw::three(direction, 0.0));
+        let axes = [0, 1, 2].map(|axis| axes[axis].map(|part| part * spacing[axis]));
+        let origin = raw::three(&self.numbers(&["offset", "position", "origin"])?, 0.0);
+        let grid = grid.with_affine(Space::from_lps(axes, origin).into());
+        Ok(if sides.len() == 2 { grid.with_axes(2) } else { grid })
     }
 }
 
@@ -55,20 +83,8 @@ pub fn read(path: &Path) -> Result<Scan> {
         fields.text("binarydata").is_none() || header.is_true("binarydata"),
         "its voxels are text; save it as binary"
     );
-    let sides = fields.numbers::<usize>("dimsize")?;
-    let channels = fields.numbers("elementnumberofchannels")?.first().copied().unwrap_or(1);
-    let grid = raw::grid_of(&sides)?;
-    let count = checked_count(grid.shape, channels)?;
-
-    // The matrix lists the direction of each voxel axis in turn.
-    let matrix = header.numbers(&["transformmatrix", "orientation", "rotation"])?;
-    ensure!(matrix.is_empty() || matrix.len() == sides.len().pow(2), "{DAMAGED}: its matrix has the wrong size");
-    let spacing = raw::three(&header.numbers(&["elementspacing", "elementsize"])?, 1.0);
-    let mut axes = [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]];
-    axes.iter_mut().zip(matrix.chunks(sides.len())).for_each(|(axis, direction)| *axis = raw::three(direction, 0.0));
-    let axes = [0, 1, 2].map(|axis| axes[axis].map(|part| part * spacing[axis]));
-    let grid =
-        grid.with_affine(raw::from_lps(axes, raw::three(&header.numbers(&["offset", "position", "origin"])?, 0.0)));
+    let (grid, (channels, planes)) = (header.grid()?, header.channels()?);
+    let count = grid.voxels() * channels;
 
     let skip = fields.numbers("headersize")?.first().copied().unwrap_or(0);
     let mut input = raw::open_data(path, fields.end, header.data_file(path).as_deref(), skip, count * element.bytes())?;
@@ -77,5 +93,5 @@ pub fn read(path: &Path) -> Result<Scan> {
         true => element.read_to_end(&mut ZlibDecoder::new(input), count, big_endian)?,
         false => element.read(&mut input, count, big_endian)?,
     };
-    Scan::new(grid, channels, samples)
+    Scan::new(grid, channels, raw::interleave(samples, planes))
 }

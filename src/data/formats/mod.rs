@@ -15,8 +15,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::grid::Grid;
 use super::scan::{Samples, Scan};
 pub(super) use arrays::holds_its_mask;
+pub(super) use nifti::header_file;
 
 const DAMAGED: &str = "it is damaged or cut short";
 
@@ -31,6 +33,7 @@ pub(super) enum Role {
 pub(super) enum Format {
     /// PNG, JPEG, TIFF, BMP or GIF. The content says which, because such files are often misnamed.
     Picture,
+    /// Also Analyze.
     Nifti,
     Dicom,
     Nrrd,
@@ -42,8 +45,8 @@ pub(super) enum Format {
 
 /// Where one ending ends in another, the longer comes first.
 const ENDINGS: &[(Format, &[&str])] = &[
-    (Format::Picture, &[".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"]),
-    (Format::Nifti, &[".nii.gz", ".nii"]),
+    (Format::Picture, &[".png", ".jpg", ".jpeg", ".ome.tif", ".ome.tiff", ".tif", ".tiff", ".bmp", ".gif"]),
+    (Format::Nifti, &[".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img"]),
     (Format::Dicom, &[".dcm", ".dicom", ".ima"]),
     (Format::Nrrd, &[".nrrd", ".nhdr"]),
     (Format::MetaImage, &[".mha", ".mhd"]),
@@ -59,9 +62,15 @@ impl Format {
         ENDINGS.iter().find_map(|(format, endings)| Some((*format, *endings.iter().find(|end| name.ends_with(**end))?)))
     }
 
+    /// [`Format::by_name`] of a file, where `.img` shows nothing unless it has its `.hdr`.
+    pub fn by_path(path: &Path) -> Option<(Self, &'static str)> {
+        let named = Self::by_name(&path.file_name()?.to_string_lossy());
+        named.filter(|(_, ending)| !ending.starts_with(".img") || header_file(path).is_some())
+    }
+
     /// Scanners write DICOM files with no extension, so a file with no known ending is opened to see.
     pub fn of(path: &Path) -> Option<Self> {
-        let named = Self::by_name(&path.file_name()?.to_string_lossy()).map(|(format, _)| format);
+        let named = Self::by_path(path).map(|(format, _)| format);
         named.or_else(|| dicom::has_signature(path).then_some(Self::Dicom))
     }
 }
@@ -70,23 +79,36 @@ pub(super) fn may_have_spacing(path: &Path) -> bool {
     matches!(Format::of(path), Some(Format::Nifti | Format::Dicom | Format::Nrrd | Format::MetaImage))
 }
 
-/// The file that holds the voxels of a header such as `.mhd` or `.nhdr`, if they are in another.
+/// The other file of a scan that is stored in two, such as the voxels of a `.mhd`, `.nhdr` or `.hdr`.
 pub(super) fn data_file(path: &Path) -> Option<PathBuf> {
-    match Format::by_name(&path.file_name()?.to_string_lossy())?.0 {
+    match Format::by_path(path)?.0 {
+        Format::Nifti => nifti::partner(path),
         Format::Nrrd => nrrd::Header::read(path).ok()?.data_file(path),
         Format::MetaImage => metaimage::Header::read(path).ok()?.data_file(path),
         _ => None,
     }
 }
 
+/// The grid of a file in a format that has a geometry, from its header alone.
+pub(super) fn grid(path: &Path) -> Option<Grid> {
+    let grid = match Format::of(path)? {
+        Format::Nifti => nifti::grid(path),
+        Format::Dicom => dicom::grid(&[path.to_owned()]),
+        Format::Nrrd => nrrd::Header::read(path).and_then(|header| header.grid()),
+        Format::MetaImage => metaimage::Header::read(path).and_then(|header| header.grid()),
+        _ => return None,
+    };
+    grid.ok()
+}
+
 /// Decodes one file. An error names it.
 pub(super) fn read(path: &Path, role: Role) -> Result<Scan> {
     let read = || {
         ensure!(std::fs::metadata(path)?.is_file(), "it is not a file");
-        let formats = "PNG, JPEG, TIFF, BMP, GIF, NIfTI, DICOM, NRRD, MetaImage, NumPy or HDF5";
+        let formats = "PNG, JPEG, TIFF, BMP, GIF, NIfTI, Analyze, DICOM, NRRD, MetaImage, NumPy or HDF5";
         match Format::of(path).with_context(|| format!("its format is unknown; save it as {formats}"))? {
-            Format::Picture => picture::read(std::fs::read(path)?, role),
-            Format::Nifti => nifti::read(path),
+            Format::Picture => picture::read(path, role),
+            Format::Nifti => nifti::read(path, role),
             Format::Dicom => dicom::read(path, role),
             Format::Nrrd => nrrd::read(path),
             Format::MetaImage => metaimage::read(path),
@@ -106,7 +128,8 @@ pub(super) fn read(path: &Path, role: Role) -> Result<Scan> {
     checked().with_context(|| path.display().to_string())
 }
 
-/// A decoder's library may panic on a damaged file. That file must then be named like any other damaged one.
+/// A decoder's library may panic, on a damaged file or on a valid one. That file must then be named like any other.
 fn without_panics<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(anyhow!("{DAMAGED}: its decoder gave up")))
+    let failure = "its decoder gave up; if other programs open it, save it again with one of them";
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(anyhow!(failure)))
 }

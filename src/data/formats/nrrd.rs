@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
+use nalgebra::Vector3;
 
 use super::DAMAGED;
 use super::raw::{self, Element, TextHeader};
-use crate::data::grid::{checked_count, length};
+use crate::data::grid::{Grid, checked_count};
 use crate::data::scan::Scan;
+use crate::data::space::Space;
 
 pub struct Header(TextHeader);
 
@@ -57,41 +59,61 @@ impl Header {
             self.0.text("spacedirections").and_then(|text| Some(text[..text.find("none")?].matches('(').count()));
         by_direction.or_else(|| position("kinds", |kind| !["domain", "space", "???", "none"].contains(&kind)))
     }
+
+    /// The lengths of the axes of space, the number of channels, and whether each channel is an array of its own.
+    fn sides(&self) -> Result<(Vec<usize>, usize, bool)> {
+        let mut sides = self.0.numbers::<usize>("sizes")?;
+        // A fourth axis of space is time or channels, as in NIfTI.
+        let Some(axis) = self.channel_axis().or((sides.len() == 4).then_some(3)) else { return Ok((sides, 1, false)) };
+        ensure!(axis < sides.len(), "{DAMAGED}: its axes do not add up");
+        ensure!(axis == 0 || axis == sides.len() - 1, "its channels lie between its other axes; save it as NIfTI");
+        let channels = sides.remove(axis);
+        Ok((sides, channels, axis > 0))
+    }
+
+    pub fn grid(&self) -> Result<Grid> {
+        let (fields, (sides, channels, _)) = (&self.0, self.sides()?);
+        let mut spacings = fields.numbers::<f64>("spacings")?;
+        spacings.retain(|step| !step.is_nan());
+        let mut grid = raw::grid_of(&sides)?.with_spacing(raw::three(&spacings, 0.0));
+        checked_count(grid.shape, channels)?;
+
+        let (directions, count) = (fields.numbers::<f64>("spacedirections")?, fields.text("spacedirections"));
+        if !directions.is_empty() {
+            let parts = directions.len() / count.map_or(0, |text| text.matches('(').count()).max(sides.len());
+            ensure!(parts > 0, "{DAMAGED}: its space directions are too few");
+            let vectors: Vec<[f64; 3]> = directions.chunks(parts).map(|vector| raw::three(vector, 0.0)).collect();
+            let mut axes = raw::three(&vectors, [0.0; 3]);
+            if vectors.len() == 2 {
+                axes[2] = Vector3::from(axes[0]).cross(&Vector3::from(axes[1])).normalize().into();
+            }
+            let origin = raw::three(&fields.numbers("spaceorigin")?, 0.0);
+            let space = fields.text("space").unwrap_or("").to_lowercase();
+            let signs = match space.trim_end_matches("-time") {
+                "left-anterior-superior" | "las" | "last" => [-1.0, 1.0, 1.0],
+                "right-anterior-superior" | "ras" | "rast" => [1.0; 3],
+                // ITK writes pictures with no name for their space, and takes any other space as its own.
+                _ => [-1.0, -1.0, 1.0],
+            };
+            grid = grid.with_affine(Space::from_signed(axes, origin, signs).into());
+        }
+        grid.stated.cropped =
+            ["segment0_name", "segmentation_referenceimageextentoffset"].iter().any(|key| self.pair(key).is_some());
+        Ok(if sides.len() == 2 && grid.spacing.is_some() { grid.with_axes(2) } else { grid })
+    }
 }
 
 pub fn read(path: &Path) -> Result<Scan> {
     let header = Header::read(path)?;
-    let (fields, element) = (&header.0, header.element()?);
-    let (mut sides, mut spacings) = (fields.numbers::<usize>("sizes")?, fields.numbers::<f64>("spacings")?);
-    let (mut channels, mut planes) = (1, 1);
-    if let Some(axis) = header.channel_axis() {
-        ensure!(!sides.is_empty() && (axis == 0 || axis == sides.len() - 1), "{DAMAGED}: its axes do not add up");
-        channels = sides.remove(axis);
-        planes = if axis == 0 { 1 } else { channels };
-        spacings.retain(|step| !step.is_nan());
-    }
-    let class_names = header.segments();
+    let (fields, element, class_names) = (&header.0, header.element()?, header.segments());
+    let (_, channels, planar) = header.sides()?;
     ensure!(
         class_names.is_empty() || channels == 1,
         "its segments lie in {channels} layers, and overlapping segments cannot be read; in Slicer, export them to one \
          labelmap"
     );
-    let mut grid = raw::grid_of(&sides)?.with_spacing(raw::three(&spacings, 0.0));
-    let count = checked_count(grid.shape, channels)?;
-
-    let directions = fields.numbers::<f64>("spacedirections")?;
-    if !directions.is_empty() {
-        let parts = directions.len() / sides.len();
-        ensure!(parts > 0, "{DAMAGED}: its space directions are too few");
-        let vectors: Vec<[f64; 3]> = directions.chunks(parts).map(|vector| raw::three(vector, 0.0)).collect();
-        let (axes, origin) = (raw::three(&vectors, [0.0, 0.0, 1.0]), raw::three(&fields.numbers("spaceorigin")?, 0.0));
-        grid = match fields.text("space").unwrap_or("").to_lowercase().as_str() {
-            "left-posterior-superior" | "lps" => grid.with_affine(raw::from_lps(axes, origin)),
-            "left-anterior-superior" | "las" => grid.with_affine(raw::from_axes(axes, origin, [-1.0, 1.0, 1.0])),
-            "right-anterior-superior" | "ras" => grid.with_affine(raw::from_axes(axes, origin, [1.0; 3])),
-            _ => grid.with_spacing(axes.map(length)),
-        };
-    }
+    let grid = header.grid()?;
+    let (count, planes) = (grid.voxels() * channels, if planar { channels } else { 1 });
 
     let skip = fields.numbers::<i64>("byteskip")?.first().copied().unwrap_or(0);
     let encoding = fields.required("encoding")?.to_lowercase();

@@ -1,6 +1,7 @@
 //! PNG, JPEG, BMP and GIF, and what all pictures share: alpha, colour and EXIF rotation.
 
-use std::io::Cursor;
+use std::io::{BufRead, Cursor};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use image::metadata::Orientation;
@@ -9,15 +10,18 @@ use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::{DAMAGED, Role};
+use super::{DAMAGED, Role, raw};
 use crate::data::grid::{Axes, Grid, checked_count};
 use crate::data::scan::{Samples, Scan};
 
-pub fn read(bytes: Vec<u8>, role: Role) -> Result<Scan> {
+pub fn read(path: &Path, role: Role) -> Result<Scan> {
+    let mut file = raw::open(path)?;
+    let start = file.fill_buf()?;
+    if [b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"].iter().any(|mark| start.starts_with(*mark)) {
+        return super::tiff::read(file, role);
+    }
+    let bytes = std::fs::read(path)?;
     match image::guess_format(&bytes) {
-        _ if [b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"].iter().any(|mark| bytes.starts_with(*mark)) => {
-            super::tiff::read(bytes, role)
-        }
         Ok(ImageFormat::Png) => read_png(&bytes, role),
         Ok(ImageFormat::Jpeg) => read_jpeg(&bytes, role),
         Ok(format @ (ImageFormat::Bmp | ImageFormat::Gif)) => read_other(&bytes, format, role),
@@ -57,7 +61,7 @@ fn read_png(bytes: &[u8], role: Role) -> Result<Scan> {
 }
 
 /// One byte for each value of fewer bits. Rows start on whole bytes.
-pub fn unpack(data: Vec<u8>, bits: usize, width: usize) -> Vec<u8> {
+fn unpack(data: Vec<u8>, bits: usize, width: usize) -> Vec<u8> {
     if bits == 8 {
         return data;
     }

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 
 use super::DAMAGED;
-use crate::data::grid::{Affine, Grid};
+use crate::data::grid::Grid;
 use crate::data::scan::Samples;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -128,14 +128,26 @@ pub fn interleave(samples: Samples, channels: usize) -> Samples {
     }
 }
 
-/// The affine of a grid whose axes and origin are given in millimetres left, posterior and superior, as DICOM does.
-pub fn from_lps(axes: [[f64; 3]; 3], origin: [f64; 3]) -> Affine {
-    from_axes(axes, origin, [-1.0, -1.0, 1.0])
+/// Makes whole the labels that were stored as integers times `slope`, which brings 1 back as 0.996. Values that such
+/// rounding does not explain are real fractions, and all stay.
+pub fn round_scaled_labels(values: &mut [f32], slope: f32) {
+    if values.iter().all(|value| (value - value.round()).abs() <= 0.51 * slope.abs().min(0.5)) {
+        values.iter_mut().for_each(|value| *value = value.round());
+    }
 }
 
-/// `signs` turn each coordinate into right, anterior and superior.
-pub fn from_axes(axes: [[f64; 3]; 3], origin: [f64; 3], signs: [f64; 3]) -> Affine {
-    [0, 1, 2].map(|world| [axes[0], axes[1], axes[2], origin].map(|vector| signs[world] * vector[world] + 0.0))
+/// The first `length` bytes of PackBits data.
+pub fn unpack_bits(mut data: &[u8], length: usize) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while bytes.len() < length {
+        match *data.split_off_first()? {
+            128 => {}
+            count @ ..128 => bytes.extend(data.split_off(..usize::from(count) + 1)?),
+            count => bytes.extend(std::iter::repeat_n(*data.split_off_first()?, 257 - usize::from(count))),
+        }
+    }
+    bytes.truncate(length);
+    Some(bytes)
 }
 
 /// The first three values, made up with `fill`.

@@ -1,12 +1,17 @@
 //! Writes masks and probabilities as PNG or NIfTI.
 
-use std::io::{BufWriter, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use flate2::{Compression, write::GzEncoder};
+use bytemuck::Pod;
+use ndarray::{ArrayViewD, IxDyn, ShapeBuilder};
+use nifti::writer::WriterOptions;
+use nifti::{NiftiError, NiftiType};
 use png::{BitDepth, ColorType};
 
+use super::nifti::mask_header;
 use crate::data::grid::Grid;
 use crate::data::labels::{Classes, Label};
 
@@ -40,38 +45,13 @@ impl Values<'_> {
             true => Storage::I32,
         }
     }
+}
 
-    fn write_to(&self, out: &mut dyn Write, big_endian: bool) -> Result<()> {
-        const BLOCK: usize = 1 << 16;
-        let word = |value: u16| if big_endian { value.to_be_bytes() } else { value.to_le_bytes() };
-        match self {
-            Self::Probabilities(values) => {
-                for block in values.chunks(BLOCK) {
-                    out.write_all(&block.iter().flat_map(|&value| word(value)).collect::<Vec<u8>>())?;
-                }
-            }
-            Self::Classes(voxels, classes) => {
-                let storage = self.storage();
-                let encode = |label: Label| match (storage, label.parts()) {
-                    (Storage::U8, [value, ..]) => vec![value as u8],
-                    (Storage::U16, [value, ..]) => word(value as u16).to_vec(),
-                    (Storage::I32, [value, ..]) => value.to_le_bytes().to_vec(),
-                    (Storage::Rgb, colour) => colour.map(|part| part as u8).to_vec(),
-                };
-                let mut table: Vec<Vec<u8>> = Self::labels(classes).map(encode).collect();
-                table.resize(256, encode(classes.background));
-                for block in voxels.chunks(BLOCK) {
-                    let entries = block.iter().map(|&class| &table[usize::from(class)]);
-                    let bytes: Vec<u8> = match storage {
-                        Storage::U8 => entries.map(|entry| entry[0]).collect(),
-                        _ => entries.flatten().copied().collect(),
-                    };
-                    out.write_all(&bytes)?;
-                }
-            }
-        }
-        Ok(())
-    }
+/// Each voxel's label value, as `encode` stores its parts.
+fn encoded<T: Copy>(voxels: &[u8], classes: &Classes, encode: impl Fn([i32; 3]) -> T) -> Vec<T> {
+    let mut table = [encode(classes.background.parts()); 256];
+    table.iter_mut().zip(Values::labels(classes)).for_each(|(entry, label)| *entry = encode(label.parts()));
+    voxels.iter().map(|&class| table[usize::from(class)]).collect()
 }
 
 impl Classes {
@@ -85,21 +65,18 @@ impl Classes {
 pub fn write(path: &Path, grid: &Grid, values: Values) -> Result<()> {
     let name = path.file_name().context("the path names no file")?.to_string_lossy().to_ascii_lowercase();
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let ending = [".png", ".nii", ".nii.gz"].into_iter().find(|ending| name.ends_with(ending));
+    let ending = ending.context("masks are written as .png, .nii or .nii.gz")?;
     // Made by `File::create_new`, so that it gets the permissions of any other new file.
-    let mut file = tempfile::Builder::new().prefix(".d2hu").make_in(folder, |path| std::fs::File::create_new(path))?;
-    let mut out = BufWriter::new(file.as_file_mut());
-    if name.ends_with(".png") {
+    let mut file =
+        tempfile::Builder::new().prefix(".d2hu").suffix(ending).make_in(folder, |path| File::create_new(path))?;
+    if ending == ".png" {
+        let mut out = BufWriter::new(file.as_file_mut());
         write_png(&mut out, grid, &values)?;
-    } else if name.ends_with(".nii") {
-        write_nifti(&mut out, grid, &values)?;
-    } else if name.ends_with(".nii.gz") {
-        let mut packed = GzEncoder::new(&mut out, Compression::fast());
-        write_nifti(&mut packed, grid, &values)?;
-        packed.finish()?;
+        out.flush()?;
     } else {
-        bail!("masks are written as .png, .nii or .nii.gz");
+        write_nifti(file.path(), grid, &values)?;
     }
-    out.into_inner().map_err(|error| error.into_error())?;
     file.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }
@@ -119,40 +96,59 @@ fn write_png(out: &mut dyn Write, grid: &Grid, values: &Values) -> Result<()> {
         (Storage::Rgb, _) => encoder.set_color(ColorType::Rgb),
         (Storage::I32, _) => bail!("a PNG holds label values from 0 to 65535 only; write .nii.gz"),
     }
-    let mut data = Vec::new();
-    values.write_to(&mut data, true)?;
+    let data = match (values, values.storage()) {
+        (Values::Probabilities(values), _) => values.iter().flat_map(|value| value.to_be_bytes()).collect(),
+        (Values::Classes(voxels, classes), Storage::U8) => encoded(voxels, classes, |[value, ..]| value as u8),
+        (Values::Classes(voxels, classes), Storage::Rgb) => {
+            encoded(voxels, classes, |colour| colour.map(|part| part as u8)).into_flattened()
+        }
+        (Values::Classes(voxels, classes), _) => {
+            encoded(voxels, classes, |[value, ..]| (value as u16).to_be_bytes()).into_flattened()
+        }
+    };
     let mut writer = encoder.write_header()?;
     writer.write_image_data(&data)?;
     Ok(writer.finish()?)
 }
 
-/// A NIfTI-1 file with the affine as its sform. The offsets are those of `nifti1.h`.
-fn write_nifti(out: &mut dyn Write, grid: &Grid, values: &Values) -> Result<()> {
-    let sides = grid.shape.map(|side| i16::try_from(side).unwrap_or(0));
-    ensure!(!sides.contains(&0), "NIfTI holds sides of up to {} voxels", i16::MAX);
-    let mut header = [0u8; 352];
-    let mut put = |at: usize, bytes: &[u8]| header[at..at + bytes.len()].copy_from_slice(bytes);
-    let shorts = |values: &[i16]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>();
-    let floats = |values: &[f64]| values.iter().flat_map(|&value| (value as f32).to_le_bytes()).collect::<Vec<u8>>();
-    let [x, y, z] = grid.spacing.unwrap_or([1.0; 3]);
-    let type_and_bits = match values.storage() {
-        Storage::U8 => [2, 8],
-        Storage::U16 => [512, 16],
-        Storage::I32 => [8, 32],
-        Storage::Rgb => [128, 24],
+fn write_nifti(path: &Path, grid: &Grid, values: &Values) -> Result<()> {
+    let (voxels, classes) = match values {
+        Values::Classes(voxels, classes) => (voxels, classes),
+        Values::Probabilities(values) => {
+            let shares: Vec<f32> = values.iter().map(|&value| f32::from(value) / 65535.0).collect();
+            return write_voxels(path, grid, &shares, NiftiType::Float32);
+        }
     };
-    let slope = if matches!(values, Values::Probabilities(_)) { 1.0 / 65535.0 } else { 1.0 };
-    put(0, &348i32.to_le_bytes());
-    put(40, &shorts(&[3, sides[0], sides[1], sides[2], 1, 1, 1, 1]));
-    put(70, &shorts(&type_and_bits));
-    put(76, &floats(&[1.0, x, y, z, 1.0, 1.0, 1.0, 1.0]));
-    put(108, &floats(&[352.0, slope, 0.0]));
-    put(123, &[if grid.spacing.is_some() { 2 } else { 0 }]);
-    if let Some(affine) = grid.affine {
-        put(254, &shorts(&[1]));
-        put(280, &floats(affine.as_flattened()));
+    match values.storage() {
+        Storage::U8 => write_voxels(path, grid, &encoded(voxels, classes, |[value, ..]| value as u8), NiftiType::Uint8),
+        Storage::U16 => {
+            write_voxels(path, grid, &encoded(voxels, classes, |[value, ..]| value as u16), NiftiType::Uint16)
+        }
+        Storage::I32 => write_voxels(path, grid, &encoded(voxels, classes, |[value, ..]| value), NiftiType::Int32),
+        Storage::Rgb => {
+            let colours = encoded(voxels, classes, |colour| colour.map(|part| part as u8));
+            write_voxels(path, grid, &colours, NiftiType::Rgb24)
+        }
     }
-    put(344, b"n+1\0");
-    out.write_all(&header)?;
-    values.write_to(out, false)
+}
+
+/// The ending of `path` decides whether the file is gzipped.
+fn write_voxels<T: Pod>(path: &Path, grid: &Grid, voxels: &[T], kind: NiftiType) -> Result<()> {
+    const HEADER_BYTES: usize = 352;
+    let (grid, voxels) = grid.evened(voxels);
+    ensure!(grid.shape.iter().all(|&side| side <= i16::MAX as usize), "NIfTI holds sides of up to {} voxels", i16::MAX);
+    let (header, mut sides) = (mask_header(&grid), grid.shape.to_vec());
+    sides.resize(usize::from(header.dim[0]).max(2 + usize::from(grid.is_volume())), 1);
+    let array = ArrayViewD::from_shape(IxDyn(&sides).f(), &voxels)?;
+    match WriterOptions::new(path).reference_header(&header).write_nifti_with_type(&array, kind) {
+        Err(NiftiError::Io(error)) => return Err(error.into()),
+        written => written?,
+    }
+    // The writer does not report a failure to flush the end of a plain file.
+    if path.extension() == Some("nii".as_ref())
+        && path.metadata()?.len() < (HEADER_BYTES + size_of_val(&*voxels)) as u64
+    {
+        bail!(io::Error::from(io::ErrorKind::StorageFull));
+    }
+    Ok(())
 }

@@ -45,7 +45,14 @@ pub struct RawMask {
 
 impl RawMask {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::of(formats::read(path, Role::Mask)?).with_context(|| path.display().to_string())
+        Self::read_on(path, None)
+    }
+
+    /// [`RawMask::read`], padded to the grid of its `image` if it was cropped from that.
+    pub fn read_on(path: &Path, image: Option<&Grid>) -> Result<Self> {
+        let scan = formats::read(path, Role::Mask)?;
+        let scan = if let Some(image) = image { scan.spread_over(image) } else { scan };
+        Self::of(scan).with_context(|| path.display().to_string())
     }
 
     fn of(scan: Scan) -> Result<Self> {

@@ -1,11 +1,12 @@
 //! A DICOM file's pixel data, in each transfer syntax, as the values that it means.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dicom_dictionary_std::tags;
 
+use super::palette;
 use super::tags::{Attributes, DEFLATED, EXPLICIT_BIG_ENDIAN};
 use crate::data::formats::picture::{without_alpha, ycbcr_to_rgb};
-use crate::data::formats::{DAMAGED, Role};
+use crate::data::formats::{DAMAGED, Role, raw};
 use crate::data::grid::{Grid, checked_count};
 use crate::data::scan::{Samples, Scan};
 
@@ -16,11 +17,18 @@ struct Frame {
     height: usize,
     channels: usize,
     bytes: usize,
+    signed: bool,
 }
 
 impl Frame {
     fn count(self) -> usize {
         self.width * self.height * self.channels
+    }
+
+    /// A value of a stream that has no sign of its own. Its sign is the stream's top bit, whatever BitsStored says.
+    fn with_sign(self, value: u32, precision: u8) -> u32 {
+        let unused = if self.signed { 32 - precision.clamp(1, 32) } else { 0 };
+        ((value << unused) as i32 >> unused) as u32
     }
 
     fn expect_size(self, width: usize, height: usize) -> Result<()> {
@@ -34,22 +42,21 @@ impl Frame {
 
 /// The frames in the order in which they are stored, on a grid with no position.
 pub fn decode(file: &Attributes, role: Role) -> Result<Scan> {
-    let side = |tag| file.short(tag).context("it holds no picture");
-    let (width, height, allocated) = (side(tags::COLUMNS)?, side(tags::ROWS)?, side(tags::BITS_ALLOCATED)?);
-    let frames = file.decimals(tags::NUMBER_OF_FRAMES).first().map_or(1, |&[frames]| (frames as usize).max(1));
+    let [width, height, frames] = file.shape()?;
+    let allocated = file.short(tags::BITS_ALLOCATED).context("it holds no picture")?;
     let channels = file.short(tags::SAMPLES_PER_PIXEL).unwrap_or(1);
     checked_count([width, height, frames], channels)?;
     let (stored, colours) =
         (file.short(tags::BITS_STORED).unwrap_or(allocated), file.text(tags::PHOTOMETRIC_INTERPRETATION));
     ensure!([8, 16, 32].contains(&allocated), "{allocated}-bit pixels are not supported; convert it to NIfTI");
     ensure!((1..=allocated).contains(&stored) && [1, 3].contains(&channels), DAMAGED);
-    ensure!(colours != "PALETTE COLOR" || role == Role::Mask, "DICOM palettes are not supported; save it as RGB");
-    let frame = Frame { width, height, channels, bytes: allocated / 8 };
-
+    ensure!(!file.floats, "pixels stored as floats are not supported; convert it to NIfTI");
     let signed = file.short(tags::PIXEL_REPRESENTATION) == Some(1);
+    let frame = Frame { width, height, channels, bytes: allocated / 8, signed };
+
     // In MONOCHROME1 the lowest value is white. Inverting the bits mirrors the range of either sign.
     let inversion = if colours == "MONOCHROME1" && role == Role::Image { u32::MAX } else { 0 };
-    let (slopes, intercepts) = (file.decimals::<1>(tags::RESCALE_SLOPE), file.decimals::<1>(tags::RESCALE_INTERCEPT));
+    let [slopes, intercepts] = [tags::RESCALE_SLOPE, tags::RESCALE_INTERCEPT].map(|tag| file.of_frames::<1>(tag));
     let of_frame = |values: &[[f64; 1]], at: usize| values.get(at).or(values.first()).map(|value| value[0]);
     let syntax = file.syntax();
     let compressed = if file.fragments.is_empty() { Vec::new() } else { frames_of(&file.fragments, frames)? };
@@ -76,6 +83,13 @@ pub fn decode(file: &Attributes, role: Role) -> Result<Scan> {
         }));
     }
 
+    let grid = Grid::plain([width, height, frames]);
+    if colours == "PALETTE COLOR" && role == Role::Image {
+        return Ok(without_alpha(Scan::new(grid, 3, Samples::U8(palette::colours(file, &values, signed)?))?, role));
+    }
+    if role == Role::Mask && scaled {
+        raw::round_scaled_labels(&mut values, of_frame(&slopes, 0).unwrap_or(1.0) as f32);
+    }
     let mut samples = Samples::F32(values);
     if allocated == 8 && !signed && !scaled {
         let mut bytes: Vec<u8> = samples.into_f32().into_iter().map(|value| value as u8).collect();
@@ -85,7 +99,7 @@ pub fn decode(file: &Attributes, role: Role) -> Result<Scan> {
         }
         samples = Samples::U8(bytes);
     }
-    Ok(without_alpha(Scan::new(Grid::plain([width, height, frames]), channels, samples)?, role))
+    Ok(without_alpha(Scan::new(grid, channels, samples)?, role))
 }
 
 /// The compressed data of each frame. The first fragment is the table of the frames' offsets, which may be empty.
@@ -108,14 +122,24 @@ fn frames_of(fragments: &[Vec<u8>], frames: usize) -> Result<Vec<Vec<u8>>> {
 
 fn native(file: &Attributes, frame: Frame, at: usize) -> Result<Vec<u32>> {
     let (size, pixels) = (frame.count() * frame.bytes, frame.width * frame.height);
-    ensure!(file.pixels.len() >= (at + 1) * size, "it is cut short, or its colours are subsampled");
+    // Two pixels share their colour, as Y Y Cb Cr. Some programs decompress JPEG and leave this name on whole pixels.
+    let halved = file.text(tags::PHOTOMETRIC_INTERPRETATION).ends_with("_422")
+        && frame.channels == 3
+        && file.pixels.len() < size * file.shape()?[2];
+    let size = if halved { pixels.next_multiple_of(2) * 2 * frame.bytes } else { size };
+    ensure!(file.pixels.len() >= (at + 1) * size, "it is cut short");
     let swap = match file.syntax() == EXPLICIT_BIG_ENDIAN {
         true => frame.bytes.max(if file.words && file.pixels.len().is_multiple_of(2) { 2 } else { 1 }) - 1,
         false => 0,
     };
     let planar = frame.channels > 1 && file.short(tags::PLANAR_CONFIGURATION) == Some(1);
     let value = |index: usize| {
-        let index = if planar { index % frame.channels * pixels + index / frame.channels } else { index };
+        let (pixel, channel) = (index / frame.channels, index % frame.channels);
+        let index = match () {
+            () if halved => pixel / 2 * 4 + if channel == 0 { pixel % 2 } else { channel + 1 },
+            () if planar => channel * pixels + pixel,
+            () => index,
+        };
         let start = at * size + index * frame.bytes;
         (0..frame.bytes).fold(0, |value, byte| value | u32::from(file.pixels[(start + byte) ^ swap]) << (8 * byte))
     };
@@ -130,30 +154,38 @@ fn run_length(data: &[u8], frame: Frame) -> Option<Vec<u32>> {
     (word(0)? == segments && segments * pixels <= 64 * data.len()).then_some(())?;
     let mut values = vec![0; frame.count()];
     for segment in 0..segments {
-        let (mut rest, mut plane) = (data.get(word(1 + segment)?..)?, Vec::with_capacity(pixels));
-        while plane.len() < pixels {
-            match *rest.split_off_first()? {
-                128 => {}
-                count @ ..128 => plane.extend(rest.split_off(..usize::from(count) + 1)?),
-                count => plane.extend(std::iter::repeat_n(*rest.split_off_first()?, 257 - usize::from(count))),
-            }
-        }
+        let plane = raw::unpack_bits(data.get(word(1 + segment)?..)?, pixels)?;
         let targets = values[segment / frame.bytes..].iter_mut().step_by(frame.channels);
         targets.zip(plane).for_each(|(value, byte): (&mut u32, u8)| *value = *value << 8 | u32::from(byte));
     }
     Some(values)
 }
 
-fn jpeg(data: &[u8], frame: Frame, already_rgb: bool) -> Result<Vec<u32>> {
-    let failed = "its JPEG data is damaged, or of a kind that is not supported";
+/// The marker and the contents of each segment of a JPEG or JPEG-LS stream, up to its first scan.
+fn segments(stream: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
+    const SCAN: u8 = 0xda;
+    let mut rest = stream.get(2..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let &[0xff, marker, high, low] = rest.split_off(..4)? else { return None };
+        let contents = rest.split_off(..usize::from(u16::from_be_bytes([high, low])).checked_sub(2)?)?;
+        (marker != SCAN).then_some((marker, contents))
+    })
+}
+
+fn jpeg(data: &[u8], frame: Frame, called_rgb: bool) -> Result<Vec<u32>> {
+    let failed = |error: jpeg_decoder::Error| match error {
+        jpeg_decoder::Error::Unsupported(_) => anyhow!("its kind of JPEG cannot be read ({error}); decompress it"),
+        _ => anyhow!(error).context(DAMAGED),
+    };
     let mut decoder = jpeg_decoder::Decoder::new(data);
-    decoder.read_info().context(failed)?;
-    let info = decoder.info().context(failed)?;
+    decoder.read_info().map_err(failed)?;
+    let info = decoder.info().context(DAMAGED)?;
     frame.expect_size(info.width.into(), info.height.into())?;
-    if already_rgb {
+    // A JFIF stream is YCbCr, whatever the file calls it.
+    if called_rgb && !segments(data).any(|(marker, contents)| marker == 0xe0 && contents.starts_with(b"JFIF")) {
         decoder.set_color_transform(jpeg_decoder::ColorTransform::RGB);
     }
-    let bytes = decoder.decode().context(failed)?;
+    let bytes = decoder.decode().map_err(failed)?;
     Ok(match bytes.len() == frame.count() {
         true => bytes.into_iter().map(u32::from).collect(),
         false => bytes.as_chunks().0.iter().map(|&pair| u16::from_ne_bytes(pair).into()).collect(),
@@ -164,7 +196,8 @@ fn jpeg_ls(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
     ensure!(frame.channels == 1, "JPEG-LS in colour is not supported; decompress it");
     let (values, width, height) = jpegls::decode(data, frame.width as u32, frame.height as u32).context(DAMAGED)?;
     frame.expect_size(width as usize, height as usize)?;
-    Ok(values.into_iter().map(u32::from).collect())
+    let precision = segments(data).find(|&(marker, _)| marker == 0xf7).and_then(|(_, header)| header.first());
+    Ok(values.into_iter().map(|value| frame.with_sign(value.into(), *precision.unwrap_or(&16))).collect())
 }
 
 fn jpeg_2000(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
@@ -182,7 +215,8 @@ fn jpeg_2000(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
         let range = 2f32.powi(component.bit_depth().into());
         let shift = if signed { range / 2.0 } else { 0.0 };
         for (value, sample) in values[channel..].iter_mut().step_by(frame.channels).zip(component.samples()) {
-            *value = (sample.round().clamp(0.0, range - 1.0) - shift) as i32 as u32;
+            let bits = (sample.round().clamp(0.0, range - 1.0) - shift) as i32 as u32;
+            *value = frame.with_sign(bits, component.bit_depth());
         }
     }
     Ok(values)

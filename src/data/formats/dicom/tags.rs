@@ -4,11 +4,11 @@
 //! against the file's size, and nesting takes no stack.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Seek};
+use std::io::{BufRead, Cursor, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use dicom_core::Tag;
+use dicom_core::{Tag, VR};
 use dicom_dictionary_std::tags;
 use dicom_parser::StatefulDecode;
 use dicom_parser::dataset::LazyDataToken;
@@ -17,16 +17,59 @@ use dicom_transfer_syntax_registry::{TransferSyntaxIndex, TransferSyntaxRegistry
 
 use crate::data::formats::{DAMAGED, raw};
 
+const IMPLICIT_LITTLE_ENDIAN: &str = "1.2.840.10008.1.2";
 const EXPLICIT_LITTLE_ENDIAN: &str = "1.2.840.10008.1.2.1";
 pub const EXPLICIT_BIG_ENDIAN: &str = "1.2.840.10008.1.2.2";
 pub const DEFLATED: &str = "1.2.840.10008.1.2.1.99";
 
-/// The start of a file: a preamble, `DICM`, and the element that gives the length of the rest of the meta group.
-const START: usize = 144;
+/// The length of the preamble and `DICM`.
+const PREAMBLE: usize = 132;
 
+/// Whether a file starts as DICOM does: with a preamble, or, as old archives write it, with its first attributes.
 pub fn has_signature(path: &Path) -> bool {
-    let mut start = [0; 132];
-    raw::open(path).is_ok_and(|mut file| file.read_exact(&mut start).is_ok() && start.ends_with(b"DICM"))
+    let mut start = [0; PREAMBLE];
+    raw::open(path).is_ok_and(|mut file| file.read_exact(&mut start).is_ok())
+        && (start.ends_with(b"DICM") || starts_with_attributes(&start))
+}
+
+/// Whether `bytes` start with two attributes, in order, of the groups that come first in every file.
+fn starts_with_attributes(bytes: &[u8]) -> bool {
+    let word = |at: usize| Some(u16::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
+    let follows = || {
+        let second = 8 + usize::from(word(if is_explicit(bytes) { 6 } else { 4 })?);
+        Some(
+            [2, 8].contains(&word(0)?)
+                && word(second)? == word(0)?
+                && word(second + 2)? > word(2)?
+                && word(second + 2)? < 0x100,
+        )
+    };
+    follows().unwrap_or(false)
+}
+
+/// Whether the attribute at the start of `bytes` names its value representation.
+fn is_explicit(bytes: &[u8]) -> bool {
+    bytes.get(4..).and_then(|rest| VR::from_binary(*rest.first_chunk()?)).is_some()
+}
+
+/// The attributes of group 2, which may be missing, or lack the one that gives their length.
+fn meta_group(file: &mut (impl BufRead + Seek)) -> Result<Vec<u8>> {
+    let mut meta = Vec::new();
+    loop {
+        let mut header = [0; 8];
+        file.read_exact(&mut header).context(DAMAGED)?;
+        if !header.starts_with(&[2, 0]) {
+            file.seek_relative(-8)?;
+            return Ok(meta);
+        }
+        meta.extend(header);
+        let mut length = [header[6], header[7], 0, 0];
+        if [b"OB", b"OW", b"UN", b"UR", b"UT"].iter().any(|long| header[4..6] == **long) {
+            file.read_exact(&mut length).context(DAMAGED)?;
+            meta.extend(length);
+        }
+        file.by_ref().take(u32::from_le_bytes(length).into()).read_to_end(&mut meta)?;
+    }
 }
 
 #[derive(Default)]
@@ -39,6 +82,8 @@ pub struct Attributes {
     pub pixels: Vec<u8>,
     /// Whether `pixels` were stored as 16-bit words, which big-endian files swap.
     pub words: bool,
+    /// Whether the pixels are floats, which lie in an attribute of their own.
+    pub floats: bool,
 }
 
 impl Attributes {
@@ -46,29 +91,38 @@ impl Attributes {
     pub fn read(path: &Path, with_pixels: bool) -> Result<Self> {
         let mut file = raw::open(path)?;
         let size = file.get_ref().metadata()?.len();
-        let mut start = [0; START];
-        file.read_exact(&mut start).context(DAMAGED)?;
-        ensure!(start[128..].starts_with(b"DICM\x02\0\0\0"), "it is damaged, or lacks the header of a DICOM file");
-        let meta_length = u32::from_le_bytes(*start.last_chunk().expect("the start is longer"));
-        let mut meta = Vec::new();
-        file.by_ref().take(meta_length.into()).read_to_end(&mut meta)?;
-
+        if file.fill_buf()?.get(PREAMBLE - 4..PREAMBLE) == Some(b"DICM") {
+            file.consume(PREAMBLE);
+        } else {
+            let known = matches!(file.fill_buf()?, [2 | 8, 0, ..] | [0, 8, ..]);
+            ensure!(known, "it is damaged, or not a DICOM file");
+        }
         let mut found = Self::default();
-        found.collect(std::io::Cursor::new(meta), EXPLICIT_LITTLE_ENDIAN, size, false)?;
+        found.collect(Cursor::new(meta_group(&mut file)?), EXPLICIT_LITTLE_ENDIAN, size, false)?;
+        let mut start = [0; 8];
+        file.read_exact(&mut start).context(DAMAGED)?;
+        file.seek_relative(-8)?;
+        if found.syntax().is_empty() {
+            let syntax = if start[0] == 0 { EXPLICIT_BIG_ENDIAN } else { EXPLICIT_LITTLE_ENDIAN };
+            found.values.insert(tags::TRANSFER_SYNTAX_UID, vec![syntax.into()]);
+        }
         match found.syntax().as_str() {
             DEFLATED => {
                 let mut plain = Vec::new();
                 let mut inflated = flate2::bufread::DeflateDecoder::new(file).take(crate::data::MAX_VOXELS as u64);
                 let size = inflated.read_to_end(&mut plain).context(DAMAGED)? as u64;
-                found.collect(std::io::Cursor::new(plain), EXPLICIT_LITTLE_ENDIAN, size, with_pixels)?;
+                found.collect(Cursor::new(plain), EXPLICIT_LITTLE_ENDIAN, size, with_pixels)?;
             }
+            // Some files state no syntax, and some the wrong one.
+            _ if !is_explicit(&start) => found.collect(file, IMPLICIT_LITTLE_ENDIAN, size, with_pixels)?,
             syntax => found.collect(file, syntax, size, with_pixels)?,
         }
         Ok(found)
     }
 
     fn collect(&mut self, input: impl Read + Seek, syntax: &str, size: u64, with_pixels: bool) -> Result<()> {
-        const LONGEST_VALUE: u32 = 1024;
+        // A palette has up to 65,536 words.
+        let longest = |tag: Tag| if tag.group() == 0x28 { 1 << 18 } else { 1024 };
         let known =
             TransferSyntaxRegistry.get(syntax).with_context(|| format!("its transfer syntax {syntax:?} is unknown"))?;
         let mut reader = LazyDataSetReader::new_with_ts(input, known).context(DAMAGED)?;
@@ -77,7 +131,9 @@ impl Attributes {
         while let Some(token) = reader.advance() {
             let token = token.context(DAMAGED)?;
             let about_frames = [tags::SHARED_FUNCTIONAL_GROUPS_SEQUENCE, tags::PER_FRAME_FUNCTIONAL_GROUPS_SEQUENCE];
-            let wanted = inside.first().is_none_or(|outermost| about_frames.contains(outermost));
+            // Private sequences have odd groups. Philips repeats positions and scales in them, with other meanings.
+            let wanted = inside.first().is_none_or(|outermost| about_frames.contains(outermost))
+                && inside.iter().all(|sequence: &Tag| sequence.group().is_multiple_of(2));
             match token {
                 LazyDataToken::SequenceStart { tag, .. } => inside.push(tag),
                 LazyDataToken::PixelSequenceStart if inside.is_empty() && !with_pixels => break,
@@ -90,12 +146,19 @@ impl Attributes {
                 }
                 LazyDataToken::LazyValue { header, .. } if inside.is_empty() && header.tag == tags::PIXEL_DATA => {
                     if with_pixels {
-                        (self.pixels, self.words) =
-                            (bytes_of(token, header.len.0, size)?, header.vr == dicom_core::VR::OW);
+                        (self.pixels, self.words) = (bytes_of(token, header.len.0, size)?, header.vr == VR::OW);
                     }
                     break;
                 }
-                LazyDataToken::LazyValue { header, .. } if wanted && (1..=LONGEST_VALUE).contains(&header.len.0) => {
+                LazyDataToken::LazyValue { header, .. }
+                    if [tags::FLOAT_PIXEL_DATA, tags::DOUBLE_FLOAT_PIXEL_DATA].contains(&header.tag) && wanted =>
+                {
+                    self.floats = true;
+                    break;
+                }
+                LazyDataToken::LazyValue { header, .. }
+                    if wanted && (1..=longest(header.tag)).contains(&header.len.0) =>
+                {
                     self.values.entry(header.tag).or_default().push(bytes_of(token, header.len.0, size)?);
                 }
                 other => other.skip().context(DAMAGED)?,
@@ -125,13 +188,35 @@ impl Attributes {
         self.occurrences(tag).filter_map(|text| parse(text)?.try_into().ok()).collect()
     }
 
+    /// [`Attributes::decimals`] of an attribute that each frame may have. One for the whole file comes first, and yields.
+    pub fn of_frames<const N: usize>(&self, tag: Tag) -> Vec<[f64; N]> {
+        let mut values = self.decimals(tag);
+        if values.len() == self.frames() + 1 {
+            values.remove(0);
+        }
+        values
+    }
+
+    fn frames(&self) -> usize {
+        self.decimals(tags::NUMBER_OF_FRAMES).first().map_or(1, |&[frames]| (frames as u32 as usize).max(1))
+    }
+
+    /// Columns, rows and frames.
+    pub fn shape(&self) -> Result<[usize; 3]> {
+        let side = |tag| self.short(tag).context("it holds no picture");
+        Ok([side(tags::COLUMNS)?, side(tags::ROWS)?, self.frames()])
+    }
+
+    /// An attribute that is 16-bit words. Empty where it is missing.
+    pub fn shorts(&self, tag: Tag) -> Vec<u16> {
+        let word = if self.syntax() == EXPLICIT_BIG_ENDIAN { u16::from_be_bytes } else { u16::from_le_bytes };
+        let bytes = self.values.get(&tag).and_then(|all| all.first()).map_or(&[][..], Vec::as_slice);
+        bytes.as_chunks().0.iter().map(|&pair| word(pair)).collect()
+    }
+
     /// An attribute that is one unsigned short.
     pub fn short(&self, tag: Tag) -> Option<usize> {
-        let bytes = *self.values.get(&tag)?.first()?.first_chunk()?;
-        Some(
-            if self.syntax() == EXPLICIT_BIG_ENDIAN { u16::from_be_bytes(bytes) } else { u16::from_le_bytes(bytes) }
-                .into(),
-        )
+        self.shorts(tag).first().map(|&value| value.into())
     }
 }
 
