@@ -6,6 +6,7 @@ mod compare;
 mod doctor;
 mod encoder;
 mod eval;
+mod hub;
 mod predict;
 mod python;
 mod resume;

@@ -103,7 +103,12 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).env("D2HU_CACHE", self.path(".cache")).env("HF_HOME", self.path(".hub"));
         // No test may reach the real hub, or send anyone's token anywhere.
-        command.env("HF_HUB_OFFLINE", "1").env_remove("HF_TOKEN").env_remove("HF_HUB_CACHE");
+        for (name, _) in std::env::vars_os() {
+            if name != "HF_HOME" && ["HF_", "HUGGING"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+                command.env_remove(name);
+            }
+        }
+        command.env("HF_HUB_OFFLINE", "1");
         command
     }
 
