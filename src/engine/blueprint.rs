@@ -47,6 +47,8 @@ pub struct Blueprint {
     pub(super) backend: Box<dyn Backend>,
     pub(super) state: State,
     pub(super) inference: Pass,
+    /// For a model that trains: the first output alone. With many classes, the loss costs more than the logits.
+    pub(super) prediction: Option<Pass>,
     /// What inference needs done when weights are set: packing if the model does not train, or a copy for an average.
     pub(super) setup: Option<Plan>,
     pub(super) training: Option<Pass>,
@@ -89,6 +91,8 @@ impl Blueprint {
         let (inference, results) = fused(forward(&state.predicting(), None), &with_loss(outputs));
         let (setup, plan) = place_inference(&inference, &state, &*backend, usize::MAX);
         let inference = Pass { program: inference, plan, results };
+        let prediction =
+            objective.map(|_| placed(fused(forward(&state.predicting(), None), &outputs[..outputs.len().min(1)])));
         let setup = setup.or(state.average.map(|average| average.restart(&state, program.clone()).place(&*backend)));
         let training = objective.zip(state.training).map(|(objective, training)| {
             let mut lowering = forward(&state, Some(training));
@@ -105,7 +109,7 @@ impl Blueprint {
             average.observe(&mut lowering, training);
             placed(fused(lowering, &[]))
         });
-        Self { graph, backend, state, inference, setup, training, calibration }
+        Self { graph, backend, state, inference, prediction, setup, training, calibration }
     }
 
     /// Fits the model into `bytes` if it can, by packing its buffers tightly and by computing some feature maps again in
@@ -116,8 +120,8 @@ impl Blueprint {
         if let Some(training) = self.training.as_mut().filter(|pass| pass.plan.bytes > bytes) {
             training.plan = training.program.place_within(backend, bytes);
         }
-        if let Some(calibration) = self.calibration.as_mut().filter(|pass| pass.plan.bytes > bytes) {
-            calibration.plan = calibration.program.place_sparing(backend, bytes);
+        for pass in self.calibration.iter_mut().chain(&mut self.prediction).filter(|pass| pass.plan.bytes > bytes) {
+            pass.plan = pass.program.place_sparing(backend, bytes);
         }
         if self.inference.plan.bytes > bytes {
             let (setup, plan) = place_inference(&self.inference.program, &self.state, backend, bytes);
@@ -141,6 +145,7 @@ impl Blueprint {
         self.training
             .iter()
             .chain(&self.calibration)
+            .chain(&self.prediction)
             .map(|pass| pass.plan.bytes)
             .fold(self.inference.plan.bytes, usize::max)
     }

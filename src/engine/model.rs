@@ -27,6 +27,7 @@ pub struct Outcome {
 pub struct Model {
     blueprint: Blueprint,
     inference: Loaded,
+    prediction: Option<Loaded>,
     setup: Option<Loaded>,
     training: Option<Loaded>,
     calibration: Option<Loaded>,
@@ -37,13 +38,14 @@ pub struct Model {
 impl Model {
     pub(super) fn new(mut blueprint: Blueprint, seed: u64) -> Result<Self> {
         let bytes = blueprint.bytes();
-        let Blueprint { backend, inference, setup, training, calibration, .. } = &mut blueprint;
+        let Blueprint { backend, inference, prediction, setup, training, calibration, .. } = &mut blueprint;
         backend.allocate(bytes)?;
         let inference = backend.load(&inference.plan)?;
         let mut load = |plan: Option<&Plan>| plan.map(|plan| backend.load(plan)).transpose();
-        let [training, calibration] = [training, calibration].map(|pass| load(pass.as_ref().map(|pass| &pass.plan)));
-        let (setup, training, calibration) = (load(setup.as_ref())?, training?, calibration?);
-        let mut model = Self { inference, setup, training, calibration, trained_last: false, blueprint };
+        let [prediction, training, calibration] =
+            [prediction, training, calibration].map(|pass| load(pass.as_ref().map(|pass| &pass.plan)));
+        let (setup, prediction, training, calibration) = (load(setup.as_ref())?, prediction?, training?, calibration?);
+        let mut model = Self { inference, prediction, setup, training, calibration, trained_last: false, blueprint };
         for flat in homes(&model.blueprint.state) {
             let Blueprint { backend, graph, inference, .. } = &mut model.blueprint;
             let store = |view, values: &[f32]| backend.store(&inference.plan.layout, view, values);
@@ -144,14 +146,17 @@ impl Model {
     }
 
     /// [`Model::logits`] without the wait, for as many whole samples as `images` holds, up to a batch.
+    /// It computes no loss, and overwrites the last run's results.
     pub fn start_logits(&mut self, images: &[f32]) -> Result<Pending<Vec<f32>>> {
         let input = self.input(self.batch_inputs()?[0])?;
         let n = images.len() / input.sample_len();
         ensure!(n <= input.shape.n, "{n} samples for a batch of {}", input.shape.n);
         let leading = |view: View| view.part(0, Shape { n, ..view.shape });
         self.store(leading(input), images)?;
-        self.start_inference()?;
-        self.start_result(leading(self.result_view(0)?))
+        let Blueprint { backend, inference, prediction, .. } = &mut self.blueprint;
+        let Pass { plan, results, .. } = prediction.as_ref().unwrap_or(inference);
+        backend.run(self.prediction.unwrap_or(self.inference))?;
+        backend.start_fetch(&plan.layout, leading(results.first().context("the model has no output")?.1))
     }
 
     /// The loss of the last step or inference, against the labels that were last fed. Only for a model that trains.
