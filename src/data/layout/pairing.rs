@@ -175,10 +175,41 @@ struct Matcher<'a> {
     vocabulary: &'a Vocabulary,
     by_suffix: bool,
     /// The images under each key, and under each key with a context. Exact keys start with a slash, which no other has.
-    by_key: HashMap<String, Vec<usize>>,
+    by_key: HashMap<String, Namesakes<'a>>,
     by_place: HashMap<(String, &'a [String]), Vec<usize>>,
     /// The images in or below each context.
     below: HashMap<&'a [String], Vec<usize>>,
+}
+
+/// The images that share a key. There may be one for each case, so they are found by their folders.
+#[derive(Default)]
+struct Namesakes<'a> {
+    all: Vec<usize>,
+    by_folder: HashMap<&'a str, Vec<usize>>,
+    /// Each image under the rarest of its folders alone, if it has any.
+    by_rarest: HashMap<Option<&'a str>, Vec<usize>>,
+}
+
+impl<'a> Namesakes<'a> {
+    fn index(&mut self, images: &'a [Entry]) {
+        let folders = |at: usize| images[at].name.context.iter().map(String::as_str);
+        for &at in &self.all {
+            folders(at).for_each(|folder| self.by_folder.entry(folder).or_default().push(at));
+        }
+        for &at in &self.all {
+            let rarest = folders(at).min_by_key(|folder| self.by_folder[folder].len());
+            self.by_rarest.entry(rarest).or_default().push(at);
+        }
+    }
+
+    /// At least those whose folders all come in `context`, and those that have all of its folders.
+    fn near(&self, context: &[String]) -> Vec<usize> {
+        let holding = context.iter().map(|folder| self.by_folder.get(folder.as_str()).map_or(&[][..], Vec::as_slice));
+        let deeper = holding.min_by_key(|images| images.len()).filter(|_| self.all.len() > 1).unwrap_or(&self.all);
+        let folders = context.iter().map(|folder| Some(folder.as_str())).chain([None]);
+        let higher = folders.filter_map(|folder| self.by_rarest.get(&folder)).flatten();
+        deeper.iter().chain(higher).copied().collect::<BTreeSet<_>>().into_iter().collect()
+    }
 }
 
 impl<'a> Matcher<'a> {
@@ -188,11 +219,12 @@ impl<'a> Matcher<'a> {
         for (at, Entry { name, .. }) in images.iter().enumerate() {
             for key in name.image_keys().into_iter().chain([format!("/{}", name.exact_key())]) {
                 matcher.by_place.entry((key.clone(), &name.context)).or_default().push(at);
-                matcher.by_key.entry(key).or_default().push(at);
+                matcher.by_key.entry(key).or_default().all.push(at);
             }
             (0..=name.context.len())
                 .for_each(|depth| matcher.below.entry(&name.context[..depth]).or_default().push(at));
         }
+        matcher.by_key.values_mut().filter(|own| own.all.len() > 1).for_each(|own| own.index(images));
         matcher
     }
 
@@ -210,14 +242,15 @@ impl<'a> Matcher<'a> {
         let keys = [(format!("/{}", mask.exact_key()), String::new(), 0)].into_iter().chain(cuts).chain(own_folder);
         for (key, tag, dropped) in keys {
             let context = &mask.context[..mask.context.len() - dropped];
-            let candidates = self.by_place.get(&(key.clone(), context)).or_else(|| self.by_key.get(&key));
+            let candidates = self.by_place.get(&(key.clone(), context)).cloned();
+            let candidates = candidates.or_else(|| Some(self.by_key.get(&key)?.near(context)));
             // One may lie deeper than the other, but `benign/4` never goes with `malignant/4`.
             let distance = |image: usize| {
                 let own = &self.images[image].name.context;
                 let nested = is_within(own, context) || is_within(context, own);
                 (nested && self.same_side(image, mask)).then(|| (own.len().abs_diff(context.len()), image))
             };
-            let mut near: Vec<_> = candidates.into_iter().flatten().copied().filter_map(distance).collect();
+            let mut near: Vec<_> = candidates.into_iter().flatten().filter_map(distance).collect();
             near.sort();
             match near[..] {
                 [] => {}
