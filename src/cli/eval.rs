@@ -46,11 +46,15 @@ pub struct Args {
     csv: bool,
 }
 
+pub(super) fn check_spacing(spacing: &[f64]) -> Result<()> {
+    let positive = spacing.iter().all(|step| step.is_finite() && *step > 0.0);
+    usage(positive && [0, 2, 3].contains(&spacing.len()), "--spacing takes two or three numbers above 0")
+}
+
 pub fn run(args: Args) -> Result<()> {
     let Args { predictions, truth, subset, tolerance, masks, class_per_mask, exclude, dataset, labels, .. } = args;
     usage(tolerance.is_finite() && tolerance >= 0.0, "--tolerance must be 0 or more")?;
-    let positive = args.spacing.iter().all(|step| step.is_finite() && *step > 0.0);
-    usage(positive && [0, 2, 3].contains(&args.spacing.len()), "--spacing takes two or three numbers above 0")?;
+    check_spacing(&args.spacing)?;
     let reading = DataOptions { masks, class_per_mask, exclude, dataset, labels, ..DataOptions::default() };
     let evaluation = Comparison { reading, subset, tolerance, spacing: args.spacing }.evaluate(&predictions, &truth)?;
     if args.json {

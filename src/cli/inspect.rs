@@ -26,6 +26,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let dataset = Dataset::open(&args.data, &args.options)?;
+    dataset.check_alike()?;
     let split = dataset.split(Ratios::default(), args.seed)?;
     let summary = Summary::new(&dataset, &split, &dataset.preprocessing(&split)?);
     let mut out = std::io::stdout().lock();

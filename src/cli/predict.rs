@@ -3,12 +3,13 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::backend::{Device, DeviceChoice};
 use crate::checkpoint;
+use crate::data::Given;
 use crate::messages::{counted, print, say, usage};
-use crate::predict::{Member, Outputs, Predictor, predict_files};
+use crate::predict::{Counts, Member, Outputs, Predictor, predict_files};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,6 +20,8 @@ pub struct Args {
     inputs: Vec<PathBuf>,
     #[command(flatten)]
     outputs: Outputs,
+    #[command(flatten)]
+    given: Given,
     /// Average with another run of the same classes. Repeat it for more
     #[arg(long, value_name = "RUN")]
     ensemble: Vec<PathBuf>,
@@ -34,6 +37,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    super::eval::check_spacing(&args.given.spacing)?;
     let runs = [&args.run].into_iter().chain(&args.ensemble).map(|run| checkpoint::find(run));
     let (paths, device) = (runs.collect::<Result<Vec<_>>>()?.concat(), Device::open(args.device)?);
     let members = &mut Member::load_all(&paths, &device, args.batch.map(usize::from))?;
@@ -43,6 +47,16 @@ pub fn run(args: Args) -> Result<()> {
     )?;
     say(format!("device     {device}"));
     paths.iter().for_each(|path| say(format!("model      {}", path.display())));
-    let written = predict_files(&mut Predictor { members, mirror: args.mirror }, &args.inputs, &args.outputs)?;
-    print(format!("wrote {} to {}", counted(written, "mask"), args.outputs.out.display()))
+    let predictor = &mut Predictor { members, mirror: args.mirror };
+    let Counts { written, empty, skipped, failed } =
+        predict_files(predictor, &args.inputs, &args.given, &args.outputs)?;
+    if skipped > 0 {
+        say(format!("skipped    {} whose results were there already", counted(skipped, "scan")));
+    }
+    if written > 0 {
+        say(format!("empty      {empty} of {}", counted(written, "mask")));
+    }
+    let out = args.outputs.out.display();
+    ensure!(failed == 0, "{failed} of the inputs failed; masks written to {out}: {written}");
+    print(format!("wrote {} to {out}", counted(written, "mask")))
 }

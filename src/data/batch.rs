@@ -61,6 +61,9 @@ impl Sampler {
     pub fn new(dataset: &Dataset, cases: &[usize], preprocessing: &Preprocessing, batch: usize) -> Result<Self> {
         ensure!(!cases.is_empty(), "there is no case to train on");
         ensure!(preprocessing.sizing == dataset.0.sizing.0, "the dataset was opened at another size than the model's");
+        let same_plane =
+            preprocessing.plane.is_none_or(|plane| dataset.0.truths.plane().is_none_or(|own| own == plane));
+        ensure!(same_plane, "the dataset was opened in another plane than the model's");
         ensure!(batch > 0, "the batch size must be at least 1");
         let window = preprocessing.window();
         let cases = cases.iter().map(|&case| Ok((case, dataset.slices(case, preprocessing)?)));

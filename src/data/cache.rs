@@ -4,12 +4,13 @@
 //! and renamed when whole, so a kill leaves no half store. Its name is a hash of all that it was made from. Every record
 //! carries a checksum, which catches what a power cut or a bad disk leaves behind.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
 use memmap2::Mmap;
@@ -20,9 +21,12 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::stable_hash;
 
 /// Raise this whenever decoding, resizing or an index changes.
-const VERSION: u32 = 7;
+const VERSION: u32 = 8;
 /// How many stores of one kind a dataset keeps, such as one for each size.
 const KEPT: usize = 3;
+/// A store that has not been opened for this long is removed.
+const UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
+const LOCK: &str = "lock";
 /// The file that holds the path of a cache's dataset.
 const ORIGIN: &str = "d2hu-origin";
 /// Records start at multiples of this, so that they can be read in place as floats.
@@ -34,20 +38,29 @@ pub(super) fn default_root() -> Result<PathBuf> {
     chosen.or_else(|| Some(dirs::cache_dir()?.join("d2hu"))).context("there is no cache folder; set D2HU_CACHE to one")
 }
 
-/// Changes whenever the file is replaced or written to.
-pub(super) fn stamp(path: &Path) -> u64 {
+/// The state of a file.
+pub(super) struct Stamp {
+    /// Changes whenever the file is replaced or written to.
+    pub hash: u64,
+    /// When that last happened.
+    pub changed: SystemTime,
+}
+
+pub(super) fn stamp(path: &Path) -> Stamp {
     let facts = fs::metadata(path).ok().map(|file| {
+        let modified = file.modified().unwrap_or(UNIX_EPOCH);
         // Copies and archives keep the modification time, but nothing can keep the time of the last change.
         #[cfg(unix)]
         let changed = {
             use std::os::unix::fs::MetadataExt;
-            (file.ctime(), file.ctime_nsec())
+            UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32)
         };
         #[cfg(not(unix))]
-        let changed = ();
-        (file.len(), file.modified().ok().map(|time| format!("{time:?}")), changed)
+        let changed = modified;
+        (file.len(), modified, changed)
     });
-    stable_hash(&(path.to_string_lossy(), facts))
+    let hash = stable_hash(&(path.as_os_str().as_encoded_bytes(), format!("{facts:?}")));
+    Stamp { hash, changed: facts.map_or(UNIX_EPOCH, |facts| facts.2) }
 }
 
 /// Where some bytes lie in a store.
@@ -123,11 +136,26 @@ impl Store {
     }
 }
 
-/// Removes the caches of datasets that have been moved or deleted.
-fn remove_orphans(root: &Path) {
-    for folder in fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if fs::read_to_string(folder.join(ORIGIN)).is_ok_and(|dataset| matches!(fs::exists(dataset), Ok(false))) {
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// When a store was last opened.
+fn last_used(path: &Path) -> SystemTime {
+    fs::metadata(path).and_then(|file| file.modified()).unwrap_or_else(|_| SystemTime::now())
+}
+
+/// Removes the caches of datasets that have been moved or deleted, and whatever has long gone unused. A run that has a
+/// store open keeps its contents.
+fn remove_stale(root: &Path, own: &Path) {
+    let is_old = |path: &PathBuf| last_used(path).elapsed().is_ok_and(|age| age > UNUSED);
+    for folder in entries(root).filter(|folder| folder != own) {
+        let Ok(dataset) = fs::read_to_string(folder.join(ORIGIN)) else { continue };
+        if matches!(fs::exists(dataset), Ok(false)) {
             fs::remove_dir_all(folder).ok();
+        } else {
+            let stores = entries(&folder).filter(|path| !path.ends_with(ORIGIN) && !path.ends_with(LOCK));
+            stores.filter(is_old).for_each(|path| drop(fs::remove_file(path)));
         }
     }
 }
@@ -135,15 +163,17 @@ fn remove_orphans(root: &Path) {
 /// The stores of one dataset.
 pub(super) struct Cache {
     pub folder: PathBuf,
+    /// When any of the dataset's files last changed.
+    changed: SystemTime,
 }
 
 impl Cache {
-    pub fn new(root: &Path, dataset: &Path) -> Result<Self> {
+    pub fn new(root: &Path, dataset: &Path, changed: SystemTime) -> Result<Self> {
         let name = dataset.file_name().unwrap_or_default().to_string_lossy();
         let name: String = name.chars().filter(|c| c.is_alphanumeric() || *c == '-').take(40).collect();
         let folder = root.join(format!("{name}-{:016x}", stable_hash(&dataset.to_string_lossy())));
+        remove_stale(root, &folder);
         if !folder.join(ORIGIN).exists() {
-            remove_orphans(root);
             // Renamed into place, as another run must not read half a path and find that there is no such folder.
             let note = || -> Result<()> {
                 fs::create_dir_all(&folder)?;
@@ -153,7 +183,7 @@ impl Cache {
             };
             note().with_context(|| cannot_write(root))?;
         }
-        Ok(Self { folder })
+        Ok(Self { folder, changed })
     }
 
     /// The store of this `kind` that was made from `inputs`, with its index. `build` makes it if there is none.
@@ -163,18 +193,17 @@ impl Cache {
         inputs: &impl Serialize,
         build: impl FnOnce(&Writer) -> Result<I>,
     ) -> Result<(Store, I)> {
-        let key = stable_hash(&(VERSION, env!("CARGO_PKG_VERSION"), inputs));
-        let path = self.folder.join(format!("{key:016x}.{kind}"));
+        let path = self.folder.join(format!("{}{:016x}.{kind}", version(), stable_hash(inputs)));
         if let Ok(found) = Store::open(&path) {
             return Ok(found);
         }
         // Runs that start together wait for the first, and then use its work.
-        let lock = File::create(self.folder.join("lock")).and_then(|file| file.lock().map(|()| file));
+        let lock = File::create(self.folder.join(LOCK)).and_then(|file| file.lock().map(|()| file));
         let _lock = lock.with_context(|| cannot_write(&self.folder))?;
         if let Ok(found) = Store::open(&path) {
             return Ok(found);
         }
-        self.remove_oldest(kind)?;
+        self.remove_outdated(kind);
         let partial = self.folder.join("partial");
         let file = File::create(&partial).with_context(|| cannot_write(&self.folder))?;
         let writer = Writer { state: Mutex::new((file, 0, 0)), folder: self.folder.clone(), failure: Mutex::default() };
@@ -183,11 +212,21 @@ impl Cache {
         Store::open(&path)
     }
 
-    fn remove_oldest(&self, kind: &str) -> Result<()> {
-        let paths = fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path());
-        let mut stores: Vec<PathBuf> = paths.filter(|path| path.extension().is_some_and(|end| end == kind)).collect();
-        stores.sort_by_cached_key(|path| fs::metadata(path).and_then(|file| file.modified()).ok());
-        stores.iter().rev().skip(KEPT - 1).for_each(|path| drop(fs::remove_file(path)));
-        Ok(())
+    /// Makes room for a new store. No command can use one that another version wrote, or one from before a file changed.
+    fn remove_outdated(&self, kind: &str) {
+        let mut stores: Vec<PathBuf> =
+            entries(&self.folder).filter(|path| path.extension().is_some_and(|end| end == kind)).collect();
+        stores.sort_by_cached_key(|path| Reverse(last_used(path)));
+        let is_current = |path: &Path| {
+            path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&version()))
+                && last_used(path) > self.changed
+        };
+        let outdated = stores.iter().enumerate().filter(|(at, path)| at + 1 >= KEPT || !is_current(path));
+        outdated.for_each(|(_, path)| drop(fs::remove_file(path)));
     }
+}
+
+/// How the names of this release's stores start.
+fn version() -> String {
+    format!("{}-{VERSION}-", env!("CARGO_PKG_VERSION"))
 }

@@ -3,22 +3,23 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use rayon::prelude::*;
+use anyhow::{Result, ensure};
 
 use super::cache::{self, Cache, Store};
+use super::domain::Domain;
 use super::grid::Grid;
 use super::intensity::{Modality, Moments, Normalization, quantiles};
-use super::labels::rule::overlay_colour;
-use super::labels::{Class, Classes, Label, LabelRule};
+use super::labels::Classes;
 use super::layout::{self, Layout, LeftOut};
 use super::mask::Mask;
 use super::options::{DataOptions, Fit};
+use super::plane::Plane;
 use super::prepare::{self, PreparedCase, Truths};
 use super::preprocessing::{Planes, Preprocessing, Sizing, Slices};
 use super::source::Source;
 use super::split::Split;
 use super::survey::Survey;
+use super::truth::TrueMasks;
 use super::{defaults, refuse_all, stable_hash};
 
 /// One image or volume with its masks.
@@ -84,24 +85,12 @@ impl Dataset {
         cache_root: &Path,
         plan: impl FnOnce(&DataOptions, &Survey) -> Result<(Sizing, String)>,
     ) -> Result<Self> {
-        let path = path.canonicalize().with_context(|| format!("cannot open the dataset {}", path.display()))?;
-        let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path).to_owned();
-        let options = super::recipes::apply(options, &folder)?;
-        let layout = layout::discover(&path, &folder, &options)?;
+        let TrueMasks { folder, cache, options, layout, files, truths, classes } =
+            TrueMasks::open_with_cache(path, options, cache_root)?;
         let pairs = &layout.pairs;
-        let stamp =
-            |pair: &layout::Pair| stable_hash(&pair.files().map(|path| cache::stamp(&path)).collect::<Vec<_>>());
-        let files = stable_hash(&pairs.par_iter().map(stamp).collect::<Vec<_>>());
-
-        let cache = Cache::new(cache_root, &path)?;
-        let (store, masks) = cache.load_or_build("masks", &files, |writer| prepare::store_masks(pairs, writer))?;
-
-        let rule = LabelRule::from_census(&masks.census, &options.labels.clone().or(layout.labels.clone()))?;
-        let classes = classes(&rule, &layout);
-        let truths = Truths { store, cases: masks.cases, rule };
         let sizing = plan(&options, &Survey::new(pairs, &truths, classes.count())?)?;
 
-        let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0);
+        let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0, truths.plane());
         let build = |writer: &cache::Writer| prepare::store_images(pairs, &truths, &sizing.0, writer);
         let (store, prepared) = cache.load_or_build("images", &inputs, build)?;
         let case = |(pair, prepared): (&layout::Pair, &PreparedCase)| Case {
@@ -151,7 +140,14 @@ impl Dataset {
     pub fn resolved_options(&self) -> DataOptions {
         let Sizing { fit, size, downsample, .. } = self.0.sizing.0;
         let downsample = (fit == Fit::Patches).then_some(downsample);
-        DataOptions { dataset: None, size: Some(size), fit: Some(fit), downsample, ..self.0.options.clone() }
+        DataOptions {
+            dataset: None,
+            size: Some(size),
+            fit: Some(fit),
+            downsample,
+            plane: self.0.truths.plane(),
+            ..self.0.options.clone()
+        }
     }
 
     /// A hash of every case's name, image and masks. It survives moving or copying the folder, and no edit.
@@ -187,26 +183,34 @@ impl Dataset {
             };
             Ok(Normalization::Fixed { mean: moments.mean as f32, std: moments.std(), window })
         };
+        let (modalities, plane) = (self.modalities().0, self.0.truths.plane());
         Ok(Preprocessing {
+            plane: plane.filter(|&plane| plane != Plane::Coarsest),
+            domain: Some(Domain::of(prepared, &modalities)),
             channels: *channels,
             channel_files: layout.channel_files,
             classes: classes.clone(),
-            normalization: self.modalities().0.into_iter().enumerate().map(normalization).collect::<Result<_>>()?,
+            normalization: modalities.into_iter().enumerate().map(normalization).collect::<Result<_>>()?,
             sizing: self.0.sizing.0,
             mirror: defaults::mirror(options, classes, prepared).0,
         })
     }
 
     /// The network's inputs for one case, as [`Preprocessing::slices`] gives them. They come from the cache, with no
-    /// decoding, if `preprocessing` has this dataset's sizing and channels.
+    /// decoding, if `preprocessing` has this dataset's sizing, plane and channels.
     pub fn slices(&self, case: usize, preprocessing: &Preprocessing) -> Result<Slices> {
         let prepared = self.prepared(case);
-        if preprocessing.sizing != self.0.sizing.0 || preprocessing.channels < self.0.channels {
-            return preprocessing.slices(&self.cases()[case].image.read()?);
+        let same_plane =
+            preprocessing.plane.is_none_or(|plane| prepared.grid.sliced_in(Some(plane)) == prepared.slicing);
+        if preprocessing.sizing != self.0.sizing.0 || preprocessing.channels < self.0.channels || !same_plane {
+            let image = &self.cases()[case].image;
+            let scan = image.read()?;
+            ensure!(scan.grid == prepared.grid, "{} has changed since the dataset was opened", image.path().display());
+            return preprocessing.slices(&scan);
         }
         let records = prepared.slices.iter().map(|slice| slice.image).collect();
         let planes = Planes::Cached { store: self.0.store.clone(), records, eight_bit: prepared.intensities.eight_bit };
-        Ok(preprocessing.slices_from(&prepared.grid, prepared.size, &prepared.moments, planes))
+        Ok(preprocessing.slices_from(&prepared.grid, prepared.slicing, prepared.size, &prepared.moments, planes))
     }
 
     /// A case's true mask on the image's own grid, from the cache.
@@ -225,20 +229,6 @@ impl Dataset {
 
     pub(super) fn store(&self) -> &Store {
         &self.0.store
-    }
-}
-
-fn classes(rule: &LabelRule, layout: &Layout) -> Classes {
-    if layout.class_per_mask.is_empty() {
-        return rule.classes.clone();
-    }
-    let number = |value: usize| Label::number(value as i64).expect("there are few classes");
-    let class =
-        |(at, name): (usize, &String)| Class { value: number(at + 1), name: name.clone(), colour: overlay_colour(at) };
-    Classes {
-        background: number(0),
-        foreground: layout.class_per_mask.iter().enumerate().map(class).collect(),
-        paletted: false,
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) fn modalities(
         None if declared.len() == channels => return (declared.to_vec(), "by dataset.json"),
         None if most(&|case| case.modality == Some(Modality::Ct)) => (Modality::Ct, "by its DICOM tag"),
         None if most(&|case| case.modality == Some(Modality::Mri)) => (Modality::Mri, "by its DICOM tag"),
-        None if most(&|case| case.intensities.has_air) => (Modality::Ct, "air lies near -1000"),
+        None if most(&|case| case.intensities.channel(0).has_air) => (Modality::Ct, "air lies near -1000"),
         None if most(&|case| case.grid.is_volume() && case.grid.spacing.is_some()) => {
             (Modality::Mri, "volumes without air at -1000")
         }

@@ -95,28 +95,12 @@ impl Grid {
     }
 
     /// For each voxel axis, the patient axis that it mostly follows, and whether it runs the same way.
-    fn directions(&self) -> Option<[(usize, bool); 3]> {
+    pub(super) fn directions(&self) -> Option<[(usize, bool); 3]> {
         let (affine, spacing) = (self.affine?, self.spacing?);
         let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
         let fit = |order: &[usize; 3]| (0..3).map(|axis| affine[order[axis]][axis].abs() / spacing[axis]).sum::<f64>();
         let order = orders.into_iter().max_by(|a, b| fit(a).total_cmp(&fit(b)))?;
         Some([0, 1, 2].map(|axis| (order[axis], affine[order[axis]][axis] > 0.0)))
-    }
-
-    /// The order in which the networks see this grid: slices across the coarsest axis (axial on a tie), each turned as
-    /// radiologists view it, however the file stores it.
-    pub(super) fn slicing(&self) -> Axes {
-        if !self.is_volume() {
-            return Axes::SAME;
-        }
-        let directions = self.directions().unwrap_or([(0, false), (1, false), (2, false)]);
-        let spacing = self.spacing.unwrap_or([1.0; 3]);
-        let coarseness = |axis: usize| if self.shape[axis] == 1 { f64::INFINITY } else { spacing[axis] };
-        let coarsest = (0..3).map(coarseness).fold(0.0, f64::max);
-        let across = (0..3).filter(|&axis| coarseness(axis) >= 0.95 * coarsest).max_by_key(|&axis| directions[axis].0);
-        let mut from = [0, 1, 2];
-        from.sort_by_key(|&axis| (Some(axis) == across, directions[axis].0));
-        Axes { from, flip: from.map(|axis| directions[axis].1) }
     }
 
     /// The same voxels, stored in another order.

@@ -1,5 +1,7 @@
 //! What a scan's values are like, and how they are brought to mean 0 and variance 1.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::scan::{Samples, Scan};
@@ -133,29 +135,94 @@ pub(super) fn quantiles<const N: usize>(mut values: Vec<f32>, shares: [f64; N]) 
     shares.map(|share| *values.select_nth_unstable_by((share * last).round() as usize, f32::total_cmp).1)
 }
 
-/// What the survey keeps of one scan's values.
+/// What is kept of one scan's values, before any window or normalization.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Intensities {
     /// The lowest and the highest value.
     pub range: [f32; 2],
     pub eight_bit: bool,
-    /// Whether the first channel has air near -1000, as CT has.
-    pub has_air: bool,
+    /// One for each channel, or one for all three of a colour picture.
+    pub channels: Vec<Values>,
 }
 
 impl Intensities {
     pub fn of(scan: &Scan) -> Self {
-        match &scan.samples {
-            Samples::U8(values) => {
-                let (low, high) = values.iter().fold((u8::MAX, 0), |(low, high), &v| (low.min(v), high.max(v)));
-                Self { range: [low.into(), high.into()], eight_bit: true, has_air: false }
-            }
-            Samples::F32(values) => {
-                let range = values.iter().fold([f32::MAX, f32::MIN], |[low, high], &v| [low.min(v), high.max(v)]);
-                let first = values.iter().step_by(scan.channels);
-                let air = first.filter(|value| (-1100.0..-900.0).contains(*value)).count();
-                Self { range, eight_bit: false, has_air: air * 100 >= scan.grid.voxels() }
-            }
+        let (eight_bit, grid) = (matches!(scan.samples, Samples::U8(_)), &scan.grid);
+        // Three channels of a volume are modalities, unless it is a film or a stack of pictures.
+        let colour = scan.channels == 3 && (!grid.is_volume() || eight_bit && grid.affine.is_none());
+        let count = if colour { 1 } else { scan.channels };
+        let ranges: Vec<[f32; 2]> = (0..count).map(|channel| range(&scan.samples, channel, count)).collect();
+        Self {
+            range: ranges.iter().fold(ranges[0], |[a, b], &[low, high]| [a.min(low), b.max(high)]),
+            eight_bit,
+            channels: (0..count).map(|channel| Values::of(&scan.samples, channel, count, ranges[channel])).collect(),
         }
+    }
+
+    /// A grey picture stands for each channel.
+    pub fn channel(&self, channel: usize) -> &Values {
+        &self.channels[channel % self.channels.len()]
+    }
+}
+
+fn range(samples: &Samples, channel: usize, channels: usize) -> [f32; 2] {
+    let widen = |[low, high]: [f32; 2], value: f32| [low.min(value), high.max(value)];
+    match samples {
+        Samples::U8(values) if channels == 1 => {
+            values.iter().fold([u8::MAX, 0], |[low, high], &value| [low.min(value), high.max(value)]).map(f32::from)
+        }
+        Samples::F32(values) if channels == 1 => values.iter().copied().fold([f32::MAX, f32::MIN], widen),
+        _ => (channel..samples.len()).step_by(channels).map(|at| samples.at(at)).fold([f32::MAX, f32::MIN], widen),
+    }
+}
+
+/// Where the values of one channel lie.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Values {
+    /// The 0.5th, the 90th and the 99.5th percentile.
+    pub low: f32,
+    pub upper: f32,
+    pub high: f32,
+    /// The greatest magnitude.
+    pub most: f32,
+    /// Whether 1% lie near -1000, as air does in CT.
+    pub has_air: bool,
+}
+
+impl Values {
+    fn of(samples: &Samples, channel: usize, channels: usize, [lowest, highest]: [f32; 2]) -> Self {
+        let count = samples.len() / channels;
+        // Bytes are all on one scale, so a rough idea of them is enough.
+        let taken = count.min(if matches!(samples, Samples::U8(_)) { 1 << 10 } else { 1 << 14 });
+        // One value from each stretch, at places that keep in step with no row or colour.
+        let place = |at: usize| (at * count + at * 7919 % taken * count / taken) / taken;
+        let values: Vec<f32> = (0..taken).map(|at| samples.at(place(at) * channels + channel)).collect();
+        let air = values.iter().filter(|value| (-1100.0..-900.0).contains(*value)).count();
+        let [low, upper, high] = quantiles(values, [0.005, 0.9, 0.995]);
+        Self { low, upper, high, most: highest.max(-lowest), has_air: 100 * air >= taken }
+    }
+
+    /// The magnitude of the bright values. Where nearly all are 0, that of the few others.
+    pub fn bright(&self) -> f32 {
+        Some(self.high.max(-self.low)).filter(|&bright| bright > 0.0).unwrap_or(self.most)
+    }
+
+    /// CT that is cropped or clipped may show no air, but has fat or noise below 0, and its soft tissue is not at 1000.
+    pub fn may_be_hounsfield(&self) -> bool {
+        self.has_air || self.low <= -20.0 && self.upper < 850.0
+    }
+
+    pub fn why_not_hounsfield(&self) -> &'static str {
+        match self.most {
+            ..=255.0 => "it was probably windowed or normalized",
+            _ if (850.0..1300.0).contains(&self.upper) => "it probably lacks the intercept of -1024, or is not CT",
+            _ => "it is probably MRI, or CT in other units",
+        }
+    }
+}
+
+impl fmt::Display for Values {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} to {}", self.low, self.high)
     }
 }

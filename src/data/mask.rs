@@ -53,7 +53,7 @@ impl Mask {
         Self { classes: axes.apply(self.classes, self.grid.shape, 1), grid: grid.clone() }
     }
 
-    /// One slice as the networks see it, at its own size, and as [`Scan::picture`](super::Scan::picture) shows it.
+    /// One slice in the grid's own plane, as [`Scan::picture`](super::Scan::picture) shows it.
     pub fn slice(&self, index: usize) -> Vec<u8> {
         self.grid.slicing().slice(&self.classes, self.grid.shape, 1, index).into_owned()
     }

@@ -29,7 +29,7 @@
 //! # fn network(_: &[f32]) -> Vec<f32> { Vec::new() }
 //! # fn predict(preprocessing: &Preprocessing) -> anyhow::Result<()> {
 //! for source in find_scans("new-scans".as_ref(), preprocessing.channel_files)? {
-//!     let slices = preprocessing.slices(&source.read()?)?;
+//!     let slices = preprocessing.checked_slices(&source.read()?, &Given::default())?;
 //!     let mut prediction = slices.prediction(false);
 //!     for index in 0..slices.count() {
 //!         prediction.set_slice(index, &network(&slices.get(index)?));
@@ -46,6 +46,8 @@ mod cache;
 mod dataset;
 mod defaults;
 mod demo;
+mod domain;
+mod examples;
 mod formats;
 mod grid;
 mod intensity;
@@ -53,7 +55,10 @@ mod labels;
 mod lattice;
 mod layout;
 mod mask;
+mod odd_cases;
 mod options;
+mod outliers;
+mod plane;
 mod prediction;
 mod prepare;
 mod preprocessing;
@@ -67,17 +72,20 @@ mod split;
 mod summary;
 mod survey;
 mod table;
+mod truth;
 
 pub use augment::{Augment, Augmentation};
 pub use batch::{Batch, Sampler};
 pub use dataset::{Case, Dataset};
 pub use demo::write_demo;
+pub use domain::{Domain, Given};
 pub use grid::{Affine, Grid, MAX_CHANNELS, MAX_PIXELS, MAX_VOXELS};
 pub use intensity::{Modality, Normalization};
-pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES};
-pub use layout::{LeftOut, NoPairs, masks_among};
+pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES, MaskSet, Names};
+pub use layout::{LeftOut, NoPairs, case_keys, declared_labels, mask_keys, masks_among};
 pub use mask::Mask;
 pub use options::{DataOptions, Fit, Size};
+pub use plane::{Orientation, Plane};
 pub use prediction::Prediction;
 pub use preprocessing::{Preprocessing, Sizing, Slices};
 pub use recipes::RECIPES;
@@ -87,6 +95,7 @@ pub use split::{Ratios, Split, Subset};
 pub use summary::Summary;
 pub use survey::{Survey, Thickness};
 pub use table::{csv_safe, csv_unsafe};
+pub use truth::TrueMasks;
 
 use std::fmt::Display;
 

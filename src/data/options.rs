@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::intensity::Modality;
 use super::labels::LabelOptions;
+use super::plane::Plane;
 
 /// How to read a dataset. Whatever is left unset comes from its `dataset.toml`, or else from the data.
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct DataOptions {
     /// Make scans this many times smaller before patches are cut [default: from the data]
     #[arg(long, value_name = "FACTOR")]
     pub downsample: Option<f64>,
+    /// The plane in which volumes are sliced [default: axial, unless most have thick slices in another]
+    #[arg(long)]
+    pub plane: Option<Plane>,
     /// Where an image has several kinds of mask, such as one for each observer: the kinds to use
     #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -50,6 +54,10 @@ pub struct DataOptions {
     /// Whether images may be mirrored [default: unless classes are told apart by their side]
     #[arg(long, value_name = "true|false")]
     pub mirror: Option<bool>,
+    /// Also use scans whose values, spacing, orientation or channels are unlike those of the others
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unchecked: bool,
     #[command(flatten)]
     pub labels: LabelOptions,
 }
@@ -67,6 +75,7 @@ impl DataOptions {
             size: self.size.or(other.size),
             fit: self.fit.or(other.fit),
             downsample: self.downsample.or(other.downsample),
+            plane: self.plane.or(other.plane),
             masks: if self.masks.is_empty() { other.masks } else { self.masks },
             class_per_mask: self.class_per_mask || other.class_per_mask,
             exclude: self.exclude.or(other.exclude),
@@ -74,6 +83,7 @@ impl DataOptions {
             resplit: self.resplit || other.resplit,
             modality: self.modality.or(other.modality),
             mirror: self.mirror.or(other.mirror),
+            unchecked: self.unchecked || other.unchecked,
             labels: self.labels.or(other.labels),
         }
     }

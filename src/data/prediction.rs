@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::formats::write::{self, Values};
-use super::grid::Grid;
+use super::grid::{Axes, Grid};
 use super::mask::Mask;
 use super::options::Size;
 
@@ -14,21 +14,28 @@ pub struct Prediction {
     pub mask: Mask,
     /// If asked for: one map for each foreground class, laid out as the mask, where 65535 stands for 1.
     pub probabilities: Vec<Vec<u16>>,
+    slicing: Axes,
     size: Size,
     classes: usize,
 }
 
 impl Prediction {
-    pub(super) fn new(grid: &Grid, size: Size, classes: usize, probabilities: bool) -> Self {
+    pub(super) fn new(grid: &Grid, slicing: Axes, size: Size, classes: usize, probabilities: bool) -> Self {
         let probabilities = (0..if probabilities { classes } else { 0 }).map(|_| vec![0; grid.voxels()]).collect();
-        Self { mask: Mask { grid: grid.clone(), classes: vec![0; grid.voxels()] }, probabilities, size, classes }
+        Self {
+            mask: Mask { grid: grid.clone(), classes: vec![0; grid.voxels()] },
+            probabilities,
+            slicing,
+            size,
+            classes,
+        }
     }
 
     /// Takes one slice's logits, `[class][y][x]` at [`Slices::size`](super::Slices::size). They are resized
     /// bilinearly, and each voxel gets the class with the highest logit if that is above 0.
     pub fn set_slice(&mut self, index: usize, logits: &[f32]) {
         assert_eq!(logits.len(), self.classes * self.size.pixels(), "logits are [class][y][x] at the slices' size");
-        let (axes, shape) = (self.mask.grid.slicing(), self.mask.grid.shape);
+        let (axes, shape) = (self.slicing, self.mask.grid.shape);
         let [width, height, _] = axes.pick(shape);
         let columns = taps(self.size.width, width);
         let (mut blended, mut line) = (vec![0.0; self.size.width], vec![0.0; width]);

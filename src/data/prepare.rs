@@ -4,7 +4,7 @@
 //! against their masks, and stores every slice at its training size. Normalization is left to the reader, so one store
 //! serves every split and fold.
 
-use std::sync::Mutex;
+use std::cmp::Reverse;
 
 use anyhow::{Context, Result, anyhow};
 use bytemuck::{Pod, Zeroable};
@@ -17,12 +17,14 @@ use super::cache::{Record, Store, Writer};
 use super::formats;
 use super::grid::{Axes, Grid};
 use super::intensity::{Intensities, Modality, Moments};
-use super::labels::census::Census;
+use super::labels::legend::Intake;
 use super::labels::runs::RawMask;
-use super::labels::{IGNORED, LabelRule};
+use super::labels::{IGNORED, LabelRule, MaskSet, Names};
 use super::layout::Pair;
 use super::mask::{Mask, foreground_runs};
 use super::options::{Fit, Size};
+use super::outliers::Outliers;
+use super::plane::Plane;
 use super::preprocessing::Sizing;
 use super::scan::{Samples, Scan};
 use super::{all_or_refuse, resize, stable_hash};
@@ -44,7 +46,7 @@ fn for_each_pair<T: Send>(what: &str, count: usize, bytes: usize, work: impl Fn(
 /// The index of the masks' store.
 #[derive(Serialize, Deserialize)]
 pub(super) struct MaskIndex {
-    pub census: Census,
+    pub set: MaskSet,
     pub cases: Vec<StoredMasks>,
 }
 
@@ -59,22 +61,21 @@ pub(super) struct StoredMasks {
     pub content: u64,
 }
 
-pub(super) fn store_masks(pairs: &[Pair], writer: &Writer) -> Result<MaskIndex> {
-    let census = Mutex::new(Census::default());
-    let store = |pair: &Pair| -> Result<StoredMasks> {
+/// `fixed` are the names that the dataset gives its values, or `None` if the masks' own names are not to be used.
+pub(super) fn store_masks(pairs: &[Pair], fixed: Option<&Names>, writer: &Writer) -> Result<MaskIndex> {
+    let store = |pair: &Pair, intake: &Intake| -> Result<StoredMasks> {
         let (mut grid, mut files, mut content) = (None, Vec::new(), 0);
         let image = pair.image.grid();
         for file in &pair.masks {
-            let raw = RawMask::read_on(&file.path, image.as_ref())?;
+            let mut raw = RawMask::read_on(&file.path, image.as_ref())?;
             let axes = raw
                 .grid
                 .axes_onto(grid.get_or_insert_with(|| raw.grid.clone()))
                 .with_context(|| format!("{} does not fit {}", file.path.display(), pair.masks[0].path.display()))?;
-            let own = Census::of(&raw, &file.path)?;
-            census.lock().expect("counting does not panic").add(&own);
-            let bytes = bytemuck::cast_slice(&raw.runs);
-            content = xxh3_64_with_seed(bytes, content);
-            files.push((writer.put(bytes), raw.grid.shape, axes));
+            content = xxh3_64_with_seed(bytemuck::cast_slice(&raw.runs), content);
+            raw.names.retain(|_, _| fixed.is_some());
+            intake.add(&mut raw, &file.path)?;
+            files.push((writer.put(bytemuck::cast_slice(&raw.runs)), raw.grid.shape, axes));
         }
         let mut grid = grid.context("a case has no mask")?;
         if let Some(image) = image.filter(|image| grid.spacing.is_none() && image.shape == grid.shape) {
@@ -84,9 +85,11 @@ pub(super) fn store_masks(pairs: &[Pair], writer: &Writer) -> Result<MaskIndex> 
     };
     // Sizes are not known yet, so allow for a large volume wherever there may be one.
     let bytes = if pairs.iter().any(|pair| formats::may_have_spacing(pair.image.path())) { 1 << 29 } else { 1 << 26 };
-    let cases = for_each_pair("masks", pairs.len(), bytes, |at| store(&pairs[at]))?;
-    let cases = readable_masks(pairs, cases)?;
-    Ok(MaskIndex { census: census.into_inner().expect("counting does not panic"), cases })
+    let pass = |intake: &Intake| {
+        readable_masks(pairs, for_each_pair("masks", pairs.len(), bytes, |at| store(&pairs[at], intake))?)
+    };
+    let (set, cases) = MaskSet::gather(fixed.unwrap_or(&Names::new()), Names::new(), pass)?;
+    Ok(MaskIndex { set, cases })
 }
 
 /// Every case's masks, and the rule that gives them meaning.
@@ -94,15 +97,27 @@ pub(super) struct Truths {
     pub store: Store,
     pub cases: Vec<StoredMasks>,
     pub rule: LabelRule,
+    /// In which volumes are sliced, and why.
+    pub plane: Option<(Plane, &'static str)>,
 }
 
 impl Truths {
-    /// The masks of one case joined, on the grid of the first.
+    pub fn plane(&self) -> Option<Plane> {
+        self.plane.map(|(plane, _)| plane)
+    }
+
+    /// The masks of one case joined, on the grid of the first. Where they overlap the smaller one wins, so that an organ
+    /// does not erase its lesion.
     pub fn joined(&self, case: usize, pair: &Pair) -> Result<Mask> {
         let stored = &self.cases[case];
         let mut joined: Option<Mask> = None;
+        let mut files = Vec::new();
         for (&(record, shape, axes), file) in stored.files.iter().zip(&pair.masks) {
-            let mask = self.rule.apply(&Grid::plain(shape), bytemuck::cast_slice(self.store.get(record)?));
+            files.push((bytemuck::cast_slice(self.store.get(record)?), shape, axes, file));
+        }
+        files.sort_by_cached_key(|&(runs, shape, ..)| Reverse(self.rule.foreground_size(runs, shape[0])));
+        for (runs, shape, axes, file) in files {
+            let mask = self.rule.apply(&Grid::plain(shape), runs);
             let mut mask = mask.reordered(axes, &stored.grid);
             if let Some(own) = file.class {
                 mask.classes.iter_mut().filter(|class| ![0, IGNORED].contains(class)).for_each(|class| *class = own);
@@ -140,7 +155,7 @@ fn readable_masks(pairs: &[Pair], cases: Vec<Result<StoredMasks>>) -> Result<Vec
 }
 
 /// Reads a pair's image, and finds how its mask is laid on it.
-fn read_image(pair: &Pair, mask: &Grid) -> Result<(Scan, Axes)> {
+pub(super) fn read_image(pair: &Pair, mask: &Grid) -> Result<(Scan, Axes)> {
     let scan = pair.image.read()?;
     // A mask drawn in a program that ignores EXIF has the photograph's stored size, and turns with it.
     if mask.shape != scan.grid.shape && scan.turned.pick(mask.shape) == scan.grid.shape {
@@ -185,6 +200,8 @@ pub(super) struct PreparedCase {
     pub grid: Grid,
     /// Lays the stored masks on `grid`.
     pub mask_axes: Axes,
+    /// Turns `grid` into the order of the stored slices.
+    pub slicing: Axes,
     pub channels: usize,
     pub modality: Option<Modality>,
     /// A hash of the image's values.
@@ -210,14 +227,19 @@ pub(super) fn store_images(
         let pair = &pairs[case];
         let (scan, mask_axes) = read_image(pair, &truths.cases[case].grid)?;
         let mask = truths.joined(case, pair)?.reordered(mask_axes, &scan.grid);
-        let (size, count) = sizing.slices_of(&scan.grid).with_context(|| pair.image.path().display().to_string())?;
-        let axes = scan.grid.slicing();
+        let (content, axes) = (content_hash(&scan), scan.grid.sliced_in(truths.plane()));
+        let scan = match Outliers::of(&scan) {
+            Some(outliers) => outliers.clamp(scan),
+            None => scan,
+        };
+        let (size, count) =
+            sizing.slices_of(&scan.grid, axes).with_context(|| pair.image.path().display().to_string())?;
         let [width, height, _] = axes.pick(scan.grid.shape);
         let own_size = Size { width, height };
 
         let (mut slices, mut moments, mut sums) = (Vec::new(), vec![Moments::default(); scan.channels], [[0; 3]; 256]);
         for index in 0..count {
-            let image = resize::scan_slice(&scan, index, size);
+            let image = resize::scan_slice(&scan, axes, index, size);
             Moments::add_channels(&mut moments, &image);
             let classes = axes.slice(&mask.classes, scan.grid.shape, 1, index);
             for (class, columns, y) in foreground_runs(&classes, width) {
@@ -244,9 +266,10 @@ pub(super) fn store_images(
         let extents: Vec<Extent> = (0..=u8::MAX).zip(sums).filter(|(_, sum)| sum[0] > 0).map(extent).collect();
         Ok(PreparedCase {
             mask_axes,
+            slicing: axes,
             channels: scan.channels,
             modality: scan.modality,
-            content: content_hash(&scan),
+            content,
             intensities: Intensities::of(&scan),
 
             moments,
@@ -263,7 +286,8 @@ pub(super) fn store_images(
 
 /// Equal for equal pictures, whatever their format, and for equal volumes, however they are oriented in the file.
 fn content_hash(scan: &Scan) -> u64 {
-    let (axes, shape) = (scan.grid.slicing(), scan.grid.shape);
+    // Stopped runs know their data by this hash, so its order stays whatever plane is trained on.
+    let (axes, shape) = (scan.grid.sliced_in(Some(Plane::Coarsest)), scan.grid.shape);
     (0..axes.pick(shape)[2]).fold(stable_hash(&axes.pick(shape)), |hash, index| match &scan.samples {
         Samples::U8(values) => xxh3_64_with_seed(&axes.slice(values, shape, scan.channels, index), hash),
         Samples::F32(values) => {

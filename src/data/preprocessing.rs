@@ -4,14 +4,17 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::cache::{Record, Store};
-use super::grid::{Grid, checked_count};
+use super::domain::{Domain, Given};
+use super::grid::{Axes, Grid, checked_count};
 use super::intensity::{Moments, Normalization, Scaling};
 use super::labels::Classes;
 use super::options::{Fit, Size};
+use super::outliers::Outliers;
+use super::plane::Plane;
 use super::prediction::Prediction;
 use super::resize;
 use super::scan::{Samples, Scan};
@@ -30,6 +33,12 @@ pub struct Preprocessing {
     pub sizing: Sizing,
     /// Whether a mirrored image has the mirrored mask. False where classes are told apart by their side.
     pub mirror: bool,
+    /// In which volumes are sliced. Where there is none, each is axial unless it has thick slices in another plane.
+    #[serde(default)]
+    pub plane: Option<Plane>,
+    /// Checkpoints of format 1 have none.
+    #[serde(default)]
+    pub domain: Option<Domain>,
 }
 
 /// How slices meet the network's input size.
@@ -64,8 +73,8 @@ impl Sizing {
     }
 
     /// The size of the slices of a scan on `grid`, and their number.
-    pub(super) fn slices_of(&self, grid: &Grid) -> Result<(Size, usize)> {
-        let sliced = grid.reordered(grid.slicing());
+    pub(super) fn slices_of(&self, grid: &Grid, slicing: Axes) -> Result<(Size, usize)> {
+        let sliced = grid.reordered(slicing);
         let side = |axis: usize| {
             let (own, wanted) = sliced.spacing.zip(self.spacing).map_or((1.0, 1.0), |(a, b)| (a[axis], b[axis]));
             ((sliced.shape[axis] as f64 * own / (wanted * self.downsample)).round() as usize).max(1)
@@ -100,6 +109,16 @@ impl Preprocessing {
 
     /// The network's inputs for one scan. Grey and colour pictures are converted to what the network was trained on.
     pub fn slices(&self, scan: &Scan) -> Result<Slices> {
+        self.checked_slices(scan, &Given { unchecked: true, ..Given::default() })
+    }
+
+    /// [`Preprocessing::slices`] for a new scan, which is refused if it is clearly unlike the training scans.
+    pub fn checked_slices(&self, scan: &Scan, given: &Given) -> Result<Slices> {
+        let clamped = Outliers::of(scan).map(|outliers| outliers.clamp(scan.clone()));
+        let (scan, placed) = (clamped.as_ref().unwrap_or(scan), self.placed(&scan.grid, given)?);
+        if !given.unchecked {
+            self.check(scan, &placed, given).map_err(|fault| anyhow!("{fault}. --unchecked predicts it as it is"))?;
+        }
         let grey;
         let scan = if (scan.channels, self.channels) == (3, 1) {
             grey = to_grey(scan)?;
@@ -113,20 +132,28 @@ impl Preprocessing {
             scan.channels,
             self.channels
         );
-        let (size, count) = self.sizing.slices_of(&scan.grid)?;
-        let planes: Vec<Samples> = (0..count).map(|index| resize::scan_slice(scan, index, size)).collect();
+        let slicing = placed.sliced_in(self.plane);
+        let (size, count) = self.sizing.slices_of(&placed, slicing)?;
+        let planes: Vec<Samples> = (0..count).map(|index| resize::scan_slice(scan, slicing, index, size)).collect();
         let mut moments = vec![Moments::default(); scan.channels];
         if self.normalization.contains(&Normalization::PerScan) {
             planes.iter().for_each(|plane| Moments::add_channels(&mut moments, plane));
         }
-        Ok(self.slices_from(&scan.grid, size, &moments, Planes::Memory(planes)))
+        Ok(self.slices_from(&scan.grid, slicing, size, &moments, Planes::Memory(planes)))
     }
 
     /// `moments` are those of all the slices, one for each of the scan's own channels.
-    pub(super) fn slices_from(&self, grid: &Grid, size: Size, moments: &[Moments], planes: Planes) -> Slices {
+    pub(super) fn slices_from(
+        &self,
+        grid: &Grid,
+        slicing: Axes,
+        size: Size,
+        moments: &[Moments],
+        planes: Planes,
+    ) -> Slices {
         let scaling = |(channel, rule): (usize, &Normalization)| rule.scaling(|| moments[channel % moments.len()]);
         let scalings = self.normalization.iter().enumerate().map(scaling).collect();
-        Slices { size, grid: grid.clone(), classes: self.classes.count(), scalings, planes }
+        Slices { size, grid: grid.clone(), slicing, classes: self.classes.count(), scalings, planes }
     }
 }
 
@@ -143,10 +170,11 @@ pub(super) enum Planes {
     Cached { store: Arc<Store>, records: Vec<Record>, eight_bit: bool },
 }
 
-/// The 2D inputs of one scan: one for a picture, and one for each slice across a volume's coarsest axis.
+/// The 2D inputs of one scan: one for a picture, and one for each slice of a volume.
 pub struct Slices {
     size: Size,
     grid: Grid,
+    slicing: Axes,
     classes: usize,
     scalings: Vec<Scaling>,
     planes: Planes,
@@ -189,6 +217,11 @@ impl Slices {
         &self.grid
     }
 
+    /// Whether `other` has the same slices of the same scan, at whatever size.
+    pub fn is_cut_as(&self, other: &Self) -> bool {
+        self.slicing == other.slicing
+    }
+
     /// One normalized slice, `[channel][y][x]`.
     pub fn get(&self, index: usize) -> Result<Vec<f32>> {
         let mut slice = vec![0.0; self.scalings.len() * self.size.pixels()];
@@ -199,7 +232,7 @@ impl Slices {
 
     /// An empty prediction on the scan's own grid, to be filled slice by slice. `probabilities` keeps those too.
     pub fn prediction(&self, probabilities: bool) -> Prediction {
-        Prediction::new(&self.grid, self.size, self.classes, probabilities)
+        Prediction::new(&self.grid, self.slicing, self.size, self.classes, probabilities)
     }
 
     pub(super) fn copy(&self, index: usize, cut: &Cut, target: &mut [f32]) -> Result<()> {

@@ -8,6 +8,7 @@ use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::pixels::{F32, U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 
+use super::grid::Axes;
 use super::mask::class_runs;
 use super::options::Size;
 use super::scan::{Samples, Scan};
@@ -62,8 +63,8 @@ fn resize_each_channel<P: PixelTrait, T: Pod>(values: &[T], channels: usize, fro
 }
 
 /// One slice of a scan as the networks see it, at the size `to`, with its channels still interleaved.
-pub(super) fn scan_slice(scan: &Scan, index: usize, to: Size) -> Samples {
-    let (axes, shape, channels) = (scan.grid.slicing(), scan.grid.shape, scan.channels);
+pub(super) fn scan_slice(scan: &Scan, axes: Axes, index: usize, to: Size) -> Samples {
+    let (shape, channels) = (scan.grid.shape, scan.channels);
     let [width, height, _] = axes.pick(shape);
     let from = Size { width, height };
     match &scan.samples {

@@ -5,6 +5,7 @@ use image::{GenericImage, Rgb, RgbImage};
 use rayon::prelude::*;
 
 use super::dataset::Dataset;
+use super::grid::Axes;
 use super::labels::IGNORED;
 use super::options::Size;
 use super::resize;
@@ -36,16 +37,16 @@ impl Dataset {
 
     fn tile(&self, case: usize) -> Result<RgbImage> {
         let truth = self.truth(case)?;
-        let slice = truth.fullest_slice();
-        let picture = self.cases()[case].image.read()?.picture(slice);
-        let own = Size { width: picture.width() as usize, height: picture.height() as usize };
-        let [x, y, _] = truth.grid.reordered(truth.grid.slicing()).spacing.unwrap_or([1.0; 3]);
+        let (slice, own, [classes]) = self.fullest_slice(case, [&truth]);
+        let picture = self.picture(case, slice)?;
+        let [x, y, _] = truth.grid.reordered(self.prepared(case).slicing).spacing.unwrap_or([1.0; 3]);
         let extent = [own.width as f64 * x, own.height as f64 * y];
         let [width, height] =
             extent.map(|side| ((TILE as f64 * side / extent[0].max(extent[1])) as usize).clamp(1, TILE));
-        let picture = Scan::new(super::Grid::plain([own.width, own.height, 1]), 3, Samples::U8(picture.into_raw()))?;
-        let colours = resize::scan_slice(&picture, 0, Size { width, height });
-        let classes = resize::labels(&truth.slice(slice), own, Size { width, height });
+        let grid = super::Grid::plain([picture.width() as usize, picture.height() as usize, 1]);
+        let picture = Scan::new(grid, 3, Samples::U8(picture.into_raw()))?;
+        let colours = resize::scan_slice(&picture, Axes::SAME, 0, Size { width, height });
+        let classes = resize::labels(&classes, own, Size { width, height });
         Ok(RgbImage::from_fn(width as u32, height as u32, |x, y| {
             let (x, y) = (x as usize, y as usize);
             let class_at = |x: usize, y: usize| classes[y.min(height - 1) * width + x.min(width - 1)];

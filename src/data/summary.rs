@@ -91,6 +91,7 @@ struct SplitSummary {
 #[derive(Serialize)]
 struct Reasons {
     fit: String,
+    plane: Option<&'static str>,
     modality: &'static str,
     mirror: String,
 }
@@ -173,6 +174,7 @@ impl Summary {
             preprocessing: preprocessing.clone(),
             reasons: Reasons {
                 fit: contents.sizing.1.clone(),
+                plane: contents.truths.plane.map(|(_, reason)| reason),
                 modality: modality_reason,
                 mirror: defaults::mirror(&contents.options, &contents.classes, &contents.prepared).1,
             },
@@ -243,11 +245,14 @@ impl Summary {
             }
         };
         let channels: Vec<String> = normalization.iter().map(channel).collect();
-        vec![
+        let plane =
+            self.preprocessing.plane.zip(self.reasons.plane).map(|(plane, why)| format!("{plane} slices ({why})"));
+        let lines = [
             format!("{sizing} ({})", self.reasons.fit),
             format!("normalized {} ({})", channels.join(", "), self.reasons.modality),
             format!("mirroring {} ({})", if *mirror { "on" } else { "off" }, self.reasons.mirror),
-        ]
+        ];
+        plane.into_iter().chain(lines).collect()
     }
 }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::defaults::CHOSEN;
+use super::grid::Axes;
 use super::intensity::quantiles;
 use super::layout::Pair;
 use super::mask::{Mask, foreground_runs};
@@ -54,7 +55,8 @@ pub struct Thickness {
 
 impl Survey {
     pub(super) fn new(pairs: &[Pair], truths: &Truths, classes: usize) -> Result<Self> {
-        let grids: Vec<_> = truths.cases.iter().map(|case| case.grid.reordered(case.grid.slicing())).collect();
+        let grids: Vec<_> =
+            truths.cases.iter().map(|case| case.grid.reordered(case.grid.sliced_in(truths.plane()))).collect();
         let volumes = truths.cases.iter().any(|case| case.grid.is_volume());
         let along = |axis: usize| median(grids.iter().filter_map(|grid| Some(grid.spacing?[axis])));
         let spacing = along(0).zip(along(1)).map(<[f64; 2]>::from);
@@ -70,8 +72,8 @@ impl Survey {
         let voxels = grids.iter().map(|grid| grid.voxels()).sum::<usize>() / grids.len();
         let measured = (MEASURED_VOXELS / voxels.max(1)).clamp(4, MEASURED_CASES);
         let measure = |case: usize| {
-            let [width, height, _] = grids[case].shape;
-            Ok(thicknesses(&truths.joined(case, &pairs[case])?, Size { width, height }, sides(case)))
+            let ([width, height, _], mask) = (grids[case].shape, truths.joined(case, &pairs[case])?);
+            Ok(thicknesses(&mask, mask.grid.sliced_in(truths.plane()), Size { width, height }, sides(case)))
         };
         let cases = (0..pairs.len()).into_par_iter().step_by(pairs.len().div_ceil(measured));
         let mut by_class = BTreeMap::<u8, Vec<Thickness>>::new();
@@ -134,9 +136,12 @@ impl Survey {
 }
 
 /// Of each class in a mask, whose slices have the size `own`, and `sides` at the common spacing.
-fn thicknesses(mask: &Mask, own: Size, sides: [f64; 2]) -> Vec<(u8, Thickness)> {
+fn thicknesses(mask: &Mask, slicing: Axes, own: Size, sides: [f64; 2]) -> Vec<(u8, Thickness)> {
     let (count, mut counts) = (mask.classes.len() / own.pixels(), BTreeMap::<u8, [usize; 3]>::new());
-    for slice in (0..count).step_by(count.div_ceil(MEASURED_SLICES)).map(|index| mask.slice(index)) {
+    for slice in (0..count)
+        .step_by(count.div_ceil(MEASURED_SLICES))
+        .map(|index| slicing.slice(&mask.classes, mask.grid.shape, 1, index))
+    {
         for (class, columns, y) in foreground_runs(&slice, own.width) {
             let above = y.checked_sub(1).map_or(&[][..], |y| &slice[y * own.width..][columns.clone()]);
             let started = columns.len() - above.iter().filter(|&&other| other == class).count();

@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 
-use super::{case_scores, class_names};
-use crate::data::{Classes, DataOptions, Dataset, Label, LabelMode, LabelOptions, LabelRule, Mask, Source, find_scans};
-use crate::data::{MAX_CLASSES, NoPairs, all_or_refuse};
+use super::{case_scores, class_names, folder};
+use crate::data::{Classes, DataOptions, Grid, Label, LabelMode, LabelOptions, LabelRule, Mask, Source, find_scans};
+use crate::data::{MAX_CLASSES, MaskSet, NoPairs, TrueMasks, all_or_refuse, declared_labels};
 use crate::messages::say;
 use crate::metrics::{CaseScores, Evaluation};
 
@@ -32,7 +32,7 @@ pub struct Comparison {
 
 /// The true masks, by their index.
 enum Truth {
-    Dataset(Dataset),
+    Dataset(Box<TrueMasks>),
     Files(Vec<Source>, LabelRule),
 }
 
@@ -40,7 +40,7 @@ impl Comparison {
     pub fn evaluate(&self, predictions: &Path, truth: &Path) -> Result<Evaluation> {
         let mut predicted = masks_at(predictions)?;
         // Only a dataset's layout knows which of its files are masks, and which belong together.
-        let dataset = match Dataset::open(truth, &self.reading) {
+        let dataset = match TrueMasks::open(truth, &self.reading) {
             Err(error) if !error.is::<NoPairs>() => return Err(error),
             dataset => dataset,
         };
@@ -49,28 +49,35 @@ impl Comparison {
         }
         let files = if dataset.is_ok() { Vec::new() } else { masks_at(truth)? };
         let names: Vec<String> = match &dataset {
-            Ok(dataset) => dataset.cases().iter().map(|case| case.name.clone()).collect(),
+            Ok(dataset) => dataset.images().map(|image| image.name.clone()).collect(),
             Err(_) => files.iter().map(|file| file.name.clone()).collect(),
         };
         let one_pair = predictions.is_file() && truth.is_file() && dataset.is_err();
         let pairs = if one_pair { Ok(vec![(0, &predicted[0])]) } else { self.pairs(&names, &predicted) };
-        let truth = match dataset {
-            Ok(dataset) => Truth::Dataset(dataset),
+        let (labels, truth) = match dataset {
+            Ok(dataset) => (dataset.label_options(), Truth::Dataset(dataset.into())),
             Err(error) if holds_images(&names) => return Err(error),
             Err(_) => {
                 pairs.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
-                let rule =
-                    LabelRule::decide(&files.iter().map(Source::path).collect::<Vec<_>>(), &self.reading.labels)?;
-                Truth::Files(files, rule)
+                let labels = self.reading.labels.clone().or(declared_labels(truth)?);
+                let rule = LabelRule::decide(&files.iter().map(Source::path).collect::<Vec<_>>(), &labels)?;
+                (LabelOptions { rule: self.reading.labels.rule, ..labels }, Truth::Files(files, rule))
             }
         };
         let pairs = pairs?;
-        let rule =
-            prediction_rule(&pairs.iter().map(|(_, file)| file.path()).collect::<Vec<_>>(), &truth, &self.reading)?;
+        let paths: Vec<&Path> = pairs.iter().map(|(_, file)| file.path()).collect();
+        let true_names = labels.names_by_value()?.into_iter().chain(truth.classes().names()).collect();
+        let found = MaskSet::read(&paths, &true_names, folder::noted_classes(predictions)?)?;
+        let is_exact = labels.rule == Some(LabelMode::Exact);
+        let rule = prediction_rule(&found, truth.classes(), labels)?;
         let (classes, table) = joined_classes(truth.classes(), &rule.classes)?;
+        if !is_exact {
+            check_values_meet(truth.classes(), &rule.classes, &table)?;
+        }
 
         let score = |&(case, file): &(usize, &Source)| -> Result<CaseScores> {
-            let (mut found, mut truth) = (rule.read(file.path())?, truth.mask(case)?);
+            let mut found = rule.read(file.path())?;
+            let mut truth = truth.mask(case, &found.grid)?;
             found.classes.iter_mut().for_each(|class| *class = table[usize::from(*class)]);
             truth = truth.spread_over(&found.grid);
             let shown = file.path().display();
@@ -93,14 +100,15 @@ impl Comparison {
     /// Each true case with its prediction: the one of the same name, or else the only one with the same [`key`].
     fn pairs<'a>(&self, names: &[String], predicted: &'a [Source]) -> Result<Vec<(usize, &'a Source)>> {
         let (by_name, truths) = (index(predicted, |file| file.name.clone()), index(names, String::clone));
-        let unclaimed: Vec<&Source> = predicted.iter().filter(|file| !truths.contains_key(&file.name)).collect();
+        // `predict` writes overlays and probabilities under the mask's name, in subfolders.
+        let is_free = |file: &&Source| !truths.contains_key(&file.name) && !super::files::is_extra(&file.name);
+        let unclaimed: Vec<&Source> = predicted.iter().filter(is_free).collect();
         let (by_key, true_keys) = (index(&unclaimed, |file| key(&file.name)), index(names, |name| key(name)));
         let (mut pairs, mut missing) = (Vec::new(), Vec::new());
         for (case, name) in names.iter().enumerate() {
             ensure!(truths[name].len() == 1, "the truth has several files named {name}; keep one");
-            let similar = by_key.get(&key(name)).into_iter().flatten().map(|file| **file);
-            // `predict` writes overlays and probabilities under the mask's name, in subfolders.
-            let similar: Vec<&Source> = similar.filter(|file| !super::files::is_extra(&file.name)).collect();
+            let similar: Vec<&Source> =
+                by_key.get(&key(name)).into_iter().flatten().take(2).map(|file| **file).collect();
             match by_name.get(name).unwrap_or(&similar)[..] {
                 [] => missing.push(name.as_str()),
                 [file] if file.name == *name || true_keys[&key(name)].len() == 1 => pairs.push((case, file)),
@@ -139,9 +147,9 @@ impl Truth {
         }
     }
 
-    fn mask(&self, case: usize) -> Result<Mask> {
+    fn mask(&self, case: usize, grid: &Grid) -> Result<Mask> {
         match self {
-            Self::Dataset(dataset) => dataset.truth(case),
+            Self::Dataset(dataset) => dataset.mask(case, grid),
             Self::Files(files, rule) => rule.read(files[case].path()),
         }
     }
@@ -158,10 +166,10 @@ fn masks_at(path: &Path) -> Result<Vec<Source>> {
 
 /// `predict` names a mask after its image's path, such as `p1/ct` for the case `p1`. Where every prediction is named so,
 /// each takes its case's name. Any other file among them could mean that these are copies of the images.
-fn name_after_cases(predicted: &mut [Source], dataset: &Dataset) {
+fn name_after_cases(predicted: &mut [Source], dataset: &TrueMasks) {
     let mut owners = HashMap::<String, Vec<&str>>::new();
-    for case in dataset.cases() {
-        case.image.possible_names().into_iter().for_each(|name| owners.entry(name).or_default().push(&case.name));
+    for image in dataset.images() {
+        image.possible_names().into_iter().for_each(|name| owners.entry(name).or_default().push(&image.name));
     }
     let masks: Vec<_> = predicted.iter_mut().filter(|file| !super::files::is_extra(&file.name)).collect();
     if masks.iter().all(|file| owners.get(&file.name).is_some_and(|cases| cases.len() == 1)) {
@@ -194,27 +202,36 @@ fn holds_images(names: &[String]) -> bool {
 }
 
 /// Predictions that hold only the truth's values are read as they are, however speckled. Others are read as any masks.
-fn prediction_rule(paths: &[&Path], truth: &Truth, reading: &DataOptions) -> Result<LabelRule> {
-    let (classes, labels) = (truth.classes(), &reading.labels);
-    let values: Vec<Label> = classes.foreground.iter().map(|class| class.value).collect();
-    let chosen = match truth {
-        Truth::Dataset(dataset) => dataset.resolved_options().labels,
-        Truth::Files(..) => labels.clone(),
-    };
-    let options =
-        LabelOptions { rule: Some(LabelMode::Exact), foreground: chosen.foreground, ..LabelOptions::default() };
-    let exact = LabelRule::decide(paths, &LabelOptions { foreground: Vec::new(), ..options.clone() });
-    let known = |value: Label| values.contains(&value) || value == classes.background || chosen.ignore.contains(&value);
-    match exact {
-        Ok(rule) if rule.classes.foreground.iter().all(|class| known(class.value)) => {
-            if options.foreground.is_empty() && chosen.ignore.is_empty() {
-                return Ok(rule);
-            }
-            LabelRule::decide(paths, &LabelOptions { foreground: values, ..options })
-        }
-        Ok(rule) if is_yes(classes) && is_yes(&rule.classes) => Ok(rule),
-        _ => LabelRule::decide(paths, &LabelOptions { rule: chosen.rule, ..options }).context("in the predictions"),
+fn prediction_rule(predicted: &MaskSet, truth: &Classes, chosen: LabelOptions) -> Result<LabelRule> {
+    let values: Vec<Label> = truth.foreground.iter().map(|class| class.value).collect();
+    let known = |value: &Label| values.contains(value) || *value == truth.background || chosen.ignore.contains(value);
+    let exact = LabelOptions { rule: Some(LabelMode::Exact), ..LabelOptions::default() };
+    if !values.is_empty() && predicted.values().iter().all(known) {
+        return predicted.rule(&LabelOptions { foreground: values, ..exact });
     }
+    match predicted.rule(&exact) {
+        Ok(rule) if is_yes(truth) && is_yes(&rule.classes) => Ok(rule),
+        _ => predicted
+            .rule(&LabelOptions { rule: chosen.rule, foreground: chosen.foreground, ..LabelOptions::default() })
+            .context("in the predictions"),
+    }
+}
+
+/// Refuses predictions that share no class with the truth. That is a difference in notation, and would score 0.
+fn check_values_meet(truth: &Classes, predicted: &Classes, table: &[u8; 256]) -> Result<()> {
+    let places = &table[1..=predicted.count()];
+    let listed = |classes: &Classes| {
+        classes.foreground.iter().take(12).map(|class| class.value.to_string()).collect::<Vec<_>>().join(", ")
+    };
+    ensure!(
+        truth.count() == 0 || places.is_empty() || places.iter().any(|&place| usize::from(place) <= truth.count()),
+        "the predictions hold the values {} and the true masks {}, so no class is in both. Give --labels nonzero to \
+         compare all foreground as one class, save the predictions with the truth's values, or give --labels exact if \
+         they do mean other classes",
+        listed(predicted),
+        listed(truth)
+    );
+    Ok(())
 }
 
 /// Whether there is one class, with a value that stands for "yes".

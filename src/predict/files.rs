@@ -1,6 +1,6 @@
 //! Predicts files and folders, and gives every result a name that harms no other file.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{HumanBytes, ProgressBar};
 use rayon::prelude::*;
 
-use super::{Predictor, components, lanes, overlay};
+use super::{Predictor, components, folder, lanes, overlay, slice_bytes, sliced_alike};
 use crate::atomic;
 use crate::backend::{Device, DeviceChoice};
-use crate::data::{Classes, Grid, Prediction, Preprocessing, Scan, Slices, Source, find_scans, masks_among};
+use crate::data::{Classes, Given, Prediction, Preprocessing, Scan, Size, Slices, Source, find_scans, masks_among};
 use crate::messages::{counted, say};
 
 /// A file's size is all that is known before it is read. Compression rarely packs a scan tighter than this.
@@ -44,6 +44,9 @@ pub struct Outputs {
     /// Replace files that are already in DIR. An input is never replaced
     #[arg(long)]
     pub overwrite: bool,
+    /// Keep files that are already in DIR and write the rest, as after a call that was cut short
+    #[arg(long, conflicts_with = "overwrite")]
+    pub skip_existing: bool,
 }
 
 /// The files of one scan's results.
@@ -53,8 +56,24 @@ struct Targets {
     overlay: Option<PathBuf>,
 }
 
-/// Predicts every scan under `inputs`, and returns how many. One that fails is reported and the others go on.
-pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Outputs) -> Result<usize> {
+/// What became of the inputs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub written: usize,
+    /// Those of the written masks that have no foreground.
+    pub empty: usize,
+    pub skipped: usize,
+    /// Each has been reported.
+    pub failed: usize,
+}
+
+/// Predicts every scan under `inputs`. One that fails is reported and the others go on, unless the disk is full.
+pub fn predict_files(
+    predictor: &mut Predictor,
+    inputs: &[PathBuf],
+    given: &Given,
+    outputs: &Outputs,
+) -> Result<Counts> {
     let preprocessings: Vec<_> = predictor.members.iter().map(|member| member.preprocessing.clone()).collect();
     let Preprocessing { classes, channel_files, .. } = &preprocessings[0];
     fs::create_dir_all(&outputs.out).with_context(|| format!("cannot make the folder {}", outputs.out.display()))?;
@@ -63,19 +82,28 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
     let found = failures.report(found);
     let protected: HashSet<PathBuf> =
         found.iter().flatten().flat_map(|source| &source.paths).map(|path| real(path)).collect();
-    let jobs = named(found.into_iter().flat_map(without_masks).collect());
+    let mut jobs = named(found.into_iter().flat_map(without_masks).collect());
+    outputs.check_folder(&jobs, &protected, classes)?;
+    let all = jobs.len();
+    jobs.retain(|(_, name)| !outputs.is_done(name, &protected, classes));
+    if !jobs.is_empty() {
+        folder::note_classes(&outputs.out, classes)?;
+    }
     let free_bytes = Device::open(DeviceChoice::Cpu)?.free_bytes()?;
 
     let prepare = |(source, name): &(Source, String)| -> Result<(_, Vec<Slices>)> {
         let scan = source.read()?;
-        let targets = outputs.targets(name, &scan.grid, classes);
+        let targets = outputs.targets(name, [classes.mask_extension(&scan.grid), scan.grid.mask_extension()], classes);
         let view = |preprocessing: &Preprocessing| {
-            let slices = preprocessing.slices(&scan)?;
-            outputs.check_memory(&slices, preprocessing, free_bytes)?;
-            check_scale(&slices).map(|()| slices)
+            let slices = preprocessing.checked_slices(&scan, given)?;
+            outputs.check_memory(&slices, preprocessing, preprocessings.len(), free_bytes).map(|()| slices)
         };
-        let views = outputs.check(&targets, &protected).and_then(|()| preprocessings.iter().map(view).collect());
-        let views = views.with_context(|| source.path().display().to_string())?;
+        let views = || {
+            outputs.check(&targets, source, name, &protected)?;
+            folder::refuse_more_channels(source, if given.unchecked { 0 } else { *channel_files })?;
+            preprocessings.iter().map(view).collect::<Result<Vec<_>>>().and_then(sliced_alike)
+        };
+        let views = views().with_context(|| source.path().display().to_string())?;
         Ok(((targets, outputs.overlays.then_some(scan)), views))
     };
     let bytes = |path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize);
@@ -86,31 +114,27 @@ pub fn predict_files(predictor: &mut Predictor, inputs: &[PathBuf], outputs: &Ou
     failures.bar.set_length(jobs.len() as u64);
     // Whole batches, and a file for every core.
     let together = rayon::current_num_threads().next_multiple_of(predictor.batch());
-    let written = lanes::each_group(&jobs, together, voxels, |group| {
+    let emptiness = lanes::each_group(&jobs, together, voxels, |group| {
         let prepared: Vec<_> = group.par_iter().map(prepare).collect();
         let (ready, scans): (Vec<_>, Vec<_>) = failures.report(prepared).into_iter().unzip();
         let results = ready.into_par_iter().zip(predictor.predict(&scans, outputs.probabilities)?);
         let results = results.map(|((targets, scan), prediction)| outputs.write(&targets, prediction, scan, classes));
-        let written = failures.report(results.collect::<Vec<_>>()).len();
+        let mut results: Vec<_> = results.collect();
+        if let Some(full) = results.iter().position(|result| result.as_ref().is_err_and(folder::is_disk_full)) {
+            let remedy = "the disk is full; make room, and then go on with --skip-existing";
+            results.swap_remove(full).context(remedy)?;
+        }
         failures.bar.inc(group.len() as u64);
-        Ok(written)
+        Ok(failures.report(results))
     });
-    let (written, count) = (written?.into_iter().sum(), failures.count.into_inner());
     failures.bar.finish_and_clear();
-    ensure!(count == 0, "{count} of the inputs failed; masks written to {}: {written}", outputs.out.display());
-    Ok(written)
-}
-
-/// Refuses a scan in other units than the training images, such as 16 bits for 8, whose mask would be nonsense.
-fn check_scale(slices: &Slices) -> Result<()> {
-    const MOST_DEVIATIONS: f64 = 50.0;
-    let values = slices.get(slices.count() / 2)?;
-    let away = values.iter().map(|&value| f64::from(value.abs())).sum::<f64>() / values.len() as f64;
-    ensure!(
-        away <= MOST_DEVIATIONS,
-        "its values lie {away:.0} standard deviations from those of the training images; save it with their bit depth and units"
-    );
-    Ok(())
+    let emptiness = emptiness?.concat();
+    Ok(Counts {
+        written: emptiness.len(),
+        empty: emptiness.iter().filter(|&&empty| empty).count(),
+        skipped: all - jobs.len(),
+        failed: failures.count.into_inner(),
+    })
 }
 
 struct Failures {
@@ -176,18 +200,24 @@ fn real(path: &Path) -> PathBuf {
 /// Each scan's name, unless others have it too in any letter case. Those are told apart by the folders in which they
 /// differ, then by their whole file names, then by a number.
 fn distinct_names(scans: &[(&str, PathBuf)]) -> Vec<String> {
-    let mut namesakes = HashMap::<String, Vec<&Path>>::new();
-    scans.iter().for_each(|(name, path)| namesakes.entry(name.to_lowercase()).or_default().push(path));
+    // For each name: how many have it, and the folder that they all lie in.
+    let mut namesakes = HashMap::<String, (usize, &Path)>::new();
+    let mut neighbours = HashMap::<(String, Option<&Path>), usize>::new();
+    for (name, path) in scans {
+        let (count, common) = namesakes.entry(name.to_lowercase()).or_insert((0, path.parent().unwrap_or(path)));
+        *count += 1;
+        *common = common.ancestors().find(|folder| path.starts_with(folder)).unwrap_or(Path::new(""));
+        *neighbours.entry((name.to_lowercase(), path.parent())).or_default() += 1;
+    }
     let mut taken: HashSet<String> =
-        namesakes.iter().filter(|(_, all)| all.len() == 1).map(|(name, _)| name.clone()).collect();
+        namesakes.iter().filter(|(_, (count, _))| *count == 1).map(|(name, _)| name.clone()).collect();
     let name_of = |(name, path): &(&str, PathBuf)| {
-        let all = &namesakes[&name.to_lowercase()];
-        if all.len() == 1 {
+        let (count, common) = namesakes[&name.to_lowercase()];
+        if count == 1 {
             return name.to_string();
         }
-        let common = path.ancestors().skip(1).find(|folder| all.iter().all(|other| other.starts_with(folder)));
-        let below = common.and_then(|common| path.strip_prefix(common).ok()).unwrap_or(name.as_ref());
-        let alone = all.iter().filter(|other| other.parent() == path.parent()).count() == 1;
+        let below = path.strip_prefix(common).ok().filter(|below| below.is_relative()).unwrap_or(name.as_ref());
+        let alone = neighbours[&(name.to_lowercase(), path.parent())] == 1;
         let wanted = if alone { below.with_file_name(name.rsplit('/').next().unwrap_or(name)) } else { below.into() };
         let wanted = wanted.to_string_lossy();
         let candidates =
@@ -204,30 +234,62 @@ impl Targets {
 }
 
 impl Outputs {
-    fn targets(&self, name: &str, grid: &Grid, classes: &Classes) -> Targets {
-        let file = format!("{name}.{}", grid.mask_extension());
+    /// `endings` are those of the mask and of the probabilities.
+    fn targets(&self, name: &str, endings: [&str; 2], classes: &Classes) -> Targets {
+        let [mask, map] = endings.map(|ending| format!("{name}.{ending}"));
         let wanted = classes.foreground.iter().filter(|_| self.probabilities);
         let folder = |value: String| self.out.join(PROBABILITIES).join(value.trim_start_matches('#'));
         Targets {
-            mask: self.out.join(format!("{name}.{}", classes.mask_extension(grid))),
-            probabilities: wanted.map(|class| folder(class.value.to_string()).join(&file)).collect(),
+            mask: self.out.join(mask),
+            probabilities: wanted.map(|class| folder(class.value.to_string()).join(&map)).collect(),
             overlay: self.overlays.then(|| self.out.join(OVERLAYS).join(format!("{name}.png"))),
         }
     }
 
-    fn check(&self, targets: &Targets, inputs: &HashSet<PathBuf>) -> Result<()> {
+    /// The files that a scan's results may have, before it is read.
+    fn possible_targets(&self, name: &str, classes: &Classes) -> [Targets; 3] {
+        [["png"; 2], ["nii.gz"; 2], ["nii.gz", "png"]].map(|endings| self.targets(name, endings, classes))
+    }
+
+    /// Before anything is written: the folder may hold true masks, and then no prediction belongs in it.
+    fn check_folder(&self, jobs: &[(Source, String)], inputs: &HashSet<PathBuf>, classes: &Classes) -> Result<()> {
+        let masks = jobs.iter().flat_map(|(_, name)| self.possible_targets(name, classes).map(|own| own.mask));
+        let existing: BTreeSet<PathBuf> = masks.filter(|path| path.exists() && !inputs.contains(&real(path))).collect();
+        folder::refuse_other_masks(&self.out, jobs, |path| existing.contains(path) || inputs.contains(&real(path)))?;
+        existing.first().map_or(Ok(()), |path| self.check_replaceable(path))
+    }
+
+    fn check_replaceable(&self, path: &Path) -> Result<()> {
+        ensure!(
+            self.overwrite || self.skip_existing,
+            "{} exists; choose another --out, add --overwrite, or go on from an earlier call with --skip-existing",
+            path.display()
+        );
+        Ok(())
+    }
+
+    fn is_done(&self, name: &str, inputs: &HashSet<PathBuf>, classes: &Classes) -> bool {
+        let is_whole = |targets: &Targets| targets.all().all(|path| path.exists() && !inputs.contains(&real(path)));
+        self.skip_existing && self.possible_targets(name, classes).iter().any(is_whole)
+    }
+
+    fn check(&self, targets: &Targets, source: &Source, name: &str, inputs: &HashSet<PathBuf>) -> Result<()> {
         for path in targets.all().filter(|path| path.exists()) {
             let shown = path.display();
             ensure!(!inputs.contains(&real(path)), "its result would replace the input {shown}; choose another --out");
-            ensure!(self.overwrite, "{shown} exists; choose another --out, or add --overwrite");
+            self.check_replaceable(path)?;
+        }
+        for path in ["png", "nii.gz"].map(|ending| self.out.join(format!("{name}.{ending}"))) {
+            let is_other = path != targets.mask && path.exists() && !inputs.contains(&real(&path));
+            ensure!(!is_other, folder::other_mask(&path, source.path()));
         }
         Ok(())
     }
 
-    /// One slice is held as an input and twice as logits, and the whole scan as a mask and any probabilities.
-    fn check_memory(&self, slices: &Slices, preprocessing: &Preprocessing, free: u64) -> Result<()> {
+    /// Besides one slice's logits, the whole scan is held as a mask and any probabilities.
+    fn check_memory(&self, slices: &Slices, preprocessing: &Preprocessing, members: usize, free: u64) -> Result<()> {
         let classes = preprocessing.classes.count();
-        let slice = slices.size().pixels() * (preprocessing.channels + 2 * classes) * size_of::<f32>();
+        let slice = slice_bytes(slices.size(), preprocessing, members);
         let whole = slices.grid().voxels() * (1 + usize::from(self.probabilities) * classes * size_of::<u16>());
         let (needed, free) = (HumanBytes((slice + whole) as u64), HumanBytes(free));
         let remedy =
@@ -236,13 +298,14 @@ impl Outputs {
         Ok(())
     }
 
+    /// Returns whether the mask is empty.
     fn write(
         &self,
         targets: &Targets,
         mut prediction: Prediction,
         scan: Option<Scan>,
         classes: &Classes,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         for folder in targets.all().filter_map(|path| path.parent()) {
             fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
         }
@@ -250,15 +313,20 @@ impl Outputs {
             let [width, height, depth] = prediction.mask.grid.shape;
             components::keep_largest(&mut prediction.mask.classes, [depth, height, width]);
         }
-        prediction.mask.write(&targets.mask, classes)?;
-        for (class, path) in targets.probabilities.iter().enumerate() {
+        let (mask, is_wanted) = (&prediction.mask, |path: &Path| !(self.skip_existing && path.exists()));
+        if is_wanted(&targets.mask) {
+            mask.write(&targets.mask, classes)?;
+        }
+        for (class, path) in targets.probabilities.iter().enumerate().filter(|(_, path)| is_wanted(path)) {
             prediction.write_probabilities(class, path)?;
         }
-        if let Some((path, scan)) = targets.overlay.as_ref().zip(scan) {
-            let (mask, colour) = (&prediction.mask, |class: u8| classes.foreground[usize::from(class) - 1].colour);
-            atomic::write(path, overlay::outlined_png(&scan, mask.fullest_slice(), None, &[(mask, &colour)])?)?;
+        if let Some((path, scan)) = targets.overlay.as_ref().filter(|path| is_wanted(path)).zip(scan) {
+            let (slice, colour) = (mask.fullest_slice(), |class: u8| classes.foreground[usize::from(class) - 1].colour);
+            let picture = scan.picture(slice);
+            let size = Size { width: picture.width() as usize, height: picture.height() as usize };
+            atomic::write(path, overlay::outlined_png(&picture, size, &[(&mask.slice(slice), &colour)])?)?;
         }
-        Ok(())
+        Ok(mask.classes.iter().all(|&class| class == 0))
     }
 }
 

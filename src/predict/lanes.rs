@@ -24,6 +24,11 @@ pub fn groups<T>(mut items: &[T], batch: usize, voxels: impl Fn(&T) -> usize) ->
     })
 }
 
+/// Whether a group may be in memory beside others.
+pub fn is_small<I>(group: &[I], voxels: impl Fn(&I) -> usize) -> bool {
+    group.iter().map(voxels).sum::<usize>() <= 2 * GROUP_VOXELS
+}
+
 /// The results of `work` on each of the [`groups`], in order. A group with a large scan has the memory to itself.
 pub fn each_group<I: Sync, T: Send>(
     items: &[I],
@@ -32,9 +37,8 @@ pub fn each_group<I: Sync, T: Send>(
     work: impl Fn(&[I]) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let groups: Vec<_> = groups(items, batch, &voxels).collect();
-    let is_small = |group: &[I]| group.iter().map(&voxels).sum::<usize>() <= 2 * GROUP_VOXELS;
     let mut results = Vec::new();
-    for together in groups.chunk_by(|a, b| is_small(a) && is_small(b)) {
+    for together in groups.chunk_by(|a, b| is_small(a, &voxels) && is_small(b, &voxels)) {
         results.extend(side_by_side(together, |group| work(group))?);
     }
     Ok(results)

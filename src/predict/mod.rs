@@ -5,15 +5,16 @@ mod budget;
 mod compare;
 mod components;
 mod files;
+mod folder;
 mod lanes;
 pub mod onnx;
 mod overlay;
 mod window;
 
-pub use assess::{case_scores, class_names};
+pub use assess::{case_scores, check_scoring_memory, class_names};
 pub use budget::Workload;
 pub use compare::Comparison;
-pub use files::{Outputs, predict_files};
+pub use files::{Counts, Outputs, predict_files};
 
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -99,7 +100,7 @@ impl Predictor<'_> {
             preprocessing,
             batch: *batch,
         });
-        Shared { members: members.collect(), mirror: self.mirror }
+        Shared { members: members.collect(), mirror: self.mirror, large: Mutex::new(()) }
     }
 }
 
@@ -107,6 +108,8 @@ impl Predictor<'_> {
 struct Shared<'a> {
     members: Vec<SharedMember<'a>>,
     mirror: bool,
+    /// Held by the lane that has the logits of a large slice in memory.
+    large: Mutex<()>,
 }
 
 struct SharedMember<'a> {
@@ -157,15 +160,21 @@ impl Shared<'_> {
             .flat_map(|(scan, own)| (0..own.count()).map(move |index| (scan, index)))
             .collect();
         let (classes, share) = (self.members[0].preprocessing.classes.count(), 1.0 / self.members.len() as f32);
-        for group in groups(&slices, self.batch(), |&(scan, _)| classes * finest[scan].size().pixels()) {
-            let mut means: Vec<_> =
-                group.iter().map(|&(scan, _)| vec![0.0; classes * finest[scan].size().pixels()]).collect();
+        let values = |&(scan, _): &(usize, usize)| classes * finest[scan].size().pixels();
+        for group in groups(&slices, self.batch(), values) {
+            let _alone = (!lanes::is_small(group, values)).then(|| self.large.lock());
+            let mut means = vec![Vec::new(); group.len()];
             for (at, member) in self.members.iter().enumerate() {
                 let own: Vec<SliceOf> = group.iter().map(|&(scan, index)| (&scans[scan][at], index)).collect();
                 (&mut means, member.logits(&own, self.mirror)?, group).into_par_iter().for_each(
                     |(mean, logits, &(scan, _))| {
                         let logits = resized(logits, scans[scan][at].size(), finest[scan].size());
-                        mean.iter_mut().zip(logits).for_each(|(mean, logit)| *mean += share * logit);
+                        if at == 0 {
+                            *mean = logits;
+                            mean.iter_mut().filter(|_| share < 1.0).for_each(|mean| *mean *= share);
+                        } else {
+                            mean.iter_mut().zip(logits).for_each(|(mean, logit)| *mean += share * logit);
+                        }
                     },
                 );
             }
@@ -180,6 +189,18 @@ impl Shared<'_> {
     fn batch(&self) -> usize {
         self.members.iter().map(|member| member.batch).max().unwrap_or(1)
     }
+}
+
+/// A scan's slices for each member, if their logits can be averaged slice by slice.
+fn sliced_alike(views: Vec<Slices>) -> Result<Vec<Slices>> {
+    let alike = views.iter().all(|view| view.is_cut_as(&views[0]));
+    ensure!(alike, "the models of the ensemble slice it in different planes; train them with the same --plane");
+    Ok(views)
+}
+
+/// The memory for predicting a slice of `size`: its input and its logits, and in an ensemble their mean too.
+fn slice_bytes(size: Size, preprocessing: &Preprocessing, members: usize) -> usize {
+    size.pixels() * (preprocessing.channels + members.min(2) * preprocessing.classes.count()) * size_of::<f32>()
 }
 
 /// Planes of logits at another size.

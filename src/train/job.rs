@@ -14,7 +14,7 @@ use super::start::Start;
 use super::{Options, Team};
 use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST, fold_folder};
-use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
+use crate::data::{Augmentation, Dataset, Plane, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::engine::Optimizer;
 use crate::messages::{Usage, counted, say, usage};
 use crate::nets::{Architecture, Network, Purpose};
@@ -81,8 +81,18 @@ impl Job {
         }
         .blueprint(1)?;
         let data = options.data.clone().unwrap_or_else(|| folder.file(DEMO_DATA));
+        // A run whose settings name no plane began when each volume had its own, and goes on with the same slices.
+        let mut stored = stored.cloned();
+        let lacks_plane = stored.as_mut().filter(|stored| stored.reading.plane.is_none());
+        options.reading.plane = options.reading.plane.or(lacks_plane.is_some().then_some(Plane::Coarsest));
         let dataset = open_dataset(&data, &options, &recipe, architecture, folder)?;
         (options.network, options.reading) = (ModelOptions::of(architecture), dataset.resolved_options());
+        if let Some(stored) = lacks_plane {
+            stored.reading.plane = options.reading.plane.filter(|&plane| plane == Plane::Coarsest);
+        }
+        if stored.is_none() {
+            dataset.check_alike()?;
+        }
         let splits = splits(&options, &recipe, &dataset, folder.path())?;
 
         let mut job = Self { options, recipe, architecture, start, device, team, data, dataset, splits, deadline };
@@ -95,7 +105,7 @@ impl Job {
         }
         job.choose_length(&preprocessing)?;
         job.options.record(&job.recipe);
-        stored.map_or(Ok(()), |stored| job.options.check_continues(stored))?;
+        stored.map_or(Ok(()), |stored| job.options.check_continues(&stored))?;
         // An adaptive batch above the least has been seen to fit, and planning takes a good part of the start.
         if !job.recipe.batch_adapts || job.recipe.batch == 1 {
             job.workload(job.network(&preprocessing), &preprocessing).blueprint(job.recipe.batch)?;

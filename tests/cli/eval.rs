@@ -83,7 +83,9 @@ fn the_truth_can_be_a_dataset_whose_images_are_never_taken_for_masks() {
     let sandbox = Sandbox::with_data();
     let scores = sandbox.run_json("eval data/masks data --json");
     assert_eq!(json!([scores["case_count"], scores["mean"]["dice"]]), json!([12, 1.0]));
-    std::fs::write(sandbox.path("data/images/case03.png"), "cut short").unwrap();
+    let cached = walkdir::WalkDir::new(sandbox.path(".cache")).into_iter().map(|entry| entry.unwrap().into_path());
+    assert_eq!(cached.filter_map(|path| Some(path.extension()?.to_owned())).collect::<Vec<_>>(), ["masks"]);
+    std::fs::write(sandbox.path("data/masks/case03.png"), "cut short").unwrap();
     sandbox.refuses("eval data/masks data --subset", 1, "case03.png");
 }
 
@@ -123,4 +125,47 @@ fn predictions_named_after_the_images_in_case_folders_find_their_cases() {
     sandbox.refuses("eval found truth --subset", 1, "--class-per-mask");
     let scores = sandbox.run_json("eval found truth --class-per-mask --json");
     assert_eq!(json!([scores["cases"][0]["name"], scores["mean"]["dice"]]), json!(["p1", 0.75]));
+}
+
+#[test]
+fn values_that_never_meet_are_asked_about_and_a_prediction_needs_no_background() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "truth.png", &[(0, 1), (20, 2)]);
+    squares(&sandbox, "found.png", &[(0, 127), (20, 255)]);
+    sandbox.refuses("eval found.png truth.png", 1, "127, 255 and the true masks 1, 2");
+    assert_eq!(sandbox.run_json("eval found.png truth.png --labels nonzero --json")["mean"]["dice"], 1.0);
+    assert_eq!(sandbox.run_json("eval found.png truth.png --labels exact --json")["mean"]["dice"], 0.0);
+    GrayImage::from_fn(40, 30, |x, _| Luma([1 + u8::from(x >= 10)])).save(sandbox.path("full.png")).unwrap();
+    assert_eq!(sandbox.run_json("eval full.png truth.png --json")["mean"]["dice"], (0.5 + 0.2) / 2.0);
+}
+
+#[test]
+fn a_dataset_json_beside_the_true_masks_names_and_ignores() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "data/labelsTr/a.png", &[(0, 1), (10, 2), (20, 3)]);
+    squares(&sandbox, "found/a.png", &[(0, 1), (10, 2), (20, 1)]);
+    let labels = json!({"labels": {"background": 0, "organ": 1, "lesion": 2, "ignore": 3}});
+    std::fs::write(sandbox.path("data/dataset.json"), labels.to_string()).unwrap();
+    let scores = sandbox.run_json("eval found data/labelsTr --json");
+    assert_eq!(json!([scores["mean"]["dice"], scores["classes"][1]["class_name"]]), json!([1.0, "lesion"]));
+}
+
+#[test]
+fn named_classes_meet_whatever_their_values() {
+    let sandbox = Sandbox::new();
+    for (folder, names, [tool, polyp]) in [("truth", "tool\npolyp", [1, 2]), ("found", "polyp\ntool", [2, 1])] {
+        squares(&sandbox, &format!("{folder}/a.png"), &[(0, tool), (20, polyp)]);
+        std::fs::write(sandbox.path(&format!("{folder}/label_names.txt")), format!("_background_\n{names}")).unwrap();
+    }
+    assert_eq!(sandbox.run_json("eval found truth --json")["mean"]["dice"], 1.0);
+
+    // A model's own masks carry its names.
+    let mut checkpoint = sandbox.checkpoint("fixture/best.safetensors");
+    checkpoint.header.preprocessing.classes.foreground[0].name = "polyp".into();
+    checkpoint.write(&sandbox.path("named")).unwrap();
+    sandbox.run("predict named fixture/image.png --out masks");
+    let mut truth = sandbox.grey("masks/image.png");
+    truth.iter_mut().for_each(|value| *value = *value / 255 * 2);
+    truth.save(sandbox.path("truth/image.png")).unwrap();
+    assert_eq!(sandbox.run_json("eval masks truth --subset --json")["mean"]["dice"], 1.0);
 }

@@ -144,3 +144,62 @@ fn sixteen_bits_are_refused_by_a_model_that_was_trained_on_eight() {
     sandbox.refuses("predict fixture deep.png data/images/case00.png --out masks --device cpu", 1, "bit depth");
     assert!(sandbox.path("masks/case00.png").exists() && !sandbox.path("masks/deep.png").exists());
 }
+
+#[test]
+fn a_folder_of_true_masks_gets_no_prediction_under_any_name() {
+    for truth in ["a.bmp", "A.tif", "a.nii.gz", "a_segmentation.png"] {
+        let sandbox = Sandbox::new();
+        ["in/a.png", "in/b.png", &format!("truth/{truth}")]
+            .iter()
+            .for_each(|name| sandbox.copy("fixture/image.png", name));
+        sandbox.refuses("predict fixture in --out truth", 1, truth);
+        assert_eq!(fs::read_dir(sandbox.path("truth")).unwrap().count(), 1);
+        sandbox.refuses("predict fixture in --out truth --overwrite", 1, "true mask");
+        assert!(!sandbox.path("truth/a.png").exists());
+    }
+}
+
+#[test]
+fn a_call_that_was_cut_short_goes_on_and_empty_masks_are_counted() {
+    let sandbox = Sandbox::new();
+    ["in/a.png", "in/b.png"].into_iter().for_each(|name| sandbox.copy("fixture/image.png", name));
+    fs::write(sandbox.fresh("masks/a.png"), "corrected").unwrap();
+    sandbox.refuses("predict fixture in --out masks", 1, "--skip-existing");
+    let printed = sandbox.run("predict fixture in --out masks --skip-existing");
+    assert!(printed.out.contains("wrote 1 mask") && printed.err.contains("empty      0 of 1"), "{}", printed.err);
+    sandbox.run("predict fixture in --out masks --skip-existing --overlays");
+    assert!(sandbox.text("masks/a.png") == "corrected" && sandbox.path("masks/overlays/a.png").exists());
+
+    variant(&sandbox, "blind", |checkpoint| checkpoint.arrays.get_mut("heads.0.bias").unwrap().values[0] = -1e4);
+    assert!(sandbox.run("predict blind in --out none").err.contains("empty      2 of 2"));
+}
+
+#[test]
+fn more_channel_files_than_the_model_has_are_refused() {
+    let sandbox = Sandbox::new();
+    variant(&sandbox, "one", |checkpoint| checkpoint.header.preprocessing.channel_files = 1);
+    ["a_0000", "a_0001", "b_0000"].iter().for_each(|name| sandbox.copy("fixture/image.png", &format!("in/{name}.png")));
+    sandbox.refuses("predict one in --out masks", 1, "a_0001.png is one more channel");
+    assert_eq!(fs::read_dir(sandbox.path("masks")).unwrap().count(), 1);
+}
+
+#[test]
+fn scoring_needs_none_of_the_datasets_files_and_its_memory_is_known_before() {
+    use d2hu::backend::{Device, DeviceChoice};
+    use d2hu::data::{DataOptions, Dataset};
+    use d2hu::predict::{Member, Predictor, check_scoring_memory};
+
+    let sandbox = Sandbox::with_data();
+    let device = Device::open(DeviceChoice::Cpu).unwrap();
+    let members = &mut Member::load_all(&[sandbox.path("fixture/best.safetensors")], &device, None).unwrap();
+    let dataset =
+        Dataset::open_with_cache(&sandbox.path("data"), &DataOptions::default(), &sandbox.path("cache")).unwrap();
+    let check = |reserved| check_scoring_memory(&dataset, &[3], &members[0].preprocessing, 1, reserved);
+    assert!(check(0).is_ok() && check(u64::MAX).unwrap_err().to_string().contains("case03.png"));
+
+    let mut predictor = Predictor { members, mirror: false };
+    let before = predictor.pictures(&dataset, &[0, 1, 2]).unwrap();
+    fs::remove_dir_all(sandbox.path("data")).unwrap();
+    let (evaluation, examples) = predictor.assess(&dataset, &[0, 1, 2]).unwrap();
+    assert!(evaluation.case_count == 3 && examples.len() == 3 && examples.iter().all(|own| before.contains(&own.png)));
+}

@@ -114,3 +114,21 @@ fn inspect_prints_json_and_draws_the_masks() {
     assert!(!is_grey(30) && is_grey(200), "only the top quarter is tinted");
     inspect(&["--sheet", "masks/a.png"]).code(1);
 }
+
+#[test]
+fn stores_of_changed_files_and_long_unused_ones_go() {
+    let (folder, idle) = (Folder::new(), Folder::new());
+    let stores = |cache: &Path| files(cache).into_iter().filter(|path| path.extension().is_some()).collect::<Vec<_>>();
+    idle.pairs(["a"]);
+    let idle_cache =
+        Dataset::open_with_cache(&idle.root(), &options(&[]), &folder.cache()).unwrap().cache_folder().to_owned();
+    for name in ["a", "b", "c"] {
+        folder.pairs([name]);
+        assert_eq!([folder.open(&[]).cache_folder(), &idle_cache].map(|cache| stores(cache).len()), [2, 2]);
+        std::thread::sleep(std::time::Duration::from_millis(30));
+    }
+    let long_ago = std::time::SystemTime::now() - std::time::Duration::from_secs(31 * 24 * 3600);
+    stores(&idle_cache).iter().for_each(|store| fs::File::open(store).unwrap().set_modified(long_ago).unwrap());
+    folder.open(&[]);
+    assert!(stores(&idle_cache).is_empty());
+}

@@ -1,7 +1,9 @@
 //! Reading datasets, on small generated files.
 
 mod cache;
+mod classes;
 mod damaged;
+mod domain;
 mod folder;
 mod formats;
 mod geometry;

@@ -1,9 +1,10 @@
 //! From the values in mask files to classes, and back.
 //!
-//! [`runs`] holds a mask as it was saved, [`census`] counts how each value behaves over a set of masks, [`levels`] finds
-//! from that which values were meant, and [`rule`] makes classes of them.
+//! [`runs`] holds a mask as it was saved, [`legend`] renumbers those that name their classes, [`census`] counts how each
+//! value behaves over a set of masks, [`levels`] finds from that which values were meant, and [`rule`] makes classes of them.
 
 pub(super) mod census;
+pub(super) mod legend;
 mod levels;
 pub(super) mod rule;
 pub(super) mod runs;
@@ -16,6 +17,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::options::NumberOrText;
+pub use legend::{MaskSet, Names};
 pub use rule::LabelRule;
 
 /// The class of pixels that losses and scores leave out.
@@ -122,6 +124,12 @@ impl Classes {
     pub fn count(&self) -> usize {
         self.foreground.len()
     }
+
+    /// The names of those classes that have one.
+    pub fn names(&self) -> Names {
+        let named = self.foreground.iter().filter(|class| class.name != class.value.to_string());
+        named.map(|class| (class.value, class.name.clone())).collect()
+    }
 }
 
 /// Which values are classes.
@@ -159,6 +167,12 @@ pub struct LabelOptions {
 }
 
 impl LabelOptions {
+    /// [`LabelOptions::names`], with the values read.
+    pub fn names_by_value(&self) -> Result<Names> {
+        let entry = |(value, name): (&String, &String)| Ok((value.parse()?, name.clone()));
+        self.names.iter().map(entry).collect::<Result<_>>().context("in the names of the classes")
+    }
+
     /// These options, with whatever they leave unset taken from `other`.
     pub fn or(self, other: Self) -> Self {
         let either = |own: Vec<Label>, other| if own.is_empty() { other } else { own };

@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail, ensure};
-use rayon::prelude::*;
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::census::{Census, Tallies, is_two_level};
+use super::legend::{Legend, MaskSet, Names};
 use super::levels::{find_levels, too_many};
 use super::runs::{RawMask, Run, rows, spans};
 use super::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, MAX_CLASSES};
-use crate::data::all_or_refuse;
 use crate::data::grid::Grid;
 use crate::data::mask::Mask;
 
@@ -43,29 +41,24 @@ pub struct LabelRule {
     ignore: Vec<Label>,
     /// What 1 or 65535 stands for in a mask that holds only that and 0.
     full_scale: Option<Label>,
+    legend: Legend,
 }
 
 impl LabelRule {
     /// Reads every file once and decides the rule for all of them. Fails with every unreadable file named, or with the
     /// flag to give where the values are ambiguous. Masks that are all empty give no class.
     pub fn decide<P: AsRef<Path> + Sync>(masks: &[P], options: &LabelOptions) -> Result<Self> {
-        let census = Mutex::new(Census::default());
-        let count = |path: &P| {
-            let own = Census::of(&RawMask::read(path.as_ref())?, path.as_ref())?;
-            census.lock().expect("counting does not panic").add(&own);
-            Ok(())
-        };
-        all_or_refuse("these masks cannot be read", masks.par_iter().map(count).collect())?;
-        Self::from_census(&census.into_inner().expect("counting does not panic"), options)
+        MaskSet::read(masks, &options.names_by_value()?, Names::new())?.rule(options)
     }
 
     /// Reads one mask of any format. It should be one of those that the rule was decided over.
     pub fn read(&self, path: &Path) -> Result<Mask> {
-        let raw = RawMask::read(path)?;
+        let mut raw = RawMask::read(path)?;
+        self.legend.renumber(&mut raw, path)?;
         Ok(self.apply(&raw.grid, &raw.runs))
     }
 
-    pub(in crate::data) fn from_census(census: &Census, options: &LabelOptions) -> Result<Self> {
+    pub(super) fn from_census(census: &Census, legend: &Legend, options: &LabelOptions) -> Result<Self> {
         check_palettes(census)?;
         let kept = |tallies: &Tallies| -> Tallies {
             tallies.iter().filter(|(label, _)| !options.ignore.contains(label)).map(|(l, t)| (*l, t.clone())).collect()
@@ -88,10 +81,7 @@ impl LabelRule {
         let (background, foreground) = choose_foreground(&levels, &tallies, options)?;
         let class_of = |level: &Label| foreground.iter().position(|other| other == level).map_or(0, |at| at as u8 + 1);
 
-        let mut names = BTreeMap::new();
-        for (value, name) in &options.names {
-            names.insert(value.parse::<Label>().context("in the names of the classes")?, name.clone());
-        }
+        let names: Names = legend.names.clone().into_iter().chain(options.names_by_value()?).collect();
         let palette_colour = |value: &Label| tallies.get(value).and_then(|tally| tally.colour);
         let class = |(index, &value): (usize, &Label)| {
             let own = value.as_number().is_none().then(|| value.parts().map(|part| part as u8));
@@ -108,7 +98,15 @@ impl LabelRule {
         // Noise around an ignored value is ignored with it.
         let noisy = options.ignore.iter().filter(|label| census.others.get(label).is_some_and(|tally| !tally.exact));
         levels.extend(noisy.map(|&label| (label, IGNORED)));
-        Ok(Self { classes, edge_values, mode: options.rule, levels, ignore: options.ignore.clone(), full_scale })
+        Ok(Self {
+            classes,
+            edge_values,
+            mode: options.rule,
+            levels,
+            ignore: options.ignore.clone(),
+            full_scale,
+            legend: legend.clone(),
+        })
     }
 
     /// The level closest to `label`, its class and its distance. Halfway goes up, as 128 goes to 255.
@@ -130,6 +128,13 @@ impl LabelRule {
         };
         let (class, distance) = self.nearest(label, |_| true)?;
         (self.levels.len() <= 2 || distance == 0).then_some(class)
+    }
+
+    /// About how many pixels [`LabelRule::apply`] gives a class.
+    pub(in crate::data) fn foreground_size(&self, runs: &[Run], width: usize) -> usize {
+        let two_level = self.full_scale.is_some() && is_two_level(runs);
+        let counted = |label: Label| !matches!(self.class_of(label, two_level), Some(0 | IGNORED));
+        rows(runs, width).flat_map(spans).filter(|(label, _)| counted(*label)).map(|(_, span)| span.len()).sum()
     }
 
     pub(in crate::data) fn apply(&self, grid: &Grid, runs: &[Run]) -> Mask {

@@ -1,11 +1,13 @@
 //! A mask's values as they were saved, in runs along each row. That is small enough to cache at full size.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
 use super::Label;
+use super::legend::{Names, own_names};
 use crate::data::formats::{self, Role};
 use crate::data::grid::Grid;
 use crate::data::scan::{Samples, Scan};
@@ -22,6 +24,10 @@ pub struct Run {
 impl Run {
     pub fn label(self) -> Label {
         Label(self.value)
+    }
+
+    pub fn set_label(&mut self, label: Label) {
+        self.value = label.0;
     }
 }
 
@@ -41,6 +47,8 @@ pub struct RawMask {
     pub runs: Vec<Run>,
     pub palette: Vec<[u8; 3]>,
     pub lossy: bool,
+    /// What the mask itself calls its classes.
+    pub names: Names,
 }
 
 impl RawMask {
@@ -52,10 +60,10 @@ impl RawMask {
     pub fn read_on(path: &Path, image: Option<&Grid>) -> Result<Self> {
         let scan = formats::read(path, Role::Mask)?;
         let scan = if let Some(image) = image { scan.spread_over(image) } else { scan };
-        Self::of(scan).with_context(|| path.display().to_string())
+        Self::of(scan, path).with_context(|| path.display().to_string())
     }
 
-    fn of(scan: Scan) -> Result<Self> {
+    fn of(scan: Scan, path: &Path) -> Result<Self> {
         let width = scan.grid.shape[0];
         let runs = match (&scan.samples, scan.channels) {
             (Samples::U8(values), 1) => encode(values, width, |value| Label(value.into())),
@@ -75,7 +83,13 @@ impl RawMask {
                 anyhow::bail!("a mask needs one value or colour a pixel, and this has {channels} channels")
             }
         };
-        Ok(Self { grid: scan.grid, runs, palette: scan.palette, lossy: scan.lossy })
+        Ok(Self {
+            grid: scan.grid,
+            runs,
+            palette: scan.palette,
+            lossy: scan.lossy,
+            names: own_names(path, scan.class_names)?,
+        })
     }
 }
 
@@ -87,12 +101,23 @@ fn float_scale(values: &[f32]) -> Result<f32> {
         (low, high) = (low.min(run[0]), high.max(run[0]));
     }
     ensure!(high.max(-low) < Label::FIRST_COLOUR as f32, "it holds values from {low} to {high}, too large for labels");
+    let whole = whole || are_scaled_labels(values, high - low);
     let soft = low > -0.25 && high < 1.25;
     ensure!(
         whole || soft || (low > -64.0 && (200.0..320.0).contains(&high)),
         "it holds fractions from {low} to {high}, which are not labels; resample masks with nearest neighbours"
     );
     Ok(if !whole && soft { 255.0 } else { 1.0 })
+}
+
+/// Labels that were stored as 8 bits with a slope lie up to half a step of the whole `range` from their numbers. Unlike
+/// the blends of an edge, no two of them lie near the same number.
+fn are_scaled_labels(values: &[f32], range: f32) -> bool {
+    let (reach, mut seen) = ((range / 500.0).clamp(0.05, 0.45), BTreeMap::new());
+    values.chunk_by(|a, b| a == b).all(|run| {
+        let (value, number) = (run[0], run[0].round());
+        (value - number).abs() < reach && *seen.entry(number as i32).or_insert(value) == value
+    })
 }
 
 /// Each stretch of equal values, with the columns that it covers.

@@ -17,11 +17,14 @@ use anyhow::{Context, Result, bail};
 use regex_lite::Regex;
 use serde::Serialize;
 
+pub use names::{case_keys, mask_keys};
+pub use nnunet::declared_labels;
 pub use pairing::masks_among;
 
 use super::formats;
 use super::intensity::Modality;
 use super::labels::LabelOptions;
+use super::labels::legend::names_file;
 use super::options::DataOptions;
 use super::source::{Source, composed, list_files, relative};
 use super::split::Subset;
@@ -73,7 +76,8 @@ pub(super) struct Pair {
 impl Pair {
     /// Every file that is read for it.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let masks = self.masks.iter().flat_map(|mask| [Some(mask.path.clone()), formats::data_file(&mask.path)]);
+        let files = |path: &PathBuf| [Some(path.clone()), formats::data_file(path), names_file(path)];
+        let masks = self.masks.iter().flat_map(move |mask| files(&mask.path));
         self.image.files().into_iter().chain(masks.flatten())
     }
 }

@@ -209,6 +209,20 @@ impl Name {
     }
 }
 
+/// The keys by which the masks of a scan with this file name find it.
+pub fn case_keys(stem: &str) -> [String; 2] {
+    let name = Name::new(stem, 0, &Vocabulary::new(&[]));
+    [format!("/{}", name.exact_key()), name.key(usize::MAX)]
+}
+
+/// Those of the [`case_keys`] that a file of this name would be a mask of, were it among masks.
+pub fn mask_keys(stem: &str) -> Vec<String> {
+    let vocabulary = Vocabulary::new(&[]);
+    let name = Name::new(stem, 0, &vocabulary);
+    let shortened = name.cuts(&vocabulary, false).into_iter().filter(|_| name.mask_word).map(|count| name.key(count));
+    shortened.chain([format!("/{}", name.exact_key())]).collect()
+}
+
 /// How many folders all of these paths start with.
 pub fn shared_folders<'a>(mut paths: impl Iterator<Item = &'a str>) -> usize {
     let folders = |path: &'a str| path.rsplit_once('/').into_iter().flat_map(|(folders, _)| folders.split('/'));

@@ -9,9 +9,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Layout;
+use super::names::{Name, Vocabulary};
+use crate::data::formats::Role;
 use crate::data::intensity::Modality;
-use crate::data::labels::{Label, LabelMode};
+use crate::data::labels::{Label, LabelMode, LabelOptions};
 use crate::data::refuse_all;
+use crate::data::source::stem;
 use crate::data::split::Subset;
 use crate::data::table::read_text;
 
@@ -49,6 +52,20 @@ pub fn describe(folder: &Path, layout: &mut Layout) -> Result<()> {
         add_folds(read_json(&path)?, layout).with_context(|| format!("cannot use {}", path.display()))?;
     }
     Ok(())
+}
+
+/// What a `dataset.json` says of the masks at `path`: one in their folder, or beside it where that is `labelsTr` or the like.
+pub fn declared_labels(path: &Path) -> Result<LabelOptions> {
+    let path = path.canonicalize().with_context(|| format!("cannot open {}", path.display()))?;
+    let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path);
+    let holds_masks =
+        Name::new(&format!("{}/", stem(folder)), 0, &Vocabulary::new(&[])).folder_role == Some(Role::Mask);
+    let mut homes = folder.ancestors().take(1 + usize::from(holds_masks)).map(|home| home.join("dataset.json"));
+    let mut layout = Layout::default();
+    if let Some(path) = homes.find(|path| path.is_file()) {
+        add_description(read_json(&path)?, &mut layout).with_context(|| format!("cannot use {}", path.display()))?;
+    }
+    Ok(layout.labels)
 }
 
 fn add_description(description: Description, layout: &mut Layout) -> Result<()> {

@@ -1,0 +1,113 @@
+//! A dataset's pairs and their true masks. No image is decoded for them, so this is all that scoring costs.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+use super::cache::{self, Cache};
+use super::defaults::CHOSEN;
+use super::grid::Grid;
+use super::labels::rule::overlay_colour;
+use super::labels::{Class, Classes, Label, LabelOptions};
+use super::layout::{self, Layout};
+use super::mask::Mask;
+use super::options::DataOptions;
+use super::plane::Plane;
+use super::prepare::{self, Truths};
+use super::source::Source;
+use super::stable_hash;
+
+/// The masks of a folder or a manifest, found and read as a [`Dataset`](super::Dataset)'s are.
+pub struct TrueMasks {
+    pub(super) folder: PathBuf,
+    pub(super) cache: Cache,
+    pub(super) options: DataOptions,
+    pub(super) layout: Layout,
+    /// Changes with any of the files.
+    pub(super) files: u64,
+    pub(super) truths: Truths,
+    pub(super) classes: Classes,
+}
+
+impl TrueMasks {
+    pub fn open(path: &Path, options: &DataOptions) -> Result<Self> {
+        Self::open_with_cache(path, options, &cache::default_root()?)
+    }
+
+    pub(super) fn open_with_cache(path: &Path, options: &DataOptions, cache_root: &Path) -> Result<Self> {
+        let path = path.canonicalize().with_context(|| format!("cannot open the dataset {}", path.display()))?;
+        let folder = path.parent().filter(|_| path.is_file()).unwrap_or(&path).to_owned();
+        let options = super::recipes::apply(options, &folder)?;
+        let layout = layout::discover(&path, &folder, &options)?;
+        let pairs = &layout.pairs;
+        let stamps: Vec<Vec<_>> =
+            pairs.par_iter().map(|pair| pair.files().map(|path| cache::stamp(&path)).collect()).collect();
+        let changed = stamps.iter().flatten().map(|stamp| stamp.changed).max().unwrap_or(SystemTime::UNIX_EPOCH);
+        let files = stable_hash(
+            &stamps.iter().map(|own| own.iter().map(|stamp| stamp.hash).collect()).collect::<Vec<Vec<_>>>(),
+        );
+        let cache = Cache::new(cache_root, &path, changed)?;
+
+        let labels = options.labels.clone().or(layout.labels.clone());
+        // Where each kind of mask is a class, what the files call their values is of no account.
+        let fixed = layout.class_per_mask.is_empty().then(|| labels.names_by_value()).transpose()?;
+        let build = |writer: &cache::Writer| prepare::store_masks(pairs, fixed.as_ref(), writer);
+        let (store, masks) = cache.load_or_build("masks", &(files, &fixed), build)?;
+        let rule = masks.set.rule(&labels)?;
+        let classes = classes(&rule.classes, &layout);
+        let plane = Plane::of_most(masks.cases.iter().map(|case| &case.grid));
+        let plane = plane.map(|usual| options.plane.map_or(usual, |plane| (plane, CHOSEN)));
+        Ok(Self {
+            folder,
+            cache,
+            options,
+            layout,
+            files,
+            truths: Truths { store, cases: masks.cases, rule, plane },
+            classes,
+        })
+    }
+
+    /// Each case's image, which has the case's name.
+    pub fn images(&self) -> impl Iterator<Item = &Source> {
+        self.layout.pairs.iter().map(|pair| &pair.image)
+    }
+
+    pub fn classes(&self) -> &Classes {
+        &self.classes
+    }
+
+    /// The options for labels, with what the dataset says of itself filled in.
+    pub fn label_options(&self) -> LabelOptions {
+        let own = &self.layout.labels;
+        LabelOptions { rule: self.options.labels.rule, ..self.options.labels.clone().or(own.clone()) }
+    }
+
+    /// A case's masks joined, for comparing with a mask on `grid`.
+    pub fn mask(&self, case: usize, grid: &Grid) -> Result<Mask> {
+        let pair = &self.layout.pairs[case];
+        let mask = self.truths.joined(case, pair)?;
+        if mask.grid.axes_onto(grid).is_ok() {
+            return Ok(mask);
+        }
+        // Only the image can tell whether the mask turns with a photograph.
+        let (scan, axes) = prepare::read_image(pair, &mask.grid)?;
+        Ok(mask.reordered(axes, &scan.grid))
+    }
+}
+
+fn classes(by_value: &Classes, layout: &Layout) -> Classes {
+    if layout.class_per_mask.is_empty() {
+        return by_value.clone();
+    }
+    let number = |value: usize| Label::number(value as i64).expect("there are few classes");
+    let class =
+        |(at, name): (usize, &String)| Class { value: number(at + 1), name: name.clone(), colour: overlay_colour(at) };
+    Classes {
+        background: number(0),
+        foreground: layout.class_per_mask.iter().enumerate().map(class).collect(),
+        paletted: false,
+    }
+}
