@@ -28,9 +28,10 @@ fn peak_gib() -> f64 {
 /// Reads `bytes` under the name of `original`, as an image and as a mask.
 fn read_as(original: &std::path::Path, bytes: &[u8]) -> Result<Scan, String> {
     let (folder, name) = (Folder::new(), original.file_name().unwrap().to_str().unwrap());
-    ["detached.raw", "split.raw", "pair.img", "pair.hdr", "analyze.img", "analyze.hdr"]
-        .iter()
-        .for_each(|data| drop(folder.copy(data, data)));
+    let partners = ["detached.raw", "split.raw", "pair.img", "pair.hdr", "analyze.img", "analyze.hdr"];
+    for partner in partners.iter().filter(|partner| fixture(partner).file_stem() == original.file_stem()) {
+        folder.copy(partner, partner);
+    }
     let path = folder.write(name, bytes);
     let as_mask = LabelRule::decide(&[&path], &LabelOptions::default()).and_then(|rule| rule.read(&path));
     let as_image = Scan::read(&path).map_err(|error| format!("{error:#}"));

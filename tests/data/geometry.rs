@@ -210,3 +210,31 @@ fn a_cropped_mask_is_padded_and_any_other_smaller_one_refused() {
         assert_mentions(&message(open(origin, more)), &["its size is 2x2"]);
     }
 }
+
+#[test]
+fn an_analyze_mask_has_itks_reading_as_its_qform_and_nibabels_as_its_sform() {
+    let folder = Folder::new();
+    let mask = write_mask(&fixture("analyze.hdr"), folder.path("mask.nii"));
+    assert_eq!(std::fs::read(&mask).unwrap()[252..256], [1, 0, 2, 0]);
+    assert_close(&floats(&mask, 76, 4), &[1.0, 0.5, 0.75, 2.0]);
+    assert_close(&floats(&mask, 256, 6), &[0., 0., 1., 0., 0., 0.]);
+    assert_close(&floats(&mask, 280, 12), &[-0.5, 0., 0., 1.25, 0., 0.75, 0., -1.5, 0., 0., 2., -3.]);
+}
+
+#[test]
+fn a_private_sequence_of_implicit_elements_is_passed_over() {
+    let bytes = std::fs::read(fixture("series/IM1")).unwrap();
+    let pixels = bytes.windows(4).position(|tag| tag == b"\xe0\x7f\x10\0").unwrap();
+    // PS3.5 6.2.2: an unknown sequence of undefined length, with one item that holds a position.
+    let sequence: [&[u8]; 5] = [
+        b"\x05\x20\x0f\x14UN\0\0\xff\xff\xff\xff",
+        b"\xfe\xff\0\xe0\xff\xff\xff\xff",
+        b"\x20\0\x32\0\x06\0\0\x001\\2\\3 ",
+        b"\xfe\xff\x0d\xe0\0\0\0\0",
+        b"\xfe\xff\xdd\xe0\0\0\0\0",
+    ];
+    let folder = Folder::new();
+    let path = folder.write("a.dcm", [&bytes[..pixels], &sequence.concat(), &bytes[pixels..]].concat());
+    let [own, plain] = [path, fixture("series/IM1")].map(|path| Scan::read(&path).unwrap());
+    assert_eq!((own.grid, own.samples), (plain.grid, plain.samples));
+}

@@ -201,13 +201,14 @@ fn jpeg_ls(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
 }
 
 fn jpeg_2000(data: &[u8], frame: Frame) -> Result<Vec<u32>> {
+    // DICOM asks for the bare code stream, and some programs put the boxes of a JP2 file before it.
+    let data = &data[data.windows(4).position(|bytes| bytes == [0xff, 0x4f, 0xff, 0x51]).context(DAMAGED)?..];
     let settings = hayro_jpeg2000::DecodeSettings { strict: true, ..Default::default() };
     let image = hayro_jpeg2000::Image::new(data, &settings).context(DAMAGED)?;
     frame.expect_size(image.width() as usize, image.height() as usize)?;
     ensure!(usize::from(image.color_space().num_channels()) == frame.channels, DAMAGED);
     // The decoder shifts all values up to be positive. Whether they were signed is the top bit of Ssiz in the SIZ marker.
-    let start = data.windows(4).position(|bytes| bytes == [0xff, 0x4f, 0xff, 0x51]).context(DAMAGED)?;
-    let signed = data.get(start + 42).context(DAMAGED)? & 0x80 != 0;
+    let signed = data.get(42).context(DAMAGED)? & 0x80 != 0;
     let mut context = hayro_jpeg2000::DecoderContext::default();
     let decoded = image.decode(&mut context).context(DAMAGED)?;
     let mut values = vec![0; frame.count()];

@@ -1,18 +1,18 @@
 //! The few attributes of a DICOM file that its pixels and their place depend on.
 //!
-//! This walks the parser's tokens and builds no object. So no length in the file is believed before it has been checked
-//! against the file's size, and nesting takes no stack.
+//! This walks the headers of the elements and builds no object. So no length in the file is believed before it has been
+//! checked against the file's size, and nesting takes no stack.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, Cursor, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use dicom_core::header::DataElementHeader;
 use dicom_core::{Tag, VR};
 use dicom_dictionary_std::tags;
-use dicom_parser::StatefulDecode;
-use dicom_parser::dataset::LazyDataToken;
-use dicom_parser::dataset::lazy_read::LazyDataSetReader;
+use dicom_encoding::decode::DecodeFrom;
+use dicom_encoding::transfer_syntax::DynDecoder;
 use dicom_transfer_syntax_registry::{TransferSyntaxIndex, TransferSyntaxRegistry};
 
 use crate::data::formats::{DAMAGED, raw};
@@ -21,6 +21,10 @@ const IMPLICIT_LITTLE_ENDIAN: &str = "1.2.840.10008.1.2";
 const EXPLICIT_LITTLE_ENDIAN: &str = "1.2.840.10008.1.2.1";
 pub const EXPLICIT_BIG_ENDIAN: &str = "1.2.840.10008.1.2.2";
 pub const DEFLATED: &str = "1.2.840.10008.1.2.1.99";
+
+/// The group of the marks that start and end items and sequences.
+const DELIMITERS: u16 = 0xfffe;
+const ITEM: Tag = Tag(DELIMITERS, 0xe000);
 
 /// The length of the preamble and `DICM`.
 const PREAMBLE: usize = 132;
@@ -55,13 +59,9 @@ fn is_explicit(bytes: &[u8]) -> bool {
 /// The attributes of group 2, which may be missing, or lack the one that gives their length.
 fn meta_group(file: &mut (impl BufRead + Seek)) -> Result<Vec<u8>> {
     let mut meta = Vec::new();
-    loop {
+    while peek(file)?.starts_with(&[2, 0]) {
         let mut header = [0; 8];
-        file.read_exact(&mut header).context(DAMAGED)?;
-        if !header.starts_with(&[2, 0]) {
-            file.seek_relative(-8)?;
-            return Ok(meta);
-        }
+        file.read_exact(&mut header)?;
         meta.extend(header);
         let mut length = [header[6], header[7], 0, 0];
         if [b"OB", b"OW", b"UN", b"UR", b"UT"].iter().any(|long| header[4..6] == **long) {
@@ -70,6 +70,7 @@ fn meta_group(file: &mut (impl BufRead + Seek)) -> Result<Vec<u8>> {
         }
         file.by_ref().take(u32::from_le_bytes(length).into()).read_to_end(&mut meta)?;
     }
+    Ok(meta)
 }
 
 #[derive(Default)]
@@ -99,9 +100,7 @@ impl Attributes {
         }
         let mut found = Self::default();
         found.collect(Cursor::new(meta_group(&mut file)?), EXPLICIT_LITTLE_ENDIAN, size, false)?;
-        let mut start = [0; 8];
-        file.read_exact(&mut start).context(DAMAGED)?;
-        file.seek_relative(-8)?;
+        let start = peek(&mut file)?;
         if found.syntax().is_empty() {
             let syntax = if start[0] == 0 { EXPLICIT_BIG_ENDIAN } else { EXPLICIT_LITTLE_ENDIAN };
             found.values.insert(tags::TRANSFER_SYNTAX_UID, vec![syntax.into()]);
@@ -120,51 +119,41 @@ impl Attributes {
         Ok(found)
     }
 
-    fn collect(&mut self, input: impl Read + Seek, syntax: &str, size: u64, with_pixels: bool) -> Result<()> {
+    fn collect(&mut self, input: impl BufRead + Seek, syntax: &str, size: u64, with_pixels: bool) -> Result<()> {
         // A palette has up to 65,536 words.
         let longest = |tag: Tag| if tag.group() == 0x28 { 1 << 18 } else { 1024 };
-        let known =
-            TransferSyntaxRegistry.get(syntax).with_context(|| format!("its transfer syntax {syntax:?} is unknown"))?;
-        let mut reader = LazyDataSetReader::new_with_ts(input, known).context(DAMAGED)?;
-        // The sequences that the reader is inside of, outermost first.
-        let mut inside = Vec::new();
-        while let Some(token) = reader.advance() {
-            let token = token.context(DAMAGED)?;
-            let about_frames = [tags::SHARED_FUNCTIONAL_GROUPS_SEQUENCE, tags::PER_FRAME_FUNCTIONAL_GROUPS_SEQUENCE];
-            // Private sequences have odd groups. Philips repeats positions and scales in them, with other meanings.
-            let wanted = inside.first().is_none_or(|outermost| about_frames.contains(outermost))
-                && inside.iter().all(|sequence: &Tag| sequence.group().is_multiple_of(2));
-            match token {
-                LazyDataToken::SequenceStart { tag, .. } => inside.push(tag),
-                LazyDataToken::PixelSequenceStart if inside.is_empty() && !with_pixels => break,
-                LazyDataToken::PixelSequenceStart => inside.push(tags::PIXEL_DATA),
-                LazyDataToken::SequenceEnd if inside == [tags::PIXEL_DATA] => return Ok(()),
-                LazyDataToken::SequenceEnd => drop(inside.pop()),
-                LazyDataToken::ItemStart { .. } if inside == [tags::PIXEL_DATA] => self.fragments.push(Vec::new()),
-                LazyDataToken::LazyItemValue { len, .. } if inside == [tags::PIXEL_DATA] => {
-                    *self.fragments.last_mut().context(DAMAGED)? = bytes_of(token, len, size)?;
+        let mut elements = Elements::new(input, syntax, size)?;
+        // The sequences about frames come last, so all that follows their start is taken to be about frames.
+        let mut about_frames = false;
+        while !elements.input.fill_buf()?.is_empty() {
+            let header @ DataElementHeader { tag, vr, len } = elements.header()?;
+            about_frames |=
+                [tags::SHARED_FUNCTIONAL_GROUPS_SEQUENCE, tags::PER_FRAME_FUNCTIONAL_GROUPS_SEQUENCE].contains(&tag);
+            match (tag, len.get()) {
+                (Tag(DELIMITERS, _), _) => {}
+                (tags::PIXEL_DATA, _) if !with_pixels => break,
+                (tags::PIXEL_DATA, Some(length)) => {
+                    (self.pixels, self.words) = (elements.value(length)?, vr == VR::OW);
+                    break;
                 }
-                LazyDataToken::LazyValue { header, .. } if inside.is_empty() && header.tag == tags::PIXEL_DATA => {
-                    if with_pixels {
-                        (self.pixels, self.words) = (bytes_of(token, header.len.0, size)?, header.vr == VR::OW);
+                (tags::PIXEL_DATA, None) => {
+                    while let DataElementHeader { tag: ITEM, len, .. } = elements.header()? {
+                        self.fragments.push(elements.value(len.0)?);
                     }
                     break;
                 }
-                LazyDataToken::LazyValue { header, .. }
-                    if [tags::FLOAT_PIXEL_DATA, tags::DOUBLE_FLOAT_PIXEL_DATA].contains(&header.tag) && wanted =>
-                {
+                (tags::FLOAT_PIXEL_DATA | tags::DOUBLE_FLOAT_PIXEL_DATA, _) => {
                     self.floats = true;
                     break;
                 }
-                LazyDataToken::LazyValue { header, .. }
-                    if wanted && (1..=longest(header.tag)).contains(&header.len.0) =>
-                {
-                    self.values.entry(header.tag).or_default().push(bytes_of(token, header.len.0, size)?);
+                // Private sequences have odd groups. Philips repeats positions and scales in them, with other meanings.
+                _ if vr == VR::SQ && about_frames && tag.group().is_multiple_of(2) => {}
+                (_, Some(length)) if vr != VR::SQ && (1..=longest(tag)).contains(&length) => {
+                    self.values.entry(tag).or_default().push(elements.value(length)?);
                 }
-                other => other.skip().context(DAMAGED)?,
+                _ => elements.skip(header)?,
             }
         }
-        ensure!(inside.is_empty(), "it is cut short");
         Ok(())
     }
 
@@ -220,11 +209,63 @@ impl Attributes {
     }
 }
 
-/// A token's value, which claims `length` bytes of a file of `size`.
-fn bytes_of(token: LazyDataToken<impl StatefulDecode>, length: u32, size: u64) -> Result<Vec<u8>> {
-    ensure!(u64::from(length) <= size, DAMAGED);
-    let mut bytes = Vec::with_capacity(length as usize);
-    token.read_value_into(&mut bytes).context(DAMAGED)?;
-    ensure!(bytes.len() == length as usize, "it is cut short");
-    Ok(bytes)
+/// The elements of a data set of `size` bytes at the most, one after another and whatever their depth.
+struct Elements<R> {
+    input: R,
+    size: u64,
+    own: DynDecoder<R>,
+    implicit: DynDecoder<R>,
+}
+
+impl<R: BufRead + Seek> Elements<R> {
+    fn new(input: R, syntax: &str, size: u64) -> Result<Self> {
+        let decoder = |syntax: &str| {
+            let decoder = TransferSyntaxRegistry.get(syntax).and_then(|known| known.decoder_for());
+            decoder.with_context(|| format!("its transfer syntax {syntax:?} is unknown"))
+        };
+        Ok(Self { input, size, own: decoder(syntax)?, implicit: decoder(IMPLICIT_LITTLE_ENDIAN)? })
+    }
+
+    /// A sequence that has passed through a program that did not know it has implicit elements in an explicit file.
+    fn header(&mut self) -> Result<DataElementHeader> {
+        let start = peek(&mut self.input)?;
+        let decoder = if is_explicit(&start) || start.starts_with(&[0xff, 0xfe]) { &self.own } else { &self.implicit };
+        Ok(decoder.decode_header(&mut self.input).context(DAMAGED)?.0)
+    }
+
+    fn value(&mut self, length: u32) -> Result<Vec<u8>> {
+        ensure!(u64::from(length) <= self.size, DAMAGED);
+        let mut bytes = vec![0; length as usize];
+        self.input.read_exact(&mut bytes).context(DAMAGED)?;
+        Ok(bytes)
+    }
+
+    /// Passes over the value of the element that has this `header`, with all that is nested in it.
+    fn skip(&mut self, mut header: DataElementHeader) -> Result<()> {
+        let mut open = 0usize;
+        loop {
+            match (header.tag, header.len.get()) {
+                (tag @ Tag(DELIMITERS, _), _) if tag != ITEM => open = open.saturating_sub(1),
+                (_, None) => open += 1,
+                (_, Some(0)) => {}
+                (_, Some(length)) => {
+                    // Its last byte is read, since seeking past the end of a file is no error.
+                    self.input.seek_relative(i64::from(length) - 1)?;
+                    self.value(1)?;
+                }
+            }
+            if open == 0 {
+                return Ok(());
+            }
+            header = self.header()?;
+        }
+    }
+}
+
+/// The next bytes, as many as the shortest header has.
+fn peek(input: &mut (impl Read + Seek)) -> Result<[u8; 8]> {
+    let mut start = [0; 8];
+    input.read_exact(&mut start).context(DAMAGED)?;
+    input.seek_relative(-8)?;
+    Ok(start)
 }

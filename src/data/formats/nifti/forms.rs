@@ -77,19 +77,21 @@ fn axes(header: &Header) -> u16 {
     }
 }
 
-/// The grid of an Analyze file. It has a position only in the usual orientation, on which programs agree.
+/// The grid of an Analyze file. It has a position only in the usual orientation, since programs ignore the others.
 pub fn analyze_grid(header: &Header, analyze: Option<&Analyze>) -> Grid {
     let shape = header.shape();
     let grid = Grid::plain(shape).with_spacing([1, 2, 3].map(|axis| header.fields.pixdim[axis].into()));
     let (Some(Analyze { orient: 0, origin }), Some([x, y, z])) = (analyze, grid.spacing) else {
         return grid.with_axes(axes(header));
     };
-    // ITK puts the first voxel at the origin, and nibabel SPM's voxel or else the middle one.
-    let in_itk = Space { axes: Matrix3::from_diagonal(&Vector3::new(-x, y, z)), origin: Vector3::zeros() };
+    // ITK puts the first voxel at the origin, with y running back. nibabel puts SPM's voxel there, or else the middle
+    // one, with y running forward as the format says.
+    let in_itk = Space { axes: Matrix3::from_diagonal(&Vector3::new(-x, -y, z)), origin: Vector3::zeros() };
     let (origin, sides) = (Vector3::from(origin.map(f64::from)), Vector3::from(shape.map(|side| side as f64)));
     let given = origin != Vector3::zeros() && origin > -sides && origin < 2.0 * sides;
     let voxel = if given { origin.add_scalar(-1.0) } else { sides.add_scalar(-1.0) / 2.0 };
-    let in_nibabel = Space { origin: -in_itk.axes * voxel, ..in_itk };
+    let steps = Matrix3::from_diagonal(&Vector3::new(-x, y, z));
+    let in_nibabel = Space { axes: steps, origin: -steps * voxel };
 
     let mut grid = grid.with_affine(in_nibabel.into());
     let mut own = NiftiHeader { sform_code: ALIGNED, ..mask_header(&grid) };
