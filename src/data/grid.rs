@@ -43,6 +43,10 @@ pub(super) struct Stated {
     /// The header for its masks, so that every program lays them on the file.
     #[serde(skip)]
     pub header: Option<Box<NiftiHeader>>,
+    /// The grid that orders its voxels in a dataset's fingerprint, if that is another. Stopped runs know their data by
+    /// the fingerprint, so it must not follow a better reading of the same file.
+    #[serde(skip)]
+    pub hashed_as: Option<Box<Grid>>,
 }
 
 impl Stated {

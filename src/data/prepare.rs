@@ -287,7 +287,8 @@ pub(super) fn store_images(
 /// Equal for equal pictures, whatever their format, and for equal volumes, however they are oriented in the file.
 fn content_hash(scan: &Scan) -> u64 {
     // Stopped runs know their data by this hash, so its order stays whatever plane is trained on.
-    let (axes, shape) = (scan.grid.sliced_in(Some(Plane::Coarsest)), scan.grid.shape);
+    let grid = scan.grid.stated.hashed_as.as_deref().unwrap_or(&scan.grid);
+    let (axes, shape) = (grid.sliced_in(Some(Plane::Coarsest)), grid.shape);
     (0..axes.pick(shape)[2]).fold(stable_hash(&axes.pick(shape)), |hash, index| match &scan.samples {
         Samples::U8(values) => xxh3_64_with_seed(&axes.slice(values, shape, scan.channels, index), hash),
         Samples::F32(values) => {

@@ -4,6 +4,9 @@ use nalgebra::{Matrix3, Vector3};
 
 use super::grid::Affine;
 
+/// The signs that turn left, posterior and superior into right, anterior and superior.
+pub(super) const LPS: [f64; 3] = [-1.0, -1.0, 1.0];
+
 /// An [`Affine`] to compute with.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Space {
@@ -28,7 +31,7 @@ impl From<Space> for Affine {
 impl Space {
     /// From millimetres left, posterior and superior, in which DICOM and ITK give positions.
     pub fn from_lps(axes: [[f64; 3]; 3], origin: [f64; 3]) -> Self {
-        Self::from_signed(axes, origin, [-1.0, -1.0, 1.0])
+        Self::from_signed(axes, origin, LPS)
     }
 
     /// `signs` turn each coordinate into right, anterior and superior.

@@ -238,3 +238,24 @@ fn a_private_sequence_of_implicit_elements_is_passed_over() {
     let [own, plain] = [path, fixture("series/IM1")].map(|path| Scan::read(&path).unwrap());
     assert_eq!((own.grid, own.samples), (plain.grid, plain.samples));
 }
+
+#[test]
+fn the_fingerprint_follows_the_sform_and_no_assumed_space() {
+    let of_nifti = |pixdim| {
+        let folder = Folder::new();
+        for name in ["images/a.nii", "masks/a.nii"] {
+            nifti(&folder, name, pixdim, [1, 2], diagonal([-1.0, 1.0, 1.0], 0.0));
+        }
+        folder.open(&[]).fingerprint()
+    };
+    assert_eq!(of_nifti([1.5, 1.5, 10.0]), of_nifti([1.0; 3]));
+    let of_nrrd = |place: &str| {
+        let folder = Folder::new();
+        let file = format!("NRRD0004\ntype: uchar\nencoding: raw\nsizes: 2 2 2\n{place}\n\n\x01\0\0\0\0\0\0\0");
+        for name in ["images/a.nrrd", "masks/a.nrrd"] {
+            folder.write(name, &file);
+        }
+        folder.open(&[]).fingerprint()
+    };
+    assert_eq!(of_nrrd("space dimension: 3\nspace directions: (1,0,0) (0,1,0) (0,0,3)"), of_nrrd("spacings: 1 1 3"));
+}

@@ -11,7 +11,7 @@ use super::DAMAGED;
 use super::raw::{self, Element, TextHeader};
 use crate::data::grid::{Grid, checked_count};
 use crate::data::scan::Scan;
-use crate::data::space::Space;
+use crate::data::space::{LPS, Space};
 
 pub struct Header(TextHeader);
 
@@ -90,12 +90,15 @@ impl Header {
             let origin = raw::three(&fields.numbers("spaceorigin")?, 0.0);
             let space = fields.text("space").unwrap_or("").to_lowercase();
             let signs = match space.trim_end_matches("-time") {
-                "left-anterior-superior" | "las" | "last" => [-1.0, 1.0, 1.0],
-                "right-anterior-superior" | "ras" | "rast" => [1.0; 3],
-                // ITK writes pictures with no name for their space, and takes any other space as its own.
-                _ => [-1.0, -1.0, 1.0],
+                "left-posterior-superior" | "lps" | "lpst" => Some(LPS),
+                "left-anterior-superior" | "las" | "last" => Some([-1.0, 1.0, 1.0]),
+                "right-anterior-superior" | "ras" | "rast" => Some([1.0; 3]),
+                _ => None,
             };
-            grid = grid.with_affine(Space::from_signed(axes, origin, signs).into());
+            // ITK writes pictures with no name for their space, and takes any other space as its own.
+            let space = Space::from_signed(axes, origin, signs.unwrap_or(LPS));
+            grid.stated.hashed_as = signs.is_none().then(|| Box::new(grid.clone().with_spacing(space.spacing())));
+            grid = grid.with_affine(space.into());
         }
         grid.stated.cropped =
             ["segment0_name", "segmentation_referenceimageextentoffset"].iter().any(|key| self.pair(key).is_some());

@@ -47,6 +47,8 @@ pub fn grid(header: &Header) -> Grid {
         grid = grid.with_affine(chosen.into());
     }
     grid.stated.other = other.filter(|other| Some(*other) != chosen).map(|other| Box::new(other.into()));
+    let passed_over = sform.filter(|_| sform != chosen);
+    grid.stated.hashed_as = passed_over.map(|sform| Box::new(Grid::plain(shape).with_affine(sform.into())));
     grid.stated.header = Some(Box::new(NiftiHeader {
         dim: [axes(header), 1, 1, 1, 1, 1, 1, 1],
         pixdim: fields.pixdim,
