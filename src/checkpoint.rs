@@ -18,13 +18,13 @@ use crate::data::Preprocessing;
 use crate::engine::{Array, Arrays, Lent};
 use crate::nets::Network;
 
-/// The weights with the best validation Dice, in a run folder.
+/// The weights that a run keeps, in its folder: the last of a finished schedule, or those of the best validation.
 pub const BEST: &str = "best.safetensors";
 /// The latest weights with the optimizer's state, in a run folder.
 pub const LAST: &str = "last.safetensors";
 
 /// Raise this when an older release would misread a new file, and keep reading every older version.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The one metadata entry. With several, their order and so the file's bytes would vary from run to run.
 const KEY: &str = "d2hu";
 
@@ -35,6 +35,12 @@ pub struct Header {
     pub preprocessing: Preprocessing,
     /// How many epochs the weights have finished.
     pub epoch: usize,
+    /// And how many steps. Version 1 does not say.
+    #[serde(default)]
+    pub step: usize,
+    /// Whether predictions are the mean of four mirrored views.
+    #[serde(default)]
+    pub mirror: bool,
     /// In [`LAST`]: where training stands. Only the trainer reads it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training: Option<serde_json::Value>,
@@ -78,7 +84,10 @@ impl Checkpoint {
         let text = index.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
         let text = text.context("it has no d2hu metadata, so it is damaged or was not written by d2hu")?;
         let Versioned { version } = serde_json::from_str(text).context(DAMAGED)?;
-        ensure!(version == VERSION, "it has format version {version}, and this d2hu reads {VERSION}; update d2hu");
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "it has format version {version}, and this d2hu reads up to {VERSION}; update d2hu"
+        );
         let envelope: Envelope = serde_json::from_str(text).context(DAMAGED)?;
         let arrays = float_arrays(bytes).context(DAMAGED)?;
         ensure!(checksum(&envelope.header, &lend(&arrays)) == envelope.crc32c, "its checksum is wrong, so {DAMAGED}");

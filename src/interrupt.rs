@@ -1,11 +1,11 @@
-//! Turns Ctrl-C and SIGTERM into a request that long jobs look at between steps.
+//! Turns Ctrl-C, SIGTERM and a closed terminal into a request that long jobs look at between steps.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{fmt, process, thread};
 
 use anyhow::Result;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::messages::say;
@@ -42,7 +42,7 @@ fn start(acknowledge: fn()) -> Result<()> {
     if LISTENING.set(()).is_err() {
         return Ok(());
     }
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(ends_on_hangup().then_some(SIGHUP)))?;
     thread::spawn(move || {
         for signal in &mut signals {
             if REQUESTED.set(Instant::now()).is_ok() {
@@ -53,6 +53,13 @@ fn start(acknowledge: fn()) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// False under `nohup`, whose runs must go on. Only Linux tells without `unsafe`.
+fn ends_on_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask >> (SIGHUP - 1) & 1 == 0)
 }
 
 /// Fails with [`Interrupted`] once a signal has come.

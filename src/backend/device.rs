@@ -113,6 +113,12 @@ impl Device {
         Self { collective: Some(collective), ..self }
     }
 
+    /// The same device outside its group.
+    pub fn alone(&self) -> Result<Self> {
+        let gpu = self.gpu.as_ref().map(|(ordinal, driver)| anyhow::Ok((*ordinal, driver.sibling()?)));
+        Ok(Self { gpu: gpu.transpose()?, collective: None })
+    }
+
     /// Its place in its group. Alone, it is the first of one.
     pub fn rank(&self) -> Rank {
         self.collective.as_ref().map_or(Rank { index: 0, count: 1 }, |collective| collective.rank())

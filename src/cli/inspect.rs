@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::data::{DataOptions, Dataset, Ratios, Summary};
+use crate::train::open_as_planned;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +26,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let dataset = Dataset::open(&args.data, &args.options)?;
+    let dataset = open_as_planned(&args.data, args.options)?;
     dataset.check_alike()?;
     let split = dataset.split(Ratios::default(), args.seed)?;
     let summary = Summary::new(&dataset, &split, &dataset.preprocessing(&split)?);

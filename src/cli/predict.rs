@@ -25,9 +25,12 @@ pub struct Args {
     /// Average with another run of the same classes. Repeat it for more
     #[arg(long, value_name = "RUN")]
     ensemble: Vec<PathBuf>,
-    /// Average over four mirrored views, at four times the cost
+    /// Average over four mirrored views, at four times the cost [default: as the run was tested]
     #[arg(long, visible_alias = "tta")]
     mirror: bool,
+    /// Predict from one view
+    #[arg(long, conflicts_with = "mirror")]
+    no_mirror: bool,
     /// Images or windows in one pass [default: as suits the device]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
@@ -47,7 +50,8 @@ pub fn run(args: Args) -> Result<()> {
     )?;
     say(format!("device     {device}"));
     paths.iter().for_each(|path| say(format!("model      {}", path.display())));
-    let predictor = &mut Predictor { members, mirror: args.mirror };
+    let predictor = &mut Predictor::new(members);
+    predictor.mirror = args.mirror || predictor.mirror && !args.no_mirror;
     let Counts { written, empty, skipped, failed } =
         predict_files(predictor, &args.inputs, &args.given, &args.outputs)?;
     if skipped > 0 {

@@ -31,6 +31,11 @@ impl Entrant {
         }
     }
 
+    /// Whether both are D2HU-Net or one of its ablations, or both DoubleU-NetPlus.
+    pub fn is_related(self, other: Self) -> bool {
+        (self == Self::DoubleUnetPlus) == (other == Self::DoubleUnetPlus)
+    }
+
     /// `shared`, for this network and without the settings that only others have.
     pub fn options(self, shared: &Options) -> Options {
         let (model, without): (_, &[Part]) = match self {
@@ -44,7 +49,7 @@ impl Entrant {
         let mut own = shared.clone();
         own.network = ModelOptions { model: Some(model), without: without.to_vec(), ..own.network };
         if self == Self::DoubleUnetPlus {
-            (own.network.width, own.network.max_width) = (None, None);
+            own.network = ModelOptions { width: None, max_width: None, levels: None, experts: None, ..own.network };
         } else {
             (own.network.backbone, own.encoder_weights) = (None, None);
         }
@@ -58,8 +63,9 @@ impl Entrant {
             "--backbone and --encoder-weights need double-unet-plus among --models",
         )?;
         usage(
-            entrants.iter().any(|&own| own != Self::DoubleUnetPlus) || network.width.or(network.max_width).is_none(),
-            "--width and --max-width are not for double-unet-plus; --backbone sets its size",
+            entrants.iter().any(|&own| own != Self::DoubleUnetPlus)
+                || network.width.or(network.max_width).or(network.levels).or(network.experts).is_none(),
+            "--width, --max-width, --levels and --experts are not for double-unet-plus; --backbone sets its size",
         )
     }
 }

@@ -155,7 +155,7 @@ fn draw<'a>(
     let best = study.run_folder(entrant, study.seeds.start).join(BEST);
     let members = &mut Member::load_all(&[best], &job.device, Some(1))?;
     let shown: Vec<usize> = gallery.iter().map(|strip| strip.case).collect();
-    let pictures = Predictor { members, mirror: false }.pictures(&job.dataset, &shown)?;
+    let pictures = Predictor::new(members).pictures(&job.dataset, &shown)?;
     for (strip, png) in gallery.iter_mut().zip(pictures) {
         let dice = mean(scores.cases.iter().filter(|own| own.name == strip.name).filter_map(|own| own.metrics.dice));
         strip.views.push(View { network: entrant.title(), dice, png });

@@ -4,22 +4,24 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::Entrant;
-use crate::data::{Dataset, Ratios, Split};
+use crate::data::{DataOptions, Dataset, Ratios, Split};
 use crate::interrupt;
 use crate::messages::{say, usage};
 use crate::train::folder::{CONFIG, RunFolder, SPLIT, TEST};
-use crate::train::{Job, Options, plan, spelling, train_in};
+use crate::train::{Job, ModelOptions, Options, plan, spelling, train_in};
 
 const RECORD: &str = "comparison.toml";
 /// Raise this when a key changes its meaning, and keep reading every older version.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// Settings that decide where a run takes place, and nothing about its result.
 const PLACES: [&str; 5] = ["data", "split", "device", "memory", "save-every"];
 /// Settings that only some networks have. They are checked against each run, so that a new network can bring its own.
-const NETWORK: [&str; 6] = ["model", "without", "width", "max-width", "backbone", "encoder-weights"];
+const NETWORK: [&str; 9] =
+    ["model", "without", "width", "max-width", "levels", "stride", "experts", "backbone", "encoder-weights"];
 
 /// What a comparison began with.
 #[derive(Serialize, Deserialize)]
@@ -58,12 +60,18 @@ impl Study {
             if record.version == 1 {
                 [&mut record.settings, &mut shared].into_iter().for_each(Options::keep_first_defaults);
             }
+            if record.version <= 2 {
+                [&mut record.settings, &mut shared].into_iter().for_each(Options::keep_second_recipe);
+            }
             refuse_changes(out, shared.changes_from(&record.settings, &[&PLACES[..], &NETWORK].concat())?)?;
         }
         let mut entrants: Vec<(Entrant, Job)> = Vec::new();
         for &entrant in wanted {
             if entrants.iter().all(|(known, _)| *known != entrant) {
-                let job = plan(&folder, Options { time_limit: None, ..entrant.options(&shared) });
+                let earlier =
+                    entrants.iter().find(|(known, _)| known.is_related(entrant)).map(|(_, job)| job.options.clone());
+                let earlier = stored_relative(&folder, entrant, first)?.or(earlier);
+                let job = plan(&folder, with_plan(entrant.options(&shared), earlier.as_ref()));
                 entrants.push((entrant, job.with_context(|| format!("cannot train {}", entrant.title()))?));
             }
         }
@@ -96,14 +104,14 @@ impl Study {
     }
 
     pub fn run_folder(&self, entrant: Entrant, seed: u64) -> PathBuf {
-        self.folder.file(&format!("{}-seed-{seed}", spelling(&entrant)))
+        run_folder(&self.folder, entrant, seed)
     }
 
     /// Starts or continues each run that has no test scores yet.
     pub fn train(&self) -> Result<()> {
         interrupt::listen()?;
         let count = self.runs().count();
-        for (index, (entrant, _, seed)) in self.runs().enumerate() {
+        for (index, (entrant, job, seed)) in self.runs().enumerate() {
             interrupt::check()?;
             let name = format!("{}, seed {seed}", entrant.title());
             let folder = RunFolder::take(&self.run_folder(entrant, seed), true)?;
@@ -113,7 +121,7 @@ impl Study {
             }
             say(format!("\nrun {} of {count}: {name}", index + 1));
             let (seed, split) = (Some(seed), Some(self.folder.file(SPLIT)));
-            train_in(&folder, Options { seed, split, ..entrant.options(&self.shared) })
+            train_in(&folder, Options { seed, split, ..with_plan(entrant.options(&self.shared), Some(&job.options)) })
                 .with_context(|| format!("cannot train {name}"))?;
         }
         Ok(())
@@ -145,6 +153,53 @@ impl Study {
             );
         }
         Ok(())
+    }
+}
+
+fn run_folder(folder: &RunFolder, entrant: Entrant, seed: u64) -> PathBuf {
+    folder.file(&format!("{}-seed-{seed}", spelling(&entrant)))
+}
+
+/// The settings of the run of `entrant` that is there already, or else of a related network's.
+fn stored_relative(folder: &RunFolder, entrant: Entrant, seed: u64) -> Result<Option<Options>> {
+    let related =
+        [entrant].into_iter().chain(Entrant::value_variants().iter().copied()).filter(|own| own.is_related(entrant));
+    let stored = related.map(|own| run_folder(folder, own, seed).join(CONFIG)).find(|path| path.exists());
+    stored.map(|path| Options::read(&path)).transpose()
+}
+
+/// `own`, with the plan of an `earlier` run for what it leaves open. Seeds and ablations then differ in nothing else,
+/// whatever release or timing made that plan. Steps are left out, so that each network gets the same time.
+fn with_plan(own: Options, earlier: Option<&Options>) -> Options {
+    let Some(Options { network: planned, reading, batch, test_mirror, epochs, validate_every, .. }) = earlier else {
+        return own;
+    };
+    let given = &own.network;
+    let network = ModelOptions {
+        width: given.width.or(planned.width),
+        max_width: given.max_width.or(planned.max_width),
+        levels: given.levels.or(planned.levels),
+        stride: given.stride.or(planned.stride),
+        experts: given.experts.or(planned.experts),
+        backbone: given.backbone.or(planned.backbone),
+        ..given.clone()
+    };
+    let sizing = DataOptions {
+        size: reading.size,
+        fit: reading.fit,
+        downsample: reading.downsample,
+        plane: reading.plane,
+        ..DataOptions::default()
+    };
+    Options {
+        network,
+        reading: own.reading.clone().or(sizing),
+        batch: own.batch.or(*batch),
+        test_mirror: own.test_mirror.or(*test_mirror),
+        epochs: own.epochs.or(*epochs),
+        steps: own.steps.filter(|_| epochs.is_none()),
+        validate_every: own.validate_every.or(*validate_every),
+        ..own
     }
 }
 

@@ -7,8 +7,9 @@ use super::render::{Cell, Document, Table};
 use super::scores::{Figure, METRICS};
 use super::study::Study;
 use crate::data::{Split, csv_safe};
+use crate::messages::counted;
 use crate::metrics::{COLUMNS, Column};
-use crate::train::{Options, describe, spelling};
+use crate::train::{Keep, Options, describe, spelling};
 
 pub fn document(study: &Study, findings: &Findings) -> Document {
     let (Split { train, val, test }, first) = (&study.split, &study.entrants[0].1);
@@ -94,13 +95,21 @@ fn training_table(study: &Study, findings: &Findings) -> Table {
         |own| own.optimizer.as_ref().map(spelling),
         |own| own.rate.map(|rate| rate.to_string()),
         |own| own.batch.map(|batch| batch.to_string()),
-        |own| own.epochs.map(|epochs| epochs.to_string()),
+        |own| {
+            own.epochs
+                .map(|epochs| counted(epochs.get(), "epoch"))
+                .or(own.steps.map(|steps| counted(steps.get(), "step")))
+        },
     ];
-    let mut note = "Each run is tested with the weights of its best validation Dice.".to_owned();
-    if findings.settings.iter().flatten().any(|own| own.time_limit.is_some() || own.patience.is_some()) {
-        note += " A time limit or patience was set, so runs may have ended before their last epoch.";
+    let mut note = match findings.settings.iter().flatten().any(|own| own.keep == Some(Keep::Last)) {
+        true => "Each run that finished its schedule is tested with its last weights.",
+        false => "Each run is tested with the weights of its best validation Dice.",
     }
-    table(study, "Training".into(), note, &["Layers", "Optimizer", "Rate", "Batch", "Epochs"], |network| {
+    .to_owned();
+    if findings.settings.iter().flatten().any(|own| own.time_limit.is_some() || own.patience.is_some()) {
+        note += " A time limit or patience was set, so runs may have ended before their last step.";
+    }
+    table(study, "Training".into(), note, &["Layers", "Optimizer", "Rate", "Batch", "Length"], |network| {
         let job = &study.entrants[network].1;
         let below = job.options.encoder_weights.as_ref().map(|_| "(pretrained encoder)".into());
         // Free memory or a time limit can give one network's runs different batches or lengths.

@@ -145,7 +145,7 @@ impl Dataset {
             size: Some(size),
             fit: Some(fit),
             downsample,
-            plane: self.0.truths.plane(),
+            plane: self.0.truths.plane().or(self.0.options.plane),
             ..self.0.options.clone()
         }
     }
@@ -155,6 +155,16 @@ impl Dataset {
         let contents =
             self.0.prepared.iter().zip(&self.0.truths.cases).map(|(image, masks)| (image.content, masks.content));
         stable_hash(&self.cases().iter().map(|case| &case.name).zip(contents).collect::<Vec<_>>())
+    }
+
+    /// The same for the scans' spacings, to four digits.
+    pub fn spacings_fingerprint(&self) -> u64 {
+        let rounded = |case: &Case| case.grid.spacing.map(|spacing| spacing.map(|mm| format!("{mm:.3e}")));
+        stable_hash(&self.cases().iter().map(rounded).collect::<Vec<_>>())
+    }
+
+    pub fn has_foreground(&self, case: usize) -> bool {
+        !self.prepared(case).extents.is_empty()
     }
 
     /// The preprocessing for this dataset, with its normalization taken from the training cases alone.

@@ -29,7 +29,6 @@ const MEASURED_SLICES: usize = 32;
 /// The sizes of a dataset's slices and of the structures in them, in pixels of the common spacing.
 #[derive(Clone, Debug)]
 pub struct Survey {
-    pub cases: usize,
     /// Foreground classes.
     pub classes: usize,
     pub volumes: bool,
@@ -39,7 +38,6 @@ pub struct Survey {
     pub size: Size,
     /// Of all cases together.
     pub slices: usize,
-    pub pixels: f64,
     /// Of each class that was seen, thinnest first.
     pub thicknesses: Vec<Thickness>,
 }
@@ -90,23 +88,19 @@ impl Survey {
         let mut thicknesses: Vec<_> = by_class.into_values().map(typical).collect();
         thicknesses.sort_by(|a, b| a.pixels.total_cmp(&b.pixels));
         Ok(Self {
-            cases: grids.len(),
             classes,
             volumes,
             spacing,
             size: Size { width, height },
             slices: grids.iter().map(|grid| grid.shape[2]).sum(),
-            pixels: (0..grids.len())
-                .map(|case| sides(case).iter().product::<f64>() * grids[case].shape[2] as f64)
-                .sum(),
             thicknesses,
         })
     }
 
-    /// Whether slices are resized whole or cut into patches, and why.
-    pub fn fit(&self, options: &DataOptions) -> (Fit, String) {
-        let is_small = self.size.width.max(self.size.height)
-            <= options.size.map_or(PICTURE_SIDE, |size| size.width.max(size.height));
+    /// Whether slices are resized whole or cut into patches, and why. Those that are no larger than `unshrunk` lose
+    /// nothing by being resized.
+    pub fn fit(&self, options: &DataOptions, unshrunk: Size) -> (Fit, String) {
+        let is_small = self.size.width <= unshrunk.width && self.size.height <= unshrunk.height;
         let thinnest = self.thicknesses.iter().map(|own| own.share).reduce(f64::min);
         match (options.fit, thinnest) {
             (Some(fit), _) => (fit, CHOSEN.into()),
@@ -122,7 +116,8 @@ impl Survey {
     /// The sizing for a network whose input is a multiple of `multiple`, and the reason for its fit. What `options`
     /// leave open suits the papers' networks.
     pub fn sizing(&self, options: &DataOptions, multiple: usize) -> (Sizing, String) {
-        let ((fit, reason), downsample) = (self.fit(options), options.downsample.unwrap_or(1.0));
+        let (fit, reason) = self.fit(options, options.size.unwrap_or(Size::square(PICTURE_SIDE)));
+        let downsample = options.downsample.unwrap_or(1.0);
         let longest = if self.volumes && fit == Fit::Patches { SLICE_SIDE } else { PICTURE_SIDE };
         let side = |own: usize| ((own as f64 / downsample).ceil() as usize).min(longest);
         let own = Size { width: side(self.size.width), height: side(self.size.height) }.padded(multiple);
@@ -132,6 +127,18 @@ impl Survey {
             Fit::Patches => Sizing { fit, size: size.padded(multiple), spacing: self.spacing, downsample, multiple },
         };
         (sizing, reason)
+    }
+}
+
+impl Sizing {
+    /// The size at which the network meets the survey's typical slice.
+    pub fn typical_slice(&self, survey: &Survey) -> Size {
+        let side = |own: usize| ((own as f64 / self.downsample).round() as usize).max(1);
+        if self.fit == Fit::Resize {
+            self.size
+        } else {
+            Size { width: side(survey.size.width), height: side(survey.size.height) }
+        }
     }
 }
 

@@ -36,6 +36,17 @@ impl Optimizer {
         kernels.map(|kernel| kernel.offset).min().unwrap_or(graph.flat_len(true))
     }
 
+    /// The arithmetic of an update's matrix products.
+    pub fn flops(self, graph: &Recording) -> usize {
+        let kernels = graph.parameters.iter().filter(|_| matches!(self, Self::Muon { .. }));
+        let step = |(count, [rows, columns]): (usize, [usize; 2])| {
+            let (short, long) = (rows.min(columns), rows.max(columns));
+            2 * count * short * short * (2 * long + short)
+        };
+        NEWTON_SCHULZ_STEPS
+            * kernels.filter_map(|kernel| Some((kernel.shape.n, kernel.matrix()?))).map(step).sum::<usize>()
+    }
+
     pub(super) fn emit(self, pass: &mut Lowering, state: &State, training: TrainingState, loss: View) {
         let TrainingState { gradients, moments, observed, rate, steps, finite } = training;
         pass.label = "optimizer".into();

@@ -158,7 +158,8 @@ impl Network {
         })
     }
 
-    fn check(&self, shape: BatchShape) -> Result<()> {
+    /// Says which setting, or which side of `shape`, is out of range.
+    pub fn check(&self, shape: BatchShape) -> Result<()> {
         self.architecture.check()?;
         let multiple = self.architecture.multiple();
         within("the batch size", shape.batch, 1, 1, MAX_BATCH)?;

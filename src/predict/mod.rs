@@ -39,6 +39,8 @@ pub struct Member {
     pub preprocessing: Preprocessing,
     /// The batch size that the model was built for.
     pub batch: usize,
+    /// Whether its checkpoint asks for mirrored views.
+    pub mirror: bool,
 }
 
 /// One slice of one scan.
@@ -74,7 +76,7 @@ impl Member {
             let batch = batch.map_or_else(|| workload.largest_batch(most), Ok)?.max(1);
             let mut model = workload.blueprint(batch)?.build(0)?;
             model.set_weights(&arrays).with_context(|| format!("cannot use the checkpoint {}", path.display()))?;
-            members.push(Self { model, preprocessing, batch });
+            members.push(Self { model, preprocessing, batch, mirror: header.mirror });
         }
         Ok(members)
     }
@@ -88,14 +90,24 @@ pub struct Predictor<'a> {
     pub mirror: bool,
 }
 
-impl Predictor<'_> {
+impl<'a> Predictor<'a> {
+    /// Predicts as the members were tested: with mirrored views if they all were.
+    pub fn new(members: &'a mut [Member]) -> Self {
+        Self { mirror: members.iter().all(|member| member.mirror), members }
+    }
+
+    /// The passes of the network that cover a slice of `size`, for each view.
+    pub fn windows(size: Size, window: Size) -> usize {
+        Cover::new(size, window, false).tiles().len()
+    }
+
     /// Predicts scans, each given as every member's slices of it. At most a batch of slices is in memory as logits.
     pub fn predict(&mut self, scans: &[Vec<Slices>], probabilities: bool) -> Result<Vec<Prediction>> {
         self.shared().predict(scans, probabilities)
     }
 
     fn shared(&mut self) -> Shared<'_> {
-        let members = self.members.iter_mut().map(|Member { model, preprocessing, batch }| SharedMember {
+        let members = self.members.iter_mut().map(|Member { model, preprocessing, batch, .. }| SharedMember {
             model: Mutex::new(model),
             preprocessing,
             batch: *batch,

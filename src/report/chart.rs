@@ -1,4 +1,4 @@
-//! A line chart over epochs, as inline SVG that takes its colours from the page.
+//! A line chart over steps, as inline SVG that takes its colours from the page.
 
 use maud::{Markup, html};
 
@@ -9,7 +9,7 @@ const RIGHT: f64 = WIDTH - 14.0;
 const TOP: f64 = 10.0;
 const BOTTOM: f64 = HEIGHT - 36.0;
 
-/// A named curve of (epoch, value) points.
+/// A named curve of (step, value) points.
 pub struct Series {
     pub name: &'static str,
     pub points: Vec<(f64, f64)>,
@@ -51,9 +51,9 @@ pub fn chart(title: &str, series: &[Series]) -> Markup {
         return html! {};
     }
     let points = series.iter().flat_map(|series| &series.points);
-    let epochs = Axis::around(points.clone().map(|point| point.0).chain([0.0]), 1.0);
+    let along = Axis::around(points.clone().map(|point| point.0).chain([0.0]), 1.0);
     let values = Axis::around(points.map(|point| point.1), 0.01);
-    let (x, y) = (|epoch| epochs.place(epoch, LEFT, RIGHT), |value| values.place(value, BOTTOM, TOP));
+    let (x, y) = (|step| along.place(step, LEFT, RIGHT), |value| values.place(value, BOTTOM, TOP));
     html! {
         figure.chart {
             figcaption {
@@ -62,22 +62,22 @@ pub fn chart(title: &str, series: &[Series]) -> Markup {
                     @for (index, series) in series.iter().enumerate() { span class={ "key s" (index) } { (series.name) } }
                 }
             }
-            svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } role="img" aria-label={ (title) " by epoch" } {
+            svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } role="img" aria-label={ (title) " by step" } {
                 @for (value, label) in values.ticks() {
                     line x1=(LEFT) x2=(RIGHT) y1=(y(value)) y2=(y(value)) {}
                     text x=(LEFT - 6.0) y=(y(value) + 4.0) text-anchor="end" { (label) }
                 }
-                @for (epoch, label) in epochs.ticks() {
-                    text x=(x(epoch)) y=(BOTTOM + 16.0) text-anchor="middle" { (label) }
+                @for (step, label) in along.ticks() {
+                    text x=(x(step)) y=(BOTTOM + 16.0) text-anchor="middle" { (label) }
                 }
-                text x=((LEFT + RIGHT) / 2.0) y=(HEIGHT - 3.0) text-anchor="middle" { "epoch" }
+                text x=((LEFT + RIGHT) / 2.0) y=(HEIGHT - 3.0) text-anchor="middle" { "step" }
                 @for (index, Series { points, .. }) in series.iter().enumerate() {
                     g class={ "s" (index) } {
-                        polyline points={ @for &(epoch, value) in points { (x(epoch)) "," (y(value)) " " } } {}
+                        polyline points={ @for &(step, value) in points { (x(step)) "," (y(value)) " " } } {}
                         @if points.len() <= 50 {
-                            @for &(epoch, value) in points {
-                                circle cx=(x(epoch)) cy=(y(value)) r="2.5" {
-                                    title { "epoch " (epoch) ": " (format!("{value:.4}")) }
+                            @for &(step, value) in points {
+                                circle cx=(x(step)) cy=(y(value)) r="2.5" {
+                                    title { "step " (step) ": " (format!("{value:.4}")) }
                                 }
                             }
                         }

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use prost::Message;
 
-use super::history::{Epoch, History};
+use super::history::{History, Row};
 
 const SUFFIX: &str = ".d2hu";
 
@@ -46,7 +46,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// Starts a file that holds `history`. Earlier ones go: after a kill they hold epochs that will be done again.
+    /// Starts a file that holds `history`. Earlier ones go: after a kill they hold rows that will be done again.
     pub fn start(folder: &Path, history: &History) -> Result<Self> {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
@@ -57,17 +57,17 @@ impl Events {
         let path = folder.join(format!("events.out.tfevents.{:.0}{SUFFIX}", now()));
         let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
         let mut events = Self { file, path };
-        let mut wall_time = now() - history.0.iter().map(|epoch| epoch.seconds).sum::<f64>();
+        let mut wall_time = now() - history.0.iter().map(|row| row.seconds).sum::<f64>();
         events.append(&Event { wall_time, file_version: Some("brain.Event:2".into()), ..Event::default() })?;
-        for epoch in &history.0 {
-            wall_time += epoch.seconds;
-            events.append(&scalars(epoch, wall_time))?;
+        for row in &history.0 {
+            wall_time += row.seconds;
+            events.append(&scalars(row, wall_time))?;
         }
         Ok(events)
     }
 
-    pub fn record(&mut self, epoch: &Epoch) -> Result<()> {
-        self.append(&scalars(epoch, now()))
+    pub fn record(&mut self, row: &Row) -> Result<()> {
+        self.append(&scalars(row, now()))
     }
 
     fn append(&mut self, event: &Event) -> Result<()> {
@@ -81,18 +81,18 @@ impl Events {
     }
 }
 
-fn scalars(epoch: &Epoch, wall_time: f64) -> Event {
+fn scalars(row: &Row, wall_time: f64) -> Event {
     let values = [
-        ("train/loss", Some(epoch.loss)),
-        ("train/rate", Some(epoch.rate)),
-        ("train/images_per_second", Some(epoch.images_per_second)),
-        ("val/loss", epoch.val_loss),
-        ("val/dice", epoch.val_dice),
+        ("train/loss", row.loss),
+        ("train/rate", Some(row.rate)),
+        ("train/images_per_second", Some(row.images_per_second)),
+        ("val/loss", row.val_loss),
+        ("val/dice", row.val_dice),
     ];
     let scalar =
         |(tag, value): (&str, Option<f64>)| Some(Scalar { tag: tag.into(), simple_value: Some(value? as f32) });
     let summary = Summary { value: values.into_iter().filter_map(scalar).collect() };
-    Event { wall_time, step: epoch.epoch as i64, file_version: None, summary: Some(summary) }
+    Event { wall_time, step: row.step as i64, file_version: None, summary: Some(summary) }
 }
 
 fn now() -> f64 {

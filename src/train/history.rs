@@ -1,33 +1,41 @@
-//! What each epoch did, and what follows from it: the best epoch, and how long nothing has improved.
+//! What each stretch of a run did, and what follows from it: the best weights, and how long nothing has improved.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-/// One row of `history.csv`.
+/// One row of `history.csv`: an epoch, or a twentieth of a run that is counted in steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Epoch {
-    /// Counted from 1.
+pub struct Row {
+    /// The one that its last step is in, counted from 1.
     pub epoch: usize,
     /// The mean over the steps that were applied.
-    pub loss: f64,
+    pub loss: Option<f64>,
     pub val_loss: Option<f64>,
     pub val_dice: Option<f64>,
     /// The learning rate of the last step.
     pub rate: f64,
     /// Steps left out because their loss or gradient was not finite.
     pub skipped: usize,
+    /// Its last step, counted from 1. Checkpoints of version 1 have none.
+    #[serde(default)]
+    pub step: usize,
     /// Training and validation together.
     pub seconds: f64,
     pub images_per_second: f64,
 }
 
-/// Every finished epoch, in order.
+/// Every finished row, in order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct History(pub Vec<Epoch>);
+pub struct History(pub Vec<Row>);
 
 impl History {
-    /// The epoch with the highest validation Dice. Of equals, the last has trained longest.
-    pub fn best(&self) -> Option<&Epoch> {
+    /// The steps that the rows cover.
+    pub fn steps(&self) -> usize {
+        self.0.last().map_or(0, |row| row.step)
+    }
+
+    /// The row with the highest validation Dice. Of equals, the last has trained longest.
+    pub fn best(&self) -> Option<&Row> {
         self.validated().max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(epoch, _)| epoch)
     }
 
@@ -39,7 +47,7 @@ impl History {
         since.last().zip(first).map_or(0, |(last, first)| last - first)
     }
 
-    fn validated(&self) -> impl Iterator<Item = (&Epoch, f64)> {
+    fn validated(&self) -> impl Iterator<Item = (&Row, f64)> {
         self.0.iter().filter_map(|epoch| Some((epoch, epoch.val_dice?)))
     }
 
@@ -54,9 +62,10 @@ impl History {
 impl History {
     /// A history with these validation scores, each serving as both Dice and loss.
     pub fn of(scores: &[Option<f64>]) -> Self {
-        let epoch = |(index, &score): (usize, _)| Epoch {
+        let epoch = |(index, &score): (usize, _)| Row {
             epoch: index + 1,
-            loss: 1.0,
+            step: index + 1,
+            loss: Some(1.0),
             val_loss: score,
             val_dice: score,
             rate: 0.1,

@@ -1,9 +1,10 @@
 //! Trains a network on a dataset, in a run folder that survives being stopped at any moment.
 //!
 //! ```text
-//! Options ─► Job (data, split, recipe) ─► Session (one model; one for each fold) ─► Outcome
+//! Options ─► Job (data, plan, split) ─► Session (one model; one for each fold) ─► Outcome
 //! ```
 
+mod clock;
 mod encoder;
 mod events;
 pub(crate) mod folder;
@@ -15,17 +16,21 @@ mod meter;
 mod model_options;
 mod options;
 mod page;
+mod planner;
 mod prefetch;
 mod recipe;
 mod saver;
 mod session;
 mod start;
 mod team;
+mod timeline;
 mod timing;
+mod validation;
 
 pub use model_options::{Backbone, ModelName, ModelOptions, Part, describe, spelling};
 pub use options::Options;
-pub use recipe::{Recipe, RecipeName, Schedule};
+pub use planner::open_as_planned;
+pub use recipe::{Keep, Length, Recipe, RecipeName, Schedule};
 pub use team::Company;
 pub use timing::Stopwatch;
 
@@ -47,9 +52,9 @@ use team::Team;
 pub struct Outcome {
     /// The run folder.
     pub run: PathBuf,
-    /// The best validation Dice, or with folds, that over all of them.
+    /// The validation Dice of the weights that were kept, or with folds, that over all of them.
     pub val_dice: Option<f64>,
-    /// The best weights' scores, unless the split has no test cases.
+    /// Their scores, unless the split has no test cases.
     pub test: Option<Evaluation>,
 }
 
@@ -74,7 +79,10 @@ pub fn train_among(
 ) -> Result<Option<Outcome>> {
     // `d2hu train RUN --resume` names the run in place of its data.
     let out = out.or_else(|| {
-        options.data.take_if(|data| resume && data.join(CONFIG).exists() && data.join(folder::LOCK).exists())
+        let is_run = |path: &Path| {
+            path.join(CONFIG).exists() && Options::read(&path.join(CONFIG)).is_ok_and(|own| own.version.is_some())
+        };
+        options.data.take_if(|data| resume && (is_run(data) || data.join(folder::LOCK).exists()))
     });
     let out = out.unwrap_or_else(|| folder::numbered(&default_folder(&options), resume));
     // Settings that cannot be read are reported once the folder is taken.
@@ -110,7 +118,7 @@ pub(crate) fn train_in(folder: &RunFolder, options: Options) -> Result<Outcome> 
 fn run(job: &Job, folder: &RunFolder) -> Result<Outcome> {
     interrupt::listen()?;
     match &job.splits[..] {
-        [split] => Session::open(job, &job.options, split, folder, job.deadline).and_then(Session::run),
+        [split] => Session::open(job, job.options.clone(), split, folder, job.deadline).and_then(Session::run),
         _ => folds::cross_validate(job, folder),
     }
 }

@@ -40,7 +40,7 @@ pub enum Backbone {
     B7,
 }
 
-/// Which network. What is left unset is as in its paper.
+/// Which network. What is left unset is planned, or as in its paper.
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[command(next_help_heading = "Network", about = None, long_about = None)]
 #[serde(default, rename_all = "kebab-case")]
@@ -52,22 +52,22 @@ pub struct ModelOptions {
     #[arg(long, value_name = "PARTS", value_delimiter = ',')]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub without: Vec<Part>,
-    /// D2HU-Net's channels at full size, a multiple of 32. They double with each level [default: 32]
+    /// D2HU-Net's channels at its first level, a multiple of 8. They double with each level [default: planned; the paper's is 32]
     #[arg(long, value_name = "N")]
     pub width: Option<usize>,
-    /// Where that doubling stops. 32 makes a network that a laptop can train [default: 512]
+    /// Where that doubling stops. The rest of the network is then the paper's, and 512 is all of it [default: planned]
     #[arg(long, value_name = "N")]
     pub max_width: Option<usize>,
-    /// Levels of D2HU-Net's encoder, from 3 to 6 [default: 6]
+    /// Levels of D2HU-Net's encoder, from 3 to 6 [default: planned; the paper's is 6]
     #[arg(long, value_name = "N")]
     pub levels: Option<usize>,
-    /// How many times smaller than the image its first level is: 1, 2 or 4 [default: 1]
+    /// How many times smaller than the image the first level is: 1, 2 or 4 [default: planned; the papers' is 1]
     #[arg(long, value_name = "N")]
     pub stride: Option<usize>,
-    /// The kernels that each dynamic convolution mixes, from 2 to 8 [default: 8]
+    /// The kernels that each dynamic convolution mixes, from 2 to 8 [default: planned; the paper's is 8]
     #[arg(long, value_name = "N")]
     pub experts: Option<usize>,
-    /// DoubleU-NetPlus's EfficientNet encoder [default: b7]
+    /// DoubleU-NetPlus's EfficientNet encoder. The rest of the network is then the paper's [default: planned; the paper's is b7]
     #[arg(long)]
     pub backbone: Option<Backbone>,
 }
@@ -98,10 +98,11 @@ impl ModelOptions {
                 Architecture::D2hu(D2huNet { width, max_width, levels, stride, experts, dml, shallow, msaf })
             }
             Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone, stride }) => {
-                let plain = self.without.is_empty() && self.width.is_none() && self.max_width.is_none();
+                let plain =
+                    self.without.is_empty() && self.width.or(self.max_width).or(self.levels).or(self.experts).is_none();
                 usage(
                     plain,
-                    "--without, --width and --max-width are not for double-unet-plus; --backbone sets its size",
+                    "--without, --width, --max-width, --levels and --experts are not for double-unet-plus; --backbone sets its size",
                 )?;
                 let variant = self.backbone.map_or(backbone.variant, |chosen| chosen as usize);
                 Architecture::DoubleUnetPlus(DoubleUnetPlus {
@@ -151,6 +152,7 @@ pub fn spelling(value: &impl ValueEnum) -> String {
 
 /// A network's name and size, for people.
 pub fn describe(architecture: Architecture) -> String {
+    let stride = if architecture.stride() > 1 { format!(", stride {}", architecture.stride()) } else { String::new() };
     match architecture {
         Architecture::D2hu(net) => {
             let ModelOptions { model, without, .. } = ModelOptions::of(architecture);
@@ -158,8 +160,13 @@ pub fn describe(architecture: Architecture) -> String {
             let without: Vec<String> = without.iter().map(spelling).collect();
             let ablation =
                 if without.is_empty() { String::new() } else { format!(" without {}", without.join(" and ")) };
-            format!("{name}{ablation}, widths {} to {}", net.width, net.max_width)
+            let unusual = |own, papers, noun| if own == papers { String::new() } else { format!(", {own} {noun}") };
+            let levels = unusual(net.levels, D2huNet::PAPER.levels, "levels");
+            let experts = if net.dml { unusual(net.experts, D2huNet::PAPER.experts, "experts") } else { String::new() };
+            format!("{name}{ablation}, widths {} to {}{levels}{experts}{stride}", net.width, net.max_width)
         }
-        Architecture::DoubleUnetPlus(net) => format!("DoubleU-NetPlus with EfficientNet-B{}", net.backbone.variant),
+        Architecture::DoubleUnetPlus(net) => {
+            format!("DoubleU-NetPlus with EfficientNet-B{}{stride}", net.backbone.variant)
+        }
     }
 }

@@ -10,17 +10,19 @@ use humantime_serde::re::humantime::parse_duration;
 use serde::{Deserialize, Serialize};
 
 use super::model_options::ModelOptions;
-use super::recipe::{CAUTIOUS_RATE, OptimizerName, Recipe, RecipeName, Schedule};
+use super::recipe::{CAUTIOUS_RATE, Keep, Length, OptimizerName, Recipe, RecipeName, Schedule};
+use super::timeline::{PARTS, Pacing};
 use crate::backend::DeviceChoice;
-use crate::data::{Augment, DataOptions};
+use crate::data::{Augment, DataOptions, Fit, Plane};
 use crate::messages::usage;
 use crate::nets::Architecture;
 
 /// Raise this when a key changes its meaning, and keep reading every older version.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// What `--resume` may change: these decide when training ends and where things are, not what a step does.
-const ADJUSTABLE: [&str; 8] = ["memory", "epochs", "patience", "time-limit", "save-every", "device", "data", "split"];
+const ADJUSTABLE: [&str; 10] =
+    ["memory", "epochs", "steps", "pacing", "patience", "time-limit", "save-every", "device", "data", "split"];
 
 /// The settings of a run. Whatever is left unset comes from the recipe or from the data.
 #[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,12 +49,16 @@ pub struct Options {
     /// The defaults for everything else [default: default]
     #[arg(long, help_heading = "Training")]
     pub recipe: Option<RecipeName>,
-    /// Passes over the training cases [default: from the recipe]
+    /// The length of the run in passes over the training cases [default: from the recipe]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub epochs: Option<NonZeroUsize>,
-    /// The length of the run in steps, rounded up to whole epochs
+    /// The length of the run in steps [default: what fits the time]
     #[arg(long, value_name = "N", help_heading = "Training", conflicts_with = "epochs")]
     pub steps: Option<NonZeroUsize>,
+    /// For each fold of a run that was fitted to a time limit, the steps at which the twentieths of its schedule ended.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pacing: Vec<Pacing>,
     /// [default: from the recipe]
     #[arg(long, help_heading = "Training")]
     pub optimizer: Option<OptimizerName>,
@@ -60,10 +66,13 @@ pub struct Options {
     #[arg(long, help_heading = "Training")]
     pub augment: Option<Augment>,
     /// Validate and keep an average of the weights over the last steps [default: in the default recipe, with
-    /// --patience or a --schedule other than cosine]
+    /// --patience or a --schedule that does not end at 0]
     #[arg(long, value_name = "BOOL", help_heading = "Training")]
     pub average: Option<bool>,
-    /// Images in a step [default: from the recipe]
+    /// The weights that a finished run keeps [default: last, or best in a paper's recipe and wherever --average is on by default]
+    #[arg(long, help_heading = "Training")]
+    pub keep: Option<Keep>,
+    /// Images in a step [default: planned]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub batch: Option<NonZeroUsize>,
     /// The highest learning rate [default: from the recipe]
@@ -81,16 +90,20 @@ pub struct Options {
     /// Take the split from the split.csv of another run, whatever the seed
     #[arg(long, value_name = "FILE", help_heading = "Training")]
     pub split: Option<PathBuf>,
-    /// Epochs from one validation to the next [default: from the recipe]
+    /// Epochs from one validation to the next [default: 1 with --epochs, and else 20 validations a run]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub validate_every: Option<NonZeroUsize>,
     /// Stop once validation Dice has not risen for this many epochs
     #[arg(long, value_name = "EPOCHS", help_heading = "Training")]
     pub patience: Option<NonZeroUsize>,
-    /// Stop after this long, such as 10m or 2h, and test the best weights so far
+    /// The time for the whole command, such as 5m or 2h. More buys a larger network, a finer resolution and more steps
+    /// [default: a plan for ten minutes on two cores, or five on an H100]
     #[arg(long, value_name = "TIME", help_heading = "Training", value_parser = parse_duration)]
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     pub time_limit: Option<Duration>,
+    /// Test and predict with the mean of four mirrored views [default: where whole images go through a planned network]
+    #[arg(long, value_name = "BOOL", help_heading = "Training")]
+    pub test_mirror: Option<bool>,
     /// The least time between two writes of last.safetensors [default: 1m]
     #[arg(long, value_name = "TIME", help_heading = "Training", value_parser = parse_duration)]
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
@@ -141,6 +154,17 @@ impl Options {
             if options.version == Some(1) {
                 options.keep_first_defaults();
             }
+            if options.version.is_some_and(|version| version < 3) {
+                options.keep_second_defaults();
+            }
+            // Steps that were edited by hand count.
+            if options.pacing.first().map(|ends| ends[PARTS - 1]) != options.steps.map(usize::from) {
+                options.pacing.clear();
+            }
+            ensure!(
+                options.pacing.iter().all(|ends| ends[0] > 0 && ends.is_sorted()),
+                "its pacing must rise from 1 on"
+            );
             let folder = path.parent().unwrap_or(path);
             [&mut options.data, &mut options.init, &mut options.split]
                 .into_iter()
@@ -165,6 +189,35 @@ impl Options {
         }
     }
 
+    /// The same for the default recipe of version 2.
+    pub fn keep_second_recipe(&mut self) {
+        self.keep.get_or_insert(Keep::Best);
+        if self.recipe != Some(RecipeName::Paper) {
+            self.schedule.get_or_insert(Schedule::Cosine);
+            self.augment.get_or_insert(Augment::Full);
+        }
+    }
+
+    /// And for its runs, which had the papers' networks at full resolution, and a plane for each volume.
+    fn keep_second_defaults(&mut self) {
+        self.keep_second_recipe();
+        if self.reading.fit == Some(Fit::Patches) {
+            self.reading.downsample.get_or_insert(1.0);
+        }
+        self.reading.plane.get_or_insert(Plane::Coarsest);
+        self.test_mirror.get_or_insert(false);
+        if let Some(architecture) =
+            self.network.model.and(self.network.architecture(super::default_architecture()).ok())
+        {
+            self.network = ModelOptions::of(architecture);
+        }
+    }
+
+    /// The length, if these options give one.
+    pub fn length(&self) -> Option<Length> {
+        self.epochs.map(|epochs| Length::Epochs(epochs.get())).or(self.steps.map(|steps| Length::Steps(steps.get())))
+    }
+
     /// What titles call the data.
     pub fn data_name(&self) -> String {
         let name = self.data.as_deref().and_then(Path::file_name);
@@ -182,7 +235,7 @@ impl Options {
             (base.demo, base.data) = (false, None);
         }
         if self.steps.or(self.epochs).is_some() {
-            (base.steps, base.epochs) = (None, None);
+            (base.steps, base.epochs, base.pacing) = (None, None, Vec::new());
         }
         if self.network.model.is_some() && base.network.model.is_some() && self.network.model != base.network.model {
             // Another model keeps only those of the old one's settings that it has too.
@@ -203,6 +256,8 @@ impl Options {
             "--weight-decay must be 0 or more",
         )?;
         usage(self.steps.and(self.epochs).is_none(), "give --steps or --epochs, not both")?;
+        let downsample = self.reading.downsample;
+        usage(downsample.is_none_or(|factor| (1.0..=64.0).contains(&factor)), "--downsample must be from 1 to 64")?;
         usage(self.folds.is_none_or(|folds| folds >= 2), "--folds must be 2 or more")?;
         usage(self.split.is_none() || self.folds.is_none(), "give --split or --folds, not both")?;
         let among_folds = self.fold.is_none_or(|fold| (1..=self.folds.unwrap_or(0)).contains(&fold));
@@ -233,8 +288,8 @@ impl Options {
         // The two kinds of decay differ a hundredfold, so each optimizer brings its own.
         let owner = if optimizer == OptimizerName::Muon { RecipeName::Default } else { RecipeName::Paper };
         let schedule = self.schedule.unwrap_or(base.schedule);
-        // An average gains only over weights that a high rate still shakes, and a whole cosine ends at a rate of 0.
-        let ends_high = schedule != Schedule::Cosine || self.patience.is_some();
+        // An average gains only over weights that a high rate still shakes, and not once that has fallen to 0.
+        let ends_high = !schedule.anneals() || self.patience.is_some();
         let is_cautious = optimizer == OptimizerName::Adam || self.init.is_some() || self.encoder_weights.is_some();
         Recipe {
             optimizer,
@@ -244,9 +299,9 @@ impl Options {
             weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
             schedule,
             batch: self.batch.map_or(base.batch, usize::from),
-            batch_adapts: base.batch_adapts && self.batch.is_none(),
-            epochs: self.epochs.map_or(base.epochs, usize::from),
-            validate_every: self.validate_every.map_or(base.validate_every, usize::from),
+            length: self.length().unwrap_or(base.length),
+            validate_every: self.validate_every.map(usize::from).or(base.validate_every),
+            keep: self.keep.unwrap_or(if ends_high { Keep::Best } else { base.keep }),
             ..base
         }
     }
@@ -256,10 +311,19 @@ impl Options {
         (self.recipe, self.seed) = (Some(self.recipe.unwrap_or_default()), Some(self.seed.unwrap_or(0)));
         (self.rate, self.weight_decay, self.schedule) =
             (Some(recipe.rate), Some(recipe.weight_decay), Some(recipe.schedule));
-        (self.optimizer, self.augment, self.steps) = (Some(recipe.optimizer), Some(recipe.augment), None);
-        [self.batch, self.epochs, self.validate_every] =
-            [recipe.batch, recipe.epochs, recipe.validate_every].map(NonZeroUsize::new);
+        (self.optimizer, self.augment, self.keep) = (Some(recipe.optimizer), Some(recipe.augment), Some(recipe.keep));
+        (self.batch, self.validate_every) =
+            (NonZeroUsize::new(recipe.batch), recipe.validate_every.and_then(NonZeroUsize::new));
+        (self.epochs, self.steps) = match recipe.length {
+            Length::Epochs(epochs) => (NonZeroUsize::new(epochs), None),
+            Length::Steps(steps) => (None, NonZeroUsize::new(steps)),
+        };
         (self.average, self.device) = (Some(recipe.average), Some(self.device.unwrap_or_default()));
+    }
+
+    /// Records the steps that were fitted to a time limit, which a repeat of the run must then not be held to.
+    pub fn record_pacing(&mut self, pacing: Vec<Pacing>) {
+        (self.steps, self.pacing, self.time_limit) = (NonZeroUsize::new(pacing[0][PARTS - 1]), pacing, None);
     }
 
     fn table(&self) -> Result<toml::Table> {

@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::folder::{REPORT, RunFolder, TEST};
-use super::history::{Epoch, History};
+use super::history::{History, Row};
 use crate::data::Dataset;
 use crate::metrics::Evaluation;
 use crate::predict::Predictor;
 use crate::report::{Report, Results, Series};
 
-/// The parts of the report that outlive an epoch.
+/// The parts of the report that outlive a row of the history.
 pub struct Page {
     pub title: String,
     pub facts: Vec<(&'static str, String)>,
@@ -41,13 +41,13 @@ impl Page {
     }
 
     pub fn to_html(&self, status: &str, history: &History) -> String {
-        let series = |name, value: fn(&Epoch) -> Option<f64>| Series {
+        let series = |name, value: fn(&Row) -> Option<f64>| Series {
             name,
-            points: history.0.iter().filter_map(|epoch| Some((epoch.epoch as f64, value(epoch)?))).collect(),
+            points: history.0.iter().filter_map(|row| Some((row.step as f64, value(row)?))).collect(),
         };
         let charts = vec![
-            ("Loss", vec![series("training", |epoch| Some(epoch.loss)), series("validation", |epoch| epoch.val_loss)]),
-            ("Validation Dice", vec![series("validation", |epoch| epoch.val_dice)]),
+            ("Loss", vec![series("training", |row| row.loss), series("validation", |row| row.val_loss)]),
+            ("Validation Dice", vec![series("validation", |row| row.val_dice)]),
         ];
         let Self { title, facts, config, results } = self;
         Report { title, status, facts, charts, results: results.as_ref(), config }.to_html()

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
+use super::timeline::Timeline;
 use crate::data::{Augment, Ratios};
 use crate::engine::Optimizer;
 use crate::nets::{Architecture, Purpose};
@@ -14,7 +15,7 @@ use crate::nets::{Architecture, Purpose};
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RecipeName {
-    /// Muon with warm-up and cosine decay, and a size, batch and length that suit the data
+    /// Muon with warm-up and decay, and a network, size, batch and length that suit the data and the time
     #[default]
     Default,
     /// Exactly the model's paper
@@ -29,8 +30,34 @@ pub enum Schedule {
     Constant,
     /// Up over the first 5% of the run, and down along a cosine to 0 at its end
     Cosine,
+    /// Up over the first 5% of the run, level until 30%, and straight down to 0 at its end
+    Linear,
     /// Cut tenfold after 10 epochs without a better validation loss
     Plateau,
+}
+
+impl Schedule {
+    /// Whether a whole run of it ends at a rate of 0.
+    pub fn anneals(self) -> bool {
+        matches!(self, Self::Cosine | Self::Linear)
+    }
+}
+
+/// Which weights a run that has finished keeps and tests. One that was stopped keeps the best.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Keep {
+    /// Those with the highest validation Dice
+    Best,
+    /// Those of the last step
+    Last,
+}
+
+/// How long a run is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
+    Epochs(usize),
+    Steps(usize),
 }
 
 /// What turns gradients into updates.
@@ -43,13 +70,6 @@ pub enum OptimizerName {
     Muon,
 }
 
-/// The default run sees this many pixels, within the range of steps, and passes over the data at least so often.
-const RUN_PIXELS: usize = 1 << 33;
-const RUN_STEPS: RangeInclusive<usize> = 2048..=8192;
-const LEAST_EPOCHS: usize = 10;
-/// A run whose length comes from its steps is validated about this often.
-const VALIDATIONS: usize = 40;
-
 /// A forward pass for every eight steps adds about 3% to them.
 const STEPS_PER_CALIBRATION: usize = 8;
 const CALIBRATION_BATCHES: RangeInclusive<usize> = 8..=32;
@@ -58,6 +78,7 @@ const CALIBRATION_BATCHES: RangeInclusive<usize> = 8..=32;
 pub const CAUTIOUS_RATE: f64 = 1e-3;
 
 const WARM_UP: f64 = 0.05;
+const LINEAR_DECAY: f64 = 0.7;
 const PLATEAU_EPOCHS: usize = 10;
 const PLATEAU_CUT: f64 = 0.1;
 
@@ -72,13 +93,10 @@ pub struct Recipe {
     pub weight_decay: f64,
     pub schedule: Schedule,
     pub batch: usize,
-    /// Whether `batch` is only the most, to be lowered for little memory or few images.
-    pub batch_adapts: bool,
-    pub epochs: usize,
-    /// Whether `epochs` and `validate_every` are to follow from a number of steps.
-    pub length_adapts: bool,
-    /// The last epoch is validated too.
-    pub validate_every: usize,
+    pub length: Length,
+    /// Epochs between validations; the last step is validated too. Without it, each epoch or each twentieth is.
+    pub validate_every: Option<usize>,
+    pub keep: Keep,
     /// The side to which whole images are resized. Without one, the data decides.
     pub side: Option<usize>,
     pub ratios: Ratios,
@@ -92,10 +110,9 @@ const D2HU_PAPER: Recipe = Recipe {
     weight_decay: 1e-4,
     schedule: Schedule::Constant,
     batch: 16,
-    batch_adapts: false,
-    epochs: 200,
-    length_adapts: false,
-    validate_every: 5,
+    length: Length::Epochs(200),
+    validate_every: Some(5),
+    keep: Keep::Best,
     side: Some(512),
     ratios: Ratios::new(7, 1, 2),
 };
@@ -105,7 +122,7 @@ const DOUBLE_UNET_PLUS_PAPER: Recipe = Recipe {
     weight_decay: 0.0,
     schedule: Schedule::Plateau,
     batch: 4,
-    validate_every: 1,
+    validate_every: Some(1),
     side: Some(256),
     ratios: Ratios::new(8, 1, 1),
     ..D2HU_PAPER
@@ -119,16 +136,15 @@ impl Recipe {
         };
         match name {
             RecipeName::Paper => paper,
-            // One split for every network, so that their test scores can be compared.
+            // One split for every network, so that their test scores can be compared. The planner sets the batch and length.
             RecipeName::Default => Self {
                 optimizer: OptimizerName::Muon,
                 augment: Augment::Full,
                 rate: 3e-3,
                 weight_decay: 1e-2,
-                length_adapts: true,
-                schedule: Schedule::Cosine,
-                batch_adapts: true,
-                validate_every: 1,
+                schedule: Schedule::Linear,
+                validate_every: None,
+                keep: Keep::Last,
                 side: None,
                 ratios: Ratios::default(),
                 ..paper
@@ -148,29 +164,19 @@ impl Recipe {
     }
 
     /// The batches from which averaged weights get their statistics before each validation.
-    pub fn calibration_batches(&self, steps_per_epoch: usize) -> usize {
-        let affordable = self.validate_every.saturating_mul(steps_per_epoch) / STEPS_PER_CALIBRATION;
-        affordable.clamp(*CALIBRATION_BATCHES.start(), *CALIBRATION_BATCHES.end()).min(steps_per_epoch)
+    pub fn calibration_batches(timeline: &Timeline) -> usize {
+        let affordable = timeline.validation_interval() / STEPS_PER_CALIBRATION;
+        affordable.clamp(*CALIBRATION_BATCHES.start(), *CALIBRATION_BATCHES.end()).min(timeline.steps_per_epoch)
     }
 
-    /// The whole epochs that hold `steps`, or else the default number of steps for samples of `pixels`.
-    pub fn epochs_for(&self, steps: Option<usize>, steps_per_epoch: usize, pixels: usize) -> usize {
-        let suitable = (RUN_PIXELS / (self.batch * pixels)).clamp(*RUN_STEPS.start(), *RUN_STEPS.end());
-        steps.unwrap_or(suitable.max(LEAST_EPOCHS * steps_per_epoch)).div_ceil(steps_per_epoch)
-    }
-
-    /// Epochs between validations, so that a run of many short epochs does not spend its time on them.
-    pub fn suitable_validation(&self) -> usize {
-        self.epochs.div_ceil(VALIDATIONS)
-    }
-
-    /// The rate of the step that completes `fraction` of the epoch after `history`.
-    pub fn rate_at(&self, history: &History, fraction: f64) -> f64 {
-        let done = (history.0.len() as f64 + fraction) / self.epochs as f64;
+    /// The rate of the step after `history` that completes the share `done` of the schedule.
+    pub fn rate_at(&self, history: &History, done: f64) -> f64 {
+        let warm = (done / WARM_UP).min(1.0);
         self.rate
             * match self.schedule {
                 Schedule::Constant => 1.0,
-                Schedule::Cosine => (done / WARM_UP).min(1.0) * (1.0 + (PI * done).cos()) / 2.0,
+                Schedule::Cosine => warm * (1.0 + (PI * done).cos()) / 2.0,
+                Schedule::Linear => warm * ((1.0 - done) / LINEAR_DECAY).min(1.0),
                 Schedule::Plateau => PLATEAU_CUT.powi(plateaus(history)),
             }
     }
@@ -194,23 +200,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cosine_warms_up_and_ends_at_zero() {
-        let recipe = Recipe { rate: 1.0, schedule: Schedule::Cosine, epochs: 10, ..D2HU_PAPER };
-        let rates = [(0, 0.25), (4, 1.0), (9, 1.0)]
-            .map(|(epochs, part)| recipe.rate_at(&History::of(&vec![None; epochs]), part));
-        assert!(
-            rates.iter().zip([0.499_229, 0.5, 0.0]).all(|(found, expected)| (found - expected).abs() < 1e-6),
-            "{rates:?}"
-        );
-    }
-
-    #[test]
-    fn few_images_and_many_slices_both_get_a_sensible_run() {
-        // 20 images in 10 steps, 700 in 43, and 30,000 slices in 1,875.
-        let runs = [(10, 256), (43, 256), (43, 512), (1875, 512)];
-        let epochs = runs.map(|(steps_per_epoch, side)| D2HU_PAPER.epochs_for(None, steps_per_epoch, side * side));
-        assert_eq!(epochs, [820, 191, 48, 10]);
-        assert_eq!(D2HU_PAPER.epochs_for(Some(100), 43, 256 * 256), 3);
+    fn annealing_schedules_warm_up_and_end_at_zero() {
+        for (schedule, expected) in
+            [(Schedule::Cosine, [0.499_229, 0.853_553, 0.273_005, 0.0]), (Schedule::Linear, [0.5, 1.0, 0.5, 0.0])]
+        {
+            let recipe = Recipe { rate: 1.0, schedule, ..D2HU_PAPER };
+            let rates = [0.025, 0.25, 0.65, 1.0].map(|done| recipe.rate_at(&History::default(), done));
+            assert!(rates.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-6), "{rates:?}");
+        }
     }
 
     #[test]

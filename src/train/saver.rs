@@ -8,7 +8,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::atomic;
 use crate::checkpoint::{self, BEST, Header, LAST};
@@ -27,6 +27,7 @@ pub struct Saver {
     folder: PathBuf,
     tray: Arc<Mutex<Tray>>,
     worker: Option<Worker>,
+    has_failed: bool,
 }
 
 struct Worker {
@@ -46,7 +47,7 @@ struct Tray {
 
 impl Saver {
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), tray: Arc::default(), worker: None }
+        Self { folder: folder.to_owned(), tray: Arc::default(), worker: None, has_failed: false }
     }
 
     /// Has a small file written.
@@ -57,6 +58,7 @@ impl Saver {
 
     /// Has a checkpoint written, with the arrays that `fill` gives it.
     pub fn save(&mut self, kind: Kind, header: Header, fill: impl FnOnce(&mut Snapshot) -> Result<()>) -> Result<()> {
+        ensure!(!self.has_failed, "an earlier checkpoint could not be written");
         // Held throughout, or the thread could take a `last` while the `best` that must go before it is out of the tray.
         let mut tray = lock(&self.tray);
         let waiting = tray.checkpoints[kind as usize].take().map(|(_, snapshot)| snapshot);
@@ -87,6 +89,7 @@ impl Saver {
         let Some(Worker { bell, thread }) = self.worker.take() else { return Ok(()) };
         drop(bell);
         let written = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        self.has_failed |= written.is_err();
         written.context("the run cannot be saved; its earlier checkpoints are whole, and --resume continues from them")
     }
 

@@ -19,11 +19,7 @@ pub struct Stopwatch {
 
 impl Stopwatch {
     pub fn new(workload: Workload, batch: usize) -> Result<Self> {
-        Self::of(workload.blueprint(batch)?.build(0)?, workload, batch)
-    }
-
-    /// For a `model` of the workload that takes `batch` samples.
-    pub(super) fn of(mut model: Model, workload: Workload, batch: usize) -> Result<Self> {
+        let mut model = workload.blueprint(batch)?.build(0)?;
         let (pixels, mut random) = (batch * workload.window.pixels(), ChaCha8Rng::seed_from_u64(0));
         let images: Vec<f32> =
             (0..pixels * workload.network.channels).map(|_| random.random_range(-2.0..2.0)).collect();

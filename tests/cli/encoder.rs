@@ -69,7 +69,9 @@ fn a_hub_name_brings_weights_padding_and_normalization_and_is_downloaded_once() 
     sandbox.run(&format!("{train} --out offline"));
     let checkpoint = sandbox.checkpoint("offline/best.safetensors");
     let backbone = EfficientNet { variant: 0, tensorflow: true };
-    assert_eq!(checkpoint.header.network.architecture, Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)));
+    assert!(
+        matches!(checkpoint.header.network.architecture, Architecture::DoubleUnetPlus(net) if net.backbone == backbone)
+    );
     assert_eq!(
         checkpoint.header.preprocessing.normalization[2],
         Normalization::Fixed { mean: 255.0, std: 127.5, window: None }

@@ -58,7 +58,7 @@ def check_tensorboard() -> None:
     events = EventAccumulator("run").Reload()
     history = list(csv.DictReader(Path("run/history.csv").read_text().splitlines()))
     for tag, column in {"train/loss": "loss", "train/rate": "rate", "val/dice": "val_dice"}.items():
-        expected = [(int(row["epoch"]), float(np.float32(row[column]))) for row in history]
+        expected = [(int(row["step"]), float(np.float32(row[column]))) for row in history]
         assert len(expected) == 4 and [(event.step, event.value) for event in events.Scalars(tag)] == expected, tag
 
 

@@ -41,7 +41,7 @@ fn assert_same_run(sandbox: &Sandbox, run: &str, unbroken: &str) {
 #[test]
 fn kill_9_at_random_moments_changes_nothing() {
     let sandbox = Sandbox::with_data();
-    let train = format!("train data {TINY} --epochs 16 --average true --save-every 0s");
+    let train = format!("train data {TINY} --steps 65 --average true --save-every 0s");
     sandbox.run(&format!("{train} --out unbroken"));
     let (resume, mut random, mut kills) = (format!("{train} --out run --resume"), ChaCha8Rng::seed_from_u64(0), 0);
     for attempt in 0..16 {
@@ -65,7 +65,7 @@ fn kill_9_at_random_moments_changes_nothing() {
 fn signals_save_and_exit_cleanly_and_the_folder_is_for_one_process() {
     let sandbox = Sandbox::with_data();
     let train = format!("train data {TINY} --schedule constant");
-    for signal in ["INT", "TERM"] {
+    for signal in ["INT", "TERM", "HUP"] {
         let mut child = start(&sandbox, &format!("{train} --out run --resume --epochs 1000000"));
         let second = sandbox.d2hu("train run --resume --time-limit 1s").output().unwrap();
         finish(sandbox.program("sh").args(["-c", &format!("kill -{signal} {}", child.id())]), 0);
@@ -98,14 +98,47 @@ fn a_full_disk_loses_no_checkpoint_and_a_finished_run_can_be_extended() {
 #[test]
 fn a_run_with_settings_of_version_1_goes_on_without_an_average() {
     let sandbox = Sandbox::with_data();
-    let train = format!("train data {TINY} --schedule constant --average false");
+    let train = format!("train data {TINY} --schedule constant --average false --augment full");
     sandbox.run(&format!("{train} --out unbroken --epochs 2"));
     sandbox.run(&format!("{train} --out run --epochs 1"));
-    let old = sandbox.text("run/config.toml").replace("version = 2", "version = 1").replace("average = false\n", "");
+    let old = sandbox.text("run/config.toml").replace("version = 3", "version = 1").replace("average = false\n", "");
     assert!(old.contains("version = 1") && !old.contains("average"));
     fs::write(sandbox.path("run/config.toml"), old).unwrap();
     sandbox.run("train run --resume --epochs 2");
     assert_same_run(&sandbox, "run", "unbroken");
+}
+
+#[test]
+fn a_run_under_nohup_outlives_its_terminal() {
+    let sandbox = Sandbox::with_data();
+    let train = format!("trap '' HUP; exec \"$0\" train data --out run {TINY} --steps 80");
+    let mut command = sandbox.program("sh");
+    let mut child = command
+        .args(["-c", &train, env!("CARGO_BIN_EXE_d2hu")])
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap).find(|line| line.starts_with("time "));
+    finish(sandbox.program("sh").args(["-c", &format!("kill -HUP {}", child.id())]), 0);
+    assert!(child.wait().unwrap().success() && sandbox.path("run/test.json").exists());
+}
+
+#[test]
+fn an_error_saves_the_run_and_a_copy_of_it_resumes() {
+    let sandbox = Sandbox::with_data();
+    let train = format!("train data {TINY} --schedule constant --average false");
+    let mut child = start(&sandbox, &format!("{train} --out run --epochs 1000000"));
+    // Each epoch removes stale test scores, and cannot remove a folder.
+    fs::create_dir(sandbox.path("run/test.json")).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    for file in ["config.toml", "split.csv", "best.safetensors", "last.safetensors"] {
+        sandbox.copy(&format!("run/{file}"), &format!("copy/{file}"));
+    }
+    let epochs = sandbox.checkpoint("run/last.safetensors").header.epoch + 1;
+    sandbox.run(&format!("train copy --resume --epochs {epochs}"));
+    sandbox.run(&format!("{train} --out unbroken --epochs {epochs}"));
+    assert_same_run(&sandbox, "copy", "unbroken");
 }
 
 #[test]

@@ -94,6 +94,13 @@ impl Sandbox {
         image::open(self.path(name)).unwrap().to_luma32f().into_raw()
     }
 
+    /// Of a run's `history.csv`.
+    pub fn column(&self, run: &str, name: &str) -> Vec<String> {
+        let mut csv = csv::Reader::from_path(self.path(&format!("{run}/history.csv"))).unwrap();
+        let at = csv.headers().unwrap().iter().position(|heading| heading == name).unwrap();
+        csv.records().map(|record| record.unwrap()[at].to_owned()).collect()
+    }
+
     pub fn checkpoint(&self, name: &str) -> Checkpoint {
         Checkpoint::read(&self.path(name)).unwrap()
     }

@@ -2,12 +2,6 @@ use std::fs;
 
 use crate::sandbox::{Sandbox, TINY, largest_difference};
 
-fn column(sandbox: &Sandbox, run: &str, name: &str) -> Vec<String> {
-    let mut csv = csv::Reader::from_path(sandbox.path(&format!("{run}/history.csv"))).unwrap();
-    let at = csv.headers().unwrap().iter().position(|heading| heading == name).unwrap();
-    csv.records().map(|record| record.unwrap()[at].to_owned()).collect()
-}
-
 #[test]
 fn the_demo_learns_and_says_that_it_is_synthetic() {
     let sandbox = Sandbox::new();
@@ -50,16 +44,16 @@ fn the_config_repeats_a_run_bit_for_bit_and_another_seed_does_not() {
 fn the_paper_recipe_is_the_papers() {
     let sandbox = Sandbox::with_data();
     sandbox.run(&format!("train data --out run {TINY} --recipe paper --size 64 --epochs 7"));
-    let validated: Vec<bool> = column(&sandbox, "run", "val_dice").iter().map(|dice| !dice.is_empty()).collect();
+    let validated: Vec<bool> = sandbox.column("run", "val_dice").iter().map(|dice| !dice.is_empty()).collect();
     assert_eq!(validated, [false, false, false, false, true, false, true]);
-    assert_eq!(column(&sandbox, "run", "rate"), ["0.0003"; 7]);
+    assert_eq!(sandbox.column("run", "rate"), ["0.0003"; 7]);
     assert!(sandbox.text("run/config.toml").contains("weight-decay = 0.0001\n"));
 
     sandbox.run("train data --out double --model double-unet-plus --backbone b0 --recipe paper --size 64 --epochs 1");
     for line in ["batch = 4\n", "rate = 0.0001\n", "schedule = \"plateau\"\n", "weight-decay = 0.0\n"] {
         assert!(sandbox.text("double/config.toml").contains(line), "{line}");
     }
-    assert!(column(&sandbox, "double", "val_loss")[0].parse::<f64>().unwrap() > 0.0);
+    assert!(sandbox.column("double", "val_loss")[0].parse::<f64>().unwrap() > 0.0);
     assert_eq!(sandbox.text("double/split.csv").matches(",test").count(), 1);
 }
 
@@ -72,7 +66,10 @@ fn wrong_usage_has_status_2_and_leaves_nothing_behind() {
         ("data --rate nan", "--rate"),
         ("data --backbone b0", "--model double-unet-plus"),
         ("data --model double-unet-plus --width 64", "--backbone"),
-        ("data --width 48", "multiple of 32"),
+        ("data --width 12", "multiple of 8"),
+        ("data --levels 70", "from 3 to 6"),
+        ("data --stride 3", "1, 2 or 4"),
+        ("data --downsample nan", "--downsample"),
         ("data --batch 5000", "batch size"),
         ("data --fold 2", "--folds"),
         ("data --time-limit soon", "--time-limit"),
@@ -124,9 +121,9 @@ fn a_run_that_diverges_fails_and_keeps_finite_weights() {
 #[test]
 fn patience_stops_a_run_that_has_stopped_improving() {
     let sandbox = Sandbox::with_data();
-    let printed = sandbox.run(&format!("train data --out run {TINY} --rate 1e-12 --patience 2"));
+    let printed = sandbox.run(&format!("train data --out run {TINY} --rate 1e-12 --patience 2 --epochs 500"));
     assert!(printed.err.contains("lack of progress") && printed.out.contains("test Dice"));
-    let dice: Vec<f64> = column(&sandbox, "run", "val_dice").iter().map(|dice| dice.parse().unwrap()).collect();
+    let dice: Vec<f64> = sandbox.column("run", "val_dice").iter().map(|dice| dice.parse().unwrap()).collect();
     let first_best = (0..dice.len()).rev().max_by(|&a, &b| dice[a].total_cmp(&dice[b])).unwrap();
     assert_eq!(dice.len(), first_best + 3, "{dice:?}");
 }
@@ -136,10 +133,7 @@ fn a_time_limit_ends_in_a_tested_model() {
     let sandbox = Sandbox::with_data();
     let printed = sandbox.run(&format!("train data --out cut {TINY} --epochs 1000000 --time-limit 1s"));
     assert!(printed.err.contains("at the time limit") && printed.out.contains("test Dice"));
-    // Without --epochs the schedule is made to fit, and the run can be repeated from its config.
-    sandbox.run(&format!("train data --out fitted {TINY} --time-limit 1ms"));
-    assert!(sandbox.text("fitted/config.toml").contains("epochs = 1\n"));
-    assert!(sandbox.run("train fitted --resume").err.contains("Finished after 1 of 1"));
+    assert!(sandbox.run(&format!("train data --out fitted {TINY} --time-limit 1ms")).err.contains("after 1 of 1 step"));
 }
 
 #[test]

@@ -86,6 +86,27 @@ impl Builder {
         self.node("Pad", &[x, &pads], &[])
     }
 
+    pub fn flip(&mut self, x: &str, axes: &[usize]) -> String {
+        if axes.is_empty() {
+            return x.to_owned();
+        }
+        let [last, before_first] = [-1, i64::MIN].map(|value| self.ints(&vec![value; axes.len()]));
+        let axes = self.ints(&axes.iter().map(|&axis| axis as i64).collect::<Vec<_>>());
+        self.node("Slice", &[x, &last, &before_first, &axes, &last], &[])
+    }
+
+    /// Cuts a batch of samples of `dims` into `count` equal batches.
+    pub fn unstack(&mut self, x: &str, count: usize, dims: &[usize]) -> Vec<String> {
+        let shape =
+            self.ints(&[count as i64, ANY].into_iter().chain(dims.iter().map(|&dim| dim as i64)).collect::<Vec<_>>());
+        let stacked = self.node("Reshape", &[x, &shape], &[]);
+        let part = |index| {
+            let own = self.slice(&stacked, [0], [index], [index + 1]);
+            self.reshape_each(&own, dims)
+        };
+        (0..count).map(part).collect()
+    }
+
     /// The graph, without what `output` does not depend on.
     pub fn finish(self, input: proto::ValueInfo, output: proto::ValueInfo, output_name: &str) -> proto::Graph {
         let proto::Graph { mut node, mut initializer, .. } = self.graph;

@@ -11,30 +11,42 @@ use crate::checkpoint::{Checkpoint, Header};
 use crate::data::Normalization;
 use crate::nets::BatchShape;
 use builder::Builder;
-use proto::ValueInfo;
+use proto::{Attribute, ValueInfo};
 
 const INPUT: &str = "images";
 const OUTPUT: &str = "probabilities";
 /// ONNX 1.12, of 2022, which every current runtime reads.
 const IR_VERSION: i64 = 8;
 const OPSET: i64 = 17;
+/// The axes along which each of the mirrored views is flipped.
+const VIEWS: [&[usize]; 4] = [&[], &[3], &[2], &[2, 3]];
 
 /// The model from `images`, `[batch, channels, height, width]` in the scans' own units, to `probabilities`,
-/// `[batch, classes, height, width]`. The size is that of the resized images, or of a patch.
+/// `[batch, classes, height, width]`. The size is that of the resized images, or of a patch. A model that
+/// predicts with mirrored views has them inside.
 pub fn export(checkpoint: &Checkpoint) -> Result<Vec<u8>> {
-    let Header { network, preprocessing, .. } = &checkpoint.header;
+    let Header { network, preprocessing, mirror, .. } = &checkpoint.header;
     let (size, window) = (preprocessing.sizing.size, preprocessing.window());
     let traced = network.trace(BatchShape { batch: 1, height: window.height, width: window.width })?;
     let (top, left) = ((window.height - size.height) / 2, (window.width - size.width) / 2);
 
     let mut onnx = Builder::default();
     let mut images = normalized(&mut onnx, &preprocessing.normalization);
+    if *mirror {
+        let views = VIEWS.map(|axes| onnx.flip(&images, axes));
+        images = onnx.node("Concat", &views.each_ref().map(String::as_str), &[Attribute::int("axis", 0)]);
+    }
     if size != window {
         images = onnx.pad(&images, [top, left, window.height - size.height - top, window.width - size.width - left]);
     }
     let mut logits = ops::translate(&mut onnx, &traced.graph, &checkpoint.arrays, &images, traced.heads[0])?;
     if size != window {
         logits = onnx.slice(&logits, [2, 3], [top, left], [top + size.height, left + size.width]);
+    }
+    if *mirror {
+        let stacked = onnx.unstack(&logits, VIEWS.len(), &[network.classes, size.height, size.width]);
+        let views: Vec<_> = stacked.iter().zip(VIEWS).map(|(view, axes)| onnx.flip(view, axes)).collect();
+        logits = onnx.node("Mean", &views.iter().map(String::as_str).collect::<Vec<_>>(), &[]);
     }
     onnx.named_node(OUTPUT, "Sigmoid", &[&logits], &[]);
 

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -24,19 +23,14 @@ pub struct Assignment {
     preprocessing: Preprocessing,
     data: PathBuf,
     fingerprint: u64,
-    task: Task,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Task {
-    /// Take part in [`Team::time`].
-    Time { steps: usize },
-    /// Train on these cases, from this step of the run.
-    Train { cases: Vec<usize>, first: usize },
+    /// Those to train on.
+    cases: Vec<usize>,
+    /// The step of the run to begin with.
+    first: usize,
 }
 
 impl Assignment {
-    pub fn new(job: &Job, preprocessing: &Preprocessing, task: Task) -> Self {
+    pub fn new(job: &Job, preprocessing: &Preprocessing, cases: Vec<usize>, first: usize) -> Self {
         let mut options = job.options.clone();
         options.record(&job.recipe);
         let (architecture, preprocessing) = (job.architecture, preprocessing.clone());
@@ -46,7 +40,8 @@ impl Assignment {
             preprocessing,
             data: job.data.canonicalize().unwrap_or_else(|_| job.data.clone()),
             fingerprint: job.dataset.fingerprint(),
-            task,
+            cases,
+            first,
         }
     }
 
@@ -62,9 +57,9 @@ impl Assignment {
         serde_json::from_slice(&bytes).context("rank 0 runs another release of d2hu")
     }
 
-    /// Does the task, and returns the next.
+    /// Trains, and returns the next assignment.
     fn carry_out(self, team: &Team, roll: &Roll) -> Result<Self> {
-        let Self { options, architecture, preprocessing, data, fingerprint, task } = self;
+        let Self { options, architecture, preprocessing, data, fingerprint, cases, first } = self;
         let remedy = "every machine must have the same data at the same path";
         let dataset = Dataset::open_planned(&data, &options.reading, |_, _| Ok((preprocessing.sizing, String::new())))
             .context(remedy)?;
@@ -80,16 +75,9 @@ impl Assignment {
             dataset,
             splits: Vec::new(),
             deadline: None,
+            is_fitted: false,
         };
-        match task {
-            Task::Time { steps } => {
-                team.time(&job, &preprocessing, steps, Duration::MAX)?;
-                roll.meet(Order::default(), Self::receive)
-            }
-            Task::Train { cases, first } => {
-                train(&job, roll, &preprocessing, &Split { train: cases, ..Split::default() }, first)
-            }
-        }
+        train(&job, roll, &preprocessing, &Split { train: cases, ..Split::default() }, first)
     }
 }
 

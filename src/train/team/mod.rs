@@ -8,18 +8,17 @@ mod roll;
 mod watchdog;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Job, Stopwatch};
+use super::Job;
 use crate::backend::{Call, Collective, Device, DeviceChoice, Distortion, Plan};
 use crate::data::{Batch, Preprocessing, Sampler, Split};
 use crate::engine::{Arrays, Blueprint, Model};
 use crate::interrupt::{self, Interrupted};
 use crate::messages::usage;
-use follower::{Assignment, Task};
+use follower::Assignment;
 use launch::{Children, Place};
 pub use loss::validation_loss;
 use roll::{Meeting, Order, Roll};
@@ -86,8 +85,7 @@ impl Team {
 
     /// Has the other ranks prepare to train on `split` from the run's step `first`. [`Team::build`] comes next.
     pub fn assign(&self, job: &Job, split: &Split, preprocessing: &Preprocessing, first: usize) -> Result<()> {
-        let task = Task::Train { cases: split.train.clone(), first };
-        self.roll().map_or(Ok(()), |roll| Assignment::new(job, preprocessing, task).send(roll))
+        self.roll().map_or(Ok(()), |roll| Assignment::new(job, preprocessing, split.train.clone(), first).send(roll))
     }
 
     /// Builds the model on every rank.
@@ -140,17 +138,6 @@ impl Team {
     /// meeting that starts it takes its turn after that step's sums.
     pub fn queues_steps(&self) -> bool {
         self.0.is_none()
-    }
-
-    /// The median seconds of `steps` training steps. A rank alone takes only as many as start within `patience`.
-    pub fn time(&self, job: &Job, preprocessing: &Preprocessing, steps: usize, patience: Duration) -> Result<f64> {
-        let (workload, batch) = (job.workload(job.network(preprocessing), preprocessing), job.recipe.batch);
-        let Some(roll) = self.roll() else { return Stopwatch::new(workload, batch)?.median(steps, patience) };
-        if self.leads() {
-            Assignment::new(job, preprocessing, Task::Time { steps }).send(roll)?;
-        }
-        let (model, own) = (self.build(workload.blueprint(batch)?, 0)?, job.device.samples(batch).len());
-        roll.meet(Order::default(), |_| Stopwatch::of(model, workload, own)?.median(steps, Duration::MAX))
     }
 
     /// Tells the other ranks that all went well. Without this, they fail once the team is dropped.

@@ -1,0 +1,219 @@
+//! Plans a run from the data, the device and the time, as nnU-Net does from the data and the memory.
+//!
+//! Each of a few [`TIERS`] is laid over the dataset, and the largest that the time gives enough steps is taken. Whatever
+//! the options give stays as it is. Only a run with a time limit times anything.
+
+mod cost;
+mod tiers;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::model_options::{ModelOptions, describe};
+use super::recipe::{Length, RecipeName};
+use super::validation::INFERENCE_COST;
+use super::{Options, Stopwatch, default_architecture};
+use crate::backend::{Device, DeviceChoice};
+use crate::data::{DataOptions, Dataset, Fit, Sizing, Survey};
+use crate::messages::{Usage, counted, duration, say};
+use crate::nets::{Architecture, BatchShape, Network};
+use crate::predict::{Predictor, Workload};
+use cost::Reference;
+use tiers::{Choice, TIERS, Tier};
+
+/// The share of the cases that is validated and tested at the end.
+const HELD_OUT: f64 = 0.3;
+/// What validations on the way, augmentation and saving add to the steps.
+const OVERHEAD: f64 = 1.06;
+/// Training gets at least this share of the time.
+const LEAST_TRAINING: f64 = 0.25;
+/// Weights that have been trained before need this many times fewer steps.
+const FINE_TUNING: usize = 4;
+/// The images are read after the plan is made, and the cost hardly depends on their channels.
+const CHANNELS: usize = 3;
+/// The steps by which a device is timed, and the share of the time limit that they may take.
+const TIMED_STEPS: usize = 5;
+const TIMED_SHARE: f64 = 0.005;
+
+/// What is chosen for a run.
+pub struct Plan {
+    pub architecture: Architecture,
+    pub batch: usize,
+    pub length: Length,
+    /// Whether to test and predict with mirrored views, if the data allows that.
+    pub test_mirror: bool,
+    sizing: (Sizing, String),
+    /// On the [`Reference`]: a step, and the last validation with the test.
+    step_seconds: f64,
+    closing_seconds: f64,
+}
+
+pub struct Planner<'a> {
+    pub options: &'a Options,
+    /// The network that the options describe, with the paper's shape where they are silent.
+    pub base: Architecture,
+    pub device: &'a Device,
+    pub deadline: Option<Instant>,
+    /// Whether to print the plan as soon as it is made.
+    pub announces: bool,
+}
+
+/// Opens a dataset as `d2hu train` with no further flags would.
+pub fn open_as_planned(path: &Path, reading: DataOptions) -> Result<Dataset> {
+    // A GPU that cannot be used is no reason not to look at the data.
+    let device = Device::open(DeviceChoice::Auto).or_else(|_| Device::open(DeviceChoice::Cpu))?;
+    let (options, base) = (&Options { reading, ..Options::default() }, default_architecture());
+    Ok(Planner { options, base, device: &device, deadline: None, announces: false }.open(path)?.0)
+}
+
+impl Planner<'_> {
+    /// Plans from the masks, and then reads the images at the size that was chosen.
+    pub fn open(&self, path: &Path) -> Result<(Dataset, Plan)> {
+        let (mut made, reading) = (None, self.options.reading.clone());
+        let reading =
+            self.options.recipe_for(self.base).side.map_or(reading.clone(), |side| reading.or_resize_to(side));
+        let dataset = Dataset::open_planned(path, &reading, |reading, survey| {
+            let plan = made.insert(self.plan(reading, survey)?);
+            self.announces.then(|| self.announce(plan));
+            Ok(plan.sizing.clone())
+        })?;
+        Ok((dataset, made.expect("a dataset that has opened was planned")))
+    }
+
+    /// False for a paper's recipe, which leaves nothing to choose.
+    pub fn is_free(&self) -> bool {
+        self.options.recipe != Some(RecipeName::Paper)
+    }
+
+    /// Whether the run's steps are to be whatever fits its time limit.
+    pub fn fits_steps(&self) -> bool {
+        self.deadline.is_some() && self.plans_steps()
+    }
+
+    /// A schedule that a time limit cut off would end at a high rate, so it is fitted in a paper's recipe too.
+    fn plans_steps(&self) -> bool {
+        let is_cut_off = self.deadline.is_some() && self.options.recipe_for(self.base).schedule.anneals();
+        self.options.length().is_none() && (self.is_free() || is_cut_off)
+    }
+
+    /// The flags that choose a network, if the planner shapes it. `--max-width` and `--backbone` name one of the papers'.
+    fn given(&self) -> Option<ModelOptions> {
+        let Options { network, init, encoder_weights, .. } = self.options;
+        let is_named = network.max_width.is_some() || network.backbone.is_some() || init.is_some();
+        let backbone = encoder_weights.as_ref().and(ModelOptions::of(self.base).backbone);
+        (self.is_free() && !is_named).then(|| ModelOptions { backbone, ..network.clone() })
+    }
+
+    /// The models that this command trains.
+    fn models(&self) -> usize {
+        self.options.folds.filter(|_| self.options.fold.is_none()).unwrap_or(1)
+    }
+
+    fn plan(&self, reading: &DataOptions, survey: &Survey) -> Result<Plan> {
+        let (given, reference) = (self.given(), Reference::of(self.device));
+        let choice = Choice { survey, reading, base: self.base, given: given.as_ref() };
+        let Some(deadline) = self.deadline else { return self.within(choice, reference.default_seconds()) };
+        let left = || deadline.saturating_duration_since(Instant::now()).as_secs_f64() / self.models() as f64;
+        let first = self.within(choice, left())?;
+        if !self.fits_steps() {
+            return Ok(first);
+        }
+        // In powers of two, so that a machine's noise seldom changes the network.
+        let speed = self.speed(&first, survey, Duration::from_secs_f64(TIMED_SHARE * left()));
+        let plan = self.within(choice, left() * speed.log2().round().exp2())?;
+        Ok(Plan { length: Length::Steps(plan.steps_in(left() * speed)), ..plan })
+    }
+
+    /// The plan for `seconds` on the reference.
+    fn within(&self, choice: Choice, seconds: f64) -> Result<Plan> {
+        let is_trained = self.options.init.is_some() || self.options.encoder_weights.is_some();
+        // The tier is that of the whole D2HU-Net, so that its ablations differ from it in nothing else.
+        let whole = ModelOptions { model: Some(super::ModelName::D2hu), ..ModelOptions::default() };
+        let base = if let Architecture::D2hu(_) = self.base { whole.architecture(self.base)? } else { self.base };
+        let affords = |tier: &&Tier| {
+            let least = tier.least_steps / if is_trained { FINE_TUNING } else { 1 };
+            self.lay_out(tier, Choice { base, ..choice }, seconds).is_ok_and(|plan| plan.steps_in(seconds) >= least)
+        };
+        self.lay_out(TIERS.iter().rev().find(affords).unwrap_or(&TIERS[0]), choice, seconds)
+    }
+
+    fn lay_out(&self, tier: &Tier, choice: Choice, seconds: f64) -> Result<Plan> {
+        let (survey, recipe) = (choice.survey, self.options.recipe_for(self.base));
+        let (architecture, reading, reason) = tier.lay_out(choice);
+        let reading = if self.is_free() { &reading } else { choice.reading };
+        let (sizing, _) = survey.sizing(reading, architecture.multiple());
+        let planned = self.is_free() && self.options.batch.is_none();
+        let batch = if planned { tier.batch.max(self.device.rank().count) } else { recipe.batch };
+        let test_mirror = self.options.test_mirror.unwrap_or(choice.given.is_some() && sizing.fit == Fit::Resize);
+
+        let (window, network) =
+            (sizing.window(), Network { channels: CHANNELS, classes: survey.classes.max(1), architecture });
+        let shape = BatchShape { batch, height: window.height, width: window.width };
+        let step_seconds = Reference::of(self.device).step_seconds(network, shape, recipe.optimizer());
+        let step_seconds = step_seconds.map_err(|error| Usage(error.to_string()))?;
+        let passes =
+            survey.slices * Predictor::windows(sizing.typical_slice(survey), window) * if test_mirror { 4 } else { 1 };
+        let closing_seconds = HELD_OUT * passes as f64 * INFERENCE_COST * step_seconds / batch as f64;
+        let (length, sizing) = (recipe.length, (sizing, reason));
+        let plan = Plan { architecture, batch, length, test_mirror, sizing, step_seconds, closing_seconds };
+        Ok(if self.plans_steps() { Plan { length: Length::Steps(plan.steps_in(seconds)), ..plan } } else { plan })
+    }
+
+    /// How many times as fast as the reference this device takes the steps of `plan`. One that it cannot take is
+    /// refused, or given a smaller batch, once the images are known.
+    fn speed(&self, plan: &Plan, survey: &Survey, patience: Duration) -> f64 {
+        let time = || {
+            let workload = Workload {
+                network: Network {
+                    channels: CHANNELS,
+                    classes: survey.classes.max(1),
+                    architecture: plan.architecture,
+                },
+                window: plan.sizing.0.window(),
+                purpose: self.options.recipe_for(plan.architecture).purpose(),
+                device: &self.device.alone()?,
+                memory: self.options.memory.map(|size| size.0),
+            };
+            Stopwatch::new(workload, self.device.samples(plan.batch).len())?.median(TIMED_STEPS, patience)
+        };
+        time().map_or(1.0, |seconds| plan.step_seconds / seconds)
+    }
+
+    fn announce(&self, plan: &Plan) {
+        let (reference, each) = (Reference::of(self.device), if self.models() > 1 { " for each fold" } else { "" });
+        let length = match plan.length {
+            Length::Epochs(epochs) => counted(epochs, "epoch"),
+            Length::Steps(steps) => {
+                format!("{}{}", if self.fits_steps() { "about " } else { "" }, counted(steps, "step"))
+            }
+        };
+        say(format!("plan       {}", describe(plan.architecture)));
+        say(format!("           {}, batch {}, {length}{each}", plan.sizing.0, plan.batch));
+        match (self.options.time_limit, plan.length) {
+            (Some(limit), _) if self.fits_steps() => {
+                say(format!("expected   {}, the time limit", duration(limit.as_secs_f64())))
+            }
+            (_, Length::Steps(steps)) => {
+                let seconds =
+                    self.models() as f64 * (OVERHEAD * steps as f64 * plan.step_seconds + plan.closing_seconds);
+                let more =
+                    if self.plans_steps() { ". For a better model, give it more time: --time-limit 1h" } else { "" };
+                say(format!("expected   about {} on {}{more}", duration(seconds), reference.name()));
+            }
+            // The steps of an epoch are known once the cases are split.
+            (_, Length::Epochs(_)) => {}
+        }
+    }
+}
+
+impl Plan {
+    /// Rounded to two digits, so that the last bits of the cost change no run.
+    fn steps_in(&self, seconds: f64) -> usize {
+        let training = (seconds - self.closing_seconds).max(LEAST_TRAINING * seconds);
+        let steps = ((training / (OVERHEAD * self.step_seconds)) as usize).max(1);
+        let unit = 10usize.pow(steps.ilog10().saturating_sub(1));
+        steps / unit * unit
+    }
+}
