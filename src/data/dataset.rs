@@ -12,7 +12,7 @@ use super::intensity::{Modality, Moments, Normalization, quantiles};
 use super::labels::Classes;
 use super::layout::{self, Layout, LeftOut};
 use super::mask::Mask;
-use super::options::{DataOptions, Fit};
+use super::options::{DataOptions, Fit, MAX_DOWNSAMPLE};
 use super::plane::Plane;
 use super::prepare::{self, PreparedCase, Truths};
 use super::preprocessing::{Planes, Preprocessing, Sizing, Slices};

@@ -84,7 +84,7 @@ pub use intensity::{Modality, Normalization};
 pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES, MaskSet, Names};
 pub use layout::{LeftOut, NoPairs, case_keys, declared_labels, mask_keys, masks_among};
 pub use mask::Mask;
-pub use options::{DataOptions, Fit, Size};
+pub use options::{DataOptions, Fit, MAX_DOWNSAMPLE, Size};
 pub use plane::{Orientation, Plane};
 pub use prediction::Prediction;
 pub use preprocessing::{Preprocessing, Sizing, Slices};

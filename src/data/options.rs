@@ -10,6 +10,9 @@ use super::intensity::Modality;
 use super::labels::LabelOptions;
 use super::plane::Plane;
 
+/// The most that `--downsample` takes.
+pub const MAX_DOWNSAMPLE: f64 = 64.0;
+
 /// How to read a dataset. Whatever is left unset comes from its `dataset.toml`, or else from the data.
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[command(next_help_heading = "Data", about = None, long_about = None)]

@@ -256,8 +256,6 @@ impl Options {
             "--weight-decay must be 0 or more",
         )?;
         usage(self.steps.and(self.epochs).is_none(), "give --steps or --epochs, not both")?;
-        let downsample = self.reading.downsample;
-        usage(downsample.is_none_or(|factor| (1.0..=64.0).contains(&factor)), "--downsample must be from 1 to 64")?;
         usage(self.folds.is_none_or(|folds| folds >= 2), "--folds must be 2 or more")?;
         usage(self.split.is_none() || self.folds.is_none(), "give --split or --folds, not both")?;
         let among_folds = self.fold.is_none_or(|fold| (1..=self.folds.unwrap_or(0)).contains(&fold));

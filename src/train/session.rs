@@ -28,7 +28,7 @@ use crate::engine;
 use crate::interrupt::{self, Interrupted};
 use crate::messages::{counted, duration, say, usage};
 use crate::nets::Network;
-use crate::predict::{Member, Predictor};
+use crate::predict::{Member, Predictor, check_scoring_memory};
 use crate::report::Results;
 
 const SAVE_EVERY: Duration = Duration::from_secs(60);
@@ -149,6 +149,9 @@ impl<'a> Session<'a> {
         let network = job.network(&preprocessing);
         let blueprint = job.workload(network, &preprocessing).blueprint(batch)?;
         let (footprint, mut page) = (blueprint.footprint(), job.page(&options)?);
+        let (held_out, model) =
+            ([&split.val[..], &split.test].concat(), if job.device.is_gpu() { 0 } else { footprint.bytes });
+        check_scoring_memory(&job.dataset, &held_out, &preprocessing, job.splits.len(), model)?;
         page.facts.extend([
             ("parameters", HumanCount(footprint.parameters as u64).to_string()),
             ("memory", format!("{} at {}", HumanBytes(footprint.bytes), preprocessing.window())),

@@ -13,6 +13,9 @@ pub trait Float: num_traits::Float + num_traits::NumAssign + std::iter::Sum + Nu
     /// `exp`, in a form that vectorizes.
     fn quick_exp(self) -> Self;
 
+    /// The same for `ln_1p`, from 0 to 1.
+    fn quick_ln_1p(self) -> Self;
+
     #[doc(hidden)]
     fn tile(channels: usize) -> Tile<Self>;
 
@@ -29,6 +32,11 @@ impl Float for f64 {
     #[inline(always)]
     fn quick_exp(self) -> Self {
         self.exp()
+    }
+
+    #[inline(always)]
+    fn quick_ln_1p(self) -> Self {
+        self.ln_1p()
     }
 
     fn tile(_: usize) -> Tile<Self> {
@@ -57,6 +65,14 @@ impl Float for f32 {
         let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0));
         let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
         series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+    }
+
+    /// The series of `2 atanh(x / (2 + x))`, whose error is under 2e-8.
+    #[inline(always)]
+    fn quick_ln_1p(self) -> Self {
+        let s = self / (2.0 + self);
+        let (u, tail) = (s * s, |u: f32| 1.0 / 7.0 + u * (1.0 / 9.0 + u * (1.0 / 11.0 + u * (1.0 / 13.0))));
+        2.0 * s * (1.0 + u * (1.0 / 3.0 + u * (1.0 / 5.0 + u * tail(u))))
     }
 
     fn tile(channels: usize) -> Tile<Self> {

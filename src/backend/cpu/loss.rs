@@ -5,36 +5,44 @@ use super::memory::{Memory, Rows, sum_by_block};
 use crate::backend::call::{DICE_EPSILON, LOSS_SUMS, LossGradient, LossSums, LossValue};
 use crate::backend::{IGNORED, LANES, View};
 
-/// For pixel `i` of some rows of the logits: each lane's truth, or `None` where the pixel is ignored.
-fn truths<'a, T: Float>(
-    memory: &'a Memory<T>,
-    logits: View,
-    labels: View,
-    at: &'a Rows,
-) -> impl Fn(usize) -> Option<Lanes<T>> + 'a {
-    let (width, stride) = (logits.shape.w, labels.shape.w / logits.shape.w);
-    let sample = &memory.values::<u8>(labels)[at.n * labels.shape.area()..];
-    move |i| {
-        let label = sample[((at.rows.start + i / width) * labels.shape.w + i % width) * stride];
-        let truth = |lane: usize| if usize::from(label) == at.block * LANES + lane + 1 { T::one() } else { T::zero() };
-        (label != IGNORED).then(|| Lanes::from_fn(truth))
-    }
+/// The label of each pixel in some rows of the logits.
+fn labels_of<T: Float>(memory: &Memory<T>, logits: View, labels: View, at: &Rows) -> Vec<u8> {
+    let (width, stride) = (labels.shape.w, labels.shape.w / logits.shape.w);
+    let (sample, mut own) = (&memory.values::<u8>(labels)[at.n * labels.shape.area()..], Vec::new());
+    at.rows.clone().for_each(|row| own.extend(sample[row * stride * width..][..width].iter().step_by(stride)));
+    own
+}
+
+/// Each lane's truth in a block of classes, or `None` where the pixel is ignored.
+#[inline(always)]
+fn truth<T: Float>(label: u8, block: usize) -> Option<Lanes<T>> {
+    let own = i32::from(label) - (block * LANES + 1) as i32;
+    (label != IGNORED).then(
+        #[inline(always)]
+        || Lanes::from_fn(|lane| if own == lane as i32 { T::one() } else { T::zero() }),
+    )
 }
 
 pub fn sums<T: Float>(call: &LossSums, memory: &Memory<T>) {
-    let classes = call.logits.shape.c;
     let totals = sum_by_block(call.logits.shape, |at| {
-        let (logits, truth) = (memory.rows(call.logits, at), truths(memory, call.logits, call.labels, at));
+        let (logits, labels) = (memory.rows(call.logits, at), labels_of(memory, call.logits, call.labels, at));
         let mut totals = Totals::<LOSS_SUMS>::default();
         vectorized!(totals.add_all(
             logits.len(),
             #[inline(always)]
             |i| {
-                let (z, Some(t)) = (logits[i], truth(i)) else { return [Lanes::default(); LOSS_SUMS] };
+                let (z, Some(t)) = (logits[i], truth(labels[i], at.block)) else {
+                    return [Lanes::default(); LOSS_SUMS];
+                };
                 // This form of -log(1 - sigmoid(z)) neither overflows nor cancels.
-                let softplus = |z: T| z.max(T::zero()) + (-z.abs()).quick_exp().ln_1p();
-                let (entropy, p) =
-                    (Lanes::of_block(at.block, classes, |c| softplus(z[c % LANES])) - z * t, z.sigmoid());
+                let softplus = |z: T| z.max(T::zero()) + (-z.abs()).quick_exp().quick_ln_1p();
+                let (entropy, p) = (
+                    Lanes::from_fn(
+                        #[inline(always)]
+                        |lane| softplus(z[lane]),
+                    ) - z * t,
+                    z.sigmoid(),
+                );
                 [entropy, p * t, p, t, Lanes::splat(T::one())]
             }
         ));
@@ -80,10 +88,10 @@ pub fn gradient<T: Float>(call: &LossGradient, memory: &Memory<T>) {
         let entropy = each(&|c| T::from_f64(call.bce_weight) / c.pixels);
         let (everywhere, on_truth) =
             (each(&|c| T::of(2) * c.overlap / (c.size * c.size)), each(&|c| T::of(2) / c.size));
-        let truth = truths(memory, call.logits, call.labels, at);
+        let labels = labels_of(memory, call.logits, call.labels, at);
         vectorized!({
             for (i, (out, z)) in out.iter_mut().zip(memory.rows(call.logits, at)).enumerate() {
-                let (p, t) = (z.sigmoid(), truth(i));
+                let (p, t) = (z.sigmoid(), truth(labels[i], at.block));
                 *out = t.map_or(Lanes::default(), |t| entropy * (p - t) + (everywhere - on_truth * t) * (p - p * p));
             }
         });

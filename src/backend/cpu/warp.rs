@@ -46,9 +46,9 @@ impl Sampler {
     /// Where an output pixel is read. Operations are fused in a fixed order, so that every backend picks the same
     /// nearest pixel.
     #[inline(always)]
-    fn source<T: Float>(&self, pixel: usize) -> [T; 2] {
+    fn source<T: Float>(&self, [column, row]: [usize; 2]) -> [T; 2] {
         let Shape { h, w, .. } = self.shape;
-        let (x, y, half) = (T::of(pixel % w), T::of(pixel / w), T::from_f64(0.5));
+        let (x, y, half) = (wide::<T>(column as i32 as f32), wide::<T>(row as i32 as f32), T::from_f64(0.5));
         let centre = [T::of(w - 1) * half, T::of(h - 1) * half];
         let mut source = [T::zero(); 2];
         for (axis, source) in source.iter_mut().enumerate() {
@@ -70,30 +70,42 @@ impl Sampler {
     fn inside<T: Float>(&self, x: T, y: T) -> Option<usize> {
         let Shape { h, w, .. } = self.shape;
         (x >= T::zero() && y >= T::zero() && x < T::of(w) && y < T::of(h))
-            .then(|| y.as_() as usize * w + x.as_() as usize)
+            .then(|| y.as_() as i32 as usize * w + x.as_() as i32 as usize)
     }
 
     /// Adds a bilinear sample of `planes`, one to a lane.
     #[inline(always)]
     fn gather<T: Float>(&self, planes: &[&[T]], [x, y]: [T; 2], weight: T, sums: &mut [T; LANES]) {
         let (left, top, one) = (x.floor(), y.floor(), T::one());
-        for (row, down) in [(top, top + one - y), (top + one, y - top)] {
-            for (column, across) in [(left, left + one - x), (left + one, x - left)] {
-                let Some(index) = self.inside(column, row) else { continue };
-                sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * (down * across * weight));
+        let ([up, down], [before, after]) = ([top + one - y, y - top], [left + one - x, x - left]);
+        let shares = [up * before * weight, up * after * weight, down * before * weight, down * after * weight];
+        // Most samples lie well inside, where no corner needs a test of its own.
+        if let (Some(first), Some(last)) = (self.inside(left, top), self.inside(left + one, top + one)) {
+            for (sum, plane) in sums.iter_mut().zip(planes) {
+                let corners = [plane[first], plane[first + 1], plane[last - 1], plane[last]];
+                *sum = corners.into_iter().zip(shares).fold(*sum, |sum, (value, share)| sum + value * share);
             }
+            return;
+        }
+        let corners = [(left, top), (left + one, top), (left, top + one), (left + one, top + one)];
+        for ((column, row), share) in corners.into_iter().zip(shares) {
+            let Some(index) = self.inside(column, row) else { continue };
+            sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * share);
         }
     }
 
     #[inline(always)]
-    fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, pixel: usize) -> Lanes<T> {
-        let (Distortion { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.distortion, self.source::<T>(pixel));
+    fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, at: [usize; 2]) -> Lanes<T> {
+        let (Distortion { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.distortion, self.source::<T>(at));
         let (mut values, blur, range) = ([T::zero(); LANES], wide::<T>(*blur), T::from_f64(GAMMA_RANGE));
-        let offsets = [[-blur, -blur], [blur, -blur], [-blur, blur], [blur, blur]];
-        let offsets = &offsets[..if blur == T::zero() { 1 } else { 4 }];
-        for &[across, down] in offsets {
-            self.gather(planes, [x + across, y + down], T::of(offsets.len()).recip(), &mut values);
+        if blur == T::zero() {
+            self.gather(planes, [x, y], T::one(), &mut values);
+        } else {
+            for [across, down] in [[-blur, -blur], [blur, -blur], [-blur, blur], [blur, blur]] {
+                self.gather(planes, [x + across, y + down], T::from_f64(0.25), &mut values);
+            }
         }
+        let pixel = at[1] * self.shape.w + at[0];
         for (lane, value) in values[..planes.len()].iter_mut().enumerate() {
             if *gamma != 1.0 && value.abs() < range {
                 *value = ((*value + range) / (range + range)).powf(wide(*gamma)) * (range + range) - range;
@@ -116,11 +128,13 @@ pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
         let (planes, sampler): (Vec<_>, _) =
             (image.chunks(area).skip(at.block * LANES).take(LANES).collect(), sampler(at.n));
         vectorized!({
-            for (pixel, out) in (at.rows.start * shape.w..).zip(out) {
-                *out = match &sampler {
-                    Some(sampler) => sampler.pixel(&planes, at.block, pixel),
-                    None => Lanes::of_block(0, planes.len(), |lane| planes[lane][pixel]),
-                };
+            for (row, line) in at.rows.clone().zip(out.chunks_mut(shape.w)) {
+                for (column, out) in line.iter_mut().enumerate() {
+                    *out = match &sampler {
+                        Some(sampler) => sampler.pixel(&planes, at.block, [column, row]),
+                        None => Lanes::of_block(0, planes.len(), |lane| planes[lane][row * shape.w + column]),
+                    };
+                }
             }
         });
     });
@@ -130,9 +144,11 @@ pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
             (n * area..(n + 1) * area, T::from_f64(0.5), sampler(n).expect("labels come with warps"));
         let labels = &memory.values::<u8>(labels)[span.clone()];
         vectorized!({
-            for (pixel, out) in memory.part_mut::<u8>(out_labels, span).iter_mut().enumerate() {
-                let [x, y] = sampler.source::<T>(pixel);
-                *out = sampler.inside((x + half).floor(), (y + half).floor()).map_or(0, |index| labels[index]);
+            for (row, line) in memory.part_mut::<u8>(out_labels, span).chunks_mut(shape.w).enumerate() {
+                for (column, out) in line.iter_mut().enumerate() {
+                    let [x, y] = sampler.source::<T>([column, row]);
+                    *out = sampler.inside((x + half).floor(), (y + half).floor()).map_or(0, |index| labels[index]);
+                }
             }
         });
     });

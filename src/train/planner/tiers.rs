@@ -1,6 +1,6 @@
 //! The sizes of network that the planner chooses among, and how each is laid over a dataset.
 
-use crate::data::{DataOptions, Fit, Size, Survey};
+use crate::data::{DataOptions, Fit, MAX_DOWNSAMPLE, Size, Survey};
 use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet};
 use crate::train::ModelOptions;
 
@@ -87,7 +87,7 @@ impl Tier {
         let downsample = match fit {
             Fit::Resize => shrink.max(1.0),
             Fit::Patches if shrink < LEAST_DOWNSAMPLE => reading.downsample.unwrap_or(1.0),
-            Fit::Patches => reading.downsample.unwrap_or((4.0 * shrink).round().min(256.0) / 4.0),
+            Fit::Patches => reading.downsample.unwrap_or(((4.0 * shrink).round() / 4.0).min(MAX_DOWNSAMPLE)),
         };
         let whole = slice.map(|side| side / downsample);
         // A slice that is little larger than a patch is taken whole, which spares prediction its sliding window.
