@@ -21,6 +21,7 @@ use super::split::Split;
 use super::survey::Survey;
 use super::truth::TrueMasks;
 use super::{defaults, refuse_all, stable_hash};
+use crate::messages::usage;
 
 /// One image or volume with its masks.
 #[derive(Clone, Debug)]
@@ -88,6 +89,8 @@ impl Dataset {
         let TrueMasks { folder, cache, options, layout, files, truths, classes } =
             TrueMasks::open_with_cache(path, options, cache_root)?;
         let pairs = &layout.pairs;
+        let is_factor = options.downsample.is_none_or(|factor| (1.0..=MAX_DOWNSAMPLE).contains(&factor));
+        usage(is_factor, format!("--downsample must be from 1 to {MAX_DOWNSAMPLE}"))?;
         let sizing = plan(&options, &Survey::new(pairs, &truths, classes.count())?)?;
 
         let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0, truths.plane());

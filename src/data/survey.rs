@@ -8,8 +8,10 @@ use rayon::prelude::*;
 use super::defaults::CHOSEN;
 use super::grid::Axes;
 use super::intensity::quantiles;
+use super::labels::IGNORED;
+use super::labels::runs::stretches;
 use super::layout::Pair;
-use super::mask::{Mask, foreground_runs};
+use super::mask::Mask;
 use super::median;
 use super::options::{DataOptions, Fit, Size};
 use super::prepare::Truths;
@@ -38,7 +40,8 @@ pub struct Survey {
     pub size: Size,
     /// Of all cases together.
     pub slices: usize,
-    /// Of each class that was seen, thinnest first.
+    /// Of each class that was seen, thinnest first. The background is among them where it is thinner than some class,
+    /// as the membranes between cells are.
     pub thicknesses: Vec<Thickness>,
 }
 
@@ -85,7 +88,9 @@ impl Survey {
             pixels: quartile(&all, |own| own.pixels),
             share: quartile(&all, |own| own.share),
         };
+        let background = by_class.remove(&0).map(typical);
         let mut thicknesses: Vec<_> = by_class.into_values().map(typical).collect();
+        thicknesses.extend(background.filter(|gaps| thicknesses.iter().any(|own| gaps.pixels < own.pixels)));
         thicknesses.sort_by(|a, b| a.pixels.total_cmp(&b.pixels));
         Ok(Self {
             classes,
@@ -149,7 +154,8 @@ fn thicknesses(mask: &Mask, slicing: Axes, own: Size, sides: [f64; 2]) -> Vec<(u
         .step_by(count.div_ceil(MEASURED_SLICES))
         .map(|index| slicing.slice(&mask.classes, mask.grid.shape, 1, index))
     {
-        for (class, columns, y) in foreground_runs(&slice, own.width) {
+        let runs = slice.chunks(own.width).enumerate().flat_map(|(y, row)| stretches(row).map(move |run| (run, y)));
+        for ((class, columns), y) in runs.filter(|((class, _), _)| *class != IGNORED) {
             let above = y.checked_sub(1).map_or(&[][..], |y| &slice[y * own.width..][columns.clone()]);
             let started = columns.len() - above.iter().filter(|&&other| other == class).count();
             let [pixels, across, down] = counts.entry(class).or_default();

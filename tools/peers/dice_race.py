@@ -18,7 +18,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PRETRAINED = ["--model", "double-unet-plus", "--encoder-weights", "timm/efficientnet_b0.ra_in1k"]
 # Each entrant's title, and its flags for d2hu or its script and flags.
-OURS = {
+OURS: dict[str, dict[str, list[str]]] = {
     "pictures": {"d2hu": [], "d2hu, DoubleU-NetPlus from ImageNet weights": PRETRAINED},
     "volumes": {"d2hu": []},
 }

@@ -43,14 +43,23 @@ pub const TIERS: [Tier; 8] = [
     Tier { experts: 8, ..tier(60_000, 256, 1, [32, 512], 7, 16) },
 ];
 
-/// A patch is this many times as wide as the thinnest class is thick. Organs are known by their surroundings, and
-/// vessels and nuclei by their looks.
-const CONTEXT_OF_VOLUMES: f64 = 28.0;
-const CONTEXT_OF_PICTURES: f64 = 12.0;
-/// And at least this many times as wide as the thickest.
-const CONTEXT_OF_THICKEST: f64 = 4.0;
+/// What a patch needs, in thicknesses of the thinnest class.
+struct Needs {
+    /// The side of what it shows.
+    view: f64,
+    /// The most that a pixel of the first level covers.
+    pixel: f64,
+}
+
+/// Organs are known by their surroundings, and vessels and nuclei by their looks.
+const OF_VOLUMES: Needs = Needs { view: 28.0, pixel: 2.0 / 3.0 };
+const OF_PICTURES: Needs = Needs { view: 12.0, pixel: 1.0 / 3.0 };
+/// A patch should show this many times the thickness of the thickest class, and must show half of that.
+const VIEW_OF_THICKEST: f64 = 4.0;
 /// Resampling by less than this would blur a scan, and save little.
 const LEAST_DOWNSAMPLE: f64 = 1.25;
+/// Sides that differ by no more than this factor count as equal.
+const LITTLE_MORE: f64 = 1.25;
 /// The bottleneck's shorter side has at least this many pixels.
 const LEAST_BOTTLENECK: usize = 3;
 
@@ -72,29 +81,32 @@ impl Tier {
         let Choice { survey, reading, base, given } = choice;
         let (fit, reason) = survey.fit(reading, reading.size.unwrap_or(Size::square(self.side)));
         let slice = [survey.size.width, survey.size.height].map(|side| side as f64);
-        let view = slice.map(|side| if fit == Fit::Resize { side } else { side.min(context(survey)) });
-        let typical = |[width, height]: [f64; 2]| (width * height).sqrt();
         let given_size = reading.size.map(|size| [size.width, size.height].map(|side| side as f64));
+        let given_downsample = reading.downsample.filter(|_| fit == Fit::Patches);
+        let coarseness =
+            |side: f64| if fit == Fit::Resize { typical(slice) / side } else { coarseness(survey, slice, side) };
 
-        // The first level is coarser than the scan by as much as lets it see the whole view. The stem does that as far
-        // as it can, since it keeps the texture, and resampling does the rest.
-        let scaled_view = typical(view) / reading.downsample.filter(|_| fit == Fit::Patches).unwrap_or(1.0);
-        let coarseness = given_size.map_or(scaled_view, typical) / self.side as f64;
-        let planned = (1 << ((coarseness * LEAST_DOWNSAMPLE).max(1.0) as usize).ilog2()).min(self.most_stride);
+        // The first level is coarser than the scan by as much as lets it see enough. The stem does that as far as it can,
+        // since it keeps the texture, and resampling does the rest.
+        let level = self.side as f64;
+        let wanted = given_size.map_or(coarseness(level) / given_downsample.unwrap_or(1.0), |own| typical(own) / level);
+        let planned = (wanted.max(1.0).log2().round().exp2() as usize).min(self.most_stride);
         let stride = given.map_or(base.stride(), |given| given.stride.unwrap_or(planned));
-        let side = (self.side * stride) as f64;
-        let shrink = typical(view) / given_size.map_or(side, typical);
-        let downsample = match fit {
+        let side = given_size.map_or(level * stride as f64, typical);
+        let shrink = coarseness(side / stride as f64) / stride as f64;
+        let is_resampled =
+            shrink >= LEAST_DOWNSAMPLE && (given_size.is_some() || stride < planned || stride == self.most_stride);
+        let downsample = given_downsample.unwrap_or(match fit {
             Fit::Resize => shrink.max(1.0),
-            Fit::Patches if shrink < LEAST_DOWNSAMPLE => reading.downsample.unwrap_or(1.0),
-            Fit::Patches => reading.downsample.unwrap_or(((4.0 * shrink).round() / 4.0).min(MAX_DOWNSAMPLE)),
-        };
+            Fit::Patches if is_resampled => ((4.0 * shrink).round() / 4.0).min(MAX_DOWNSAMPLE),
+            Fit::Patches => 1.0,
+        });
         let whole = slice.map(|side| side / downsample);
         // A slice that is little larger than a patch is taken whole, which spares prediction its sliding window.
-        let is_whole = fit == Fit::Resize || typical(whole) <= LEAST_DOWNSAMPLE * side;
+        let is_whole = fit == Fit::Resize || typical(whole) <= LITTLE_MORE * side;
         let sides = given_size.unwrap_or(if is_whole { whole } else { whole.map(|own| own.min(side)) });
 
-        let shortest = sides[0].min(sides[1]) as usize / stride;
+        let shortest = (typical(sides).min(LITTLE_MORE * sides[0].min(sides[1])) / stride as f64).round() as usize;
         let architecture = given.map_or(base, |given| self.network(base, given, stride, shortest));
         let multiple = architecture.multiple() as f64;
         let round = |side: f64| {
@@ -106,7 +118,7 @@ impl Tier {
         (architecture, DataOptions { fit: Some(fit), size, downsample, ..reading.clone() }, reason)
     }
 
-    /// `shortest` is the shorter side of its first level.
+    /// `shortest` is about the shorter side of its first level.
     fn network(&self, base: Architecture, given: &ModelOptions, stride: usize, shortest: usize) -> Architecture {
         match base {
             Architecture::D2hu(net) => {
@@ -127,11 +139,62 @@ impl Tier {
     }
 }
 
-/// The side of what a patch should show, in pixels of the scans.
-fn context(survey: &Survey) -> f64 {
-    let (Some(&thickest), all) = (survey.thicknesses.last(), &survey.thicknesses) else { return f64::INFINITY };
+fn typical([width, height]: [f64; 2]) -> f64 {
+    (width * height).sqrt()
+}
+
+/// How many pixels of the scans each pixel of a patch's first level should span, where that has this `side`.
+fn coarseness(survey: &Survey, slice: [f64; 2], side: f64) -> f64 {
+    let (Some(thickest), all) = (survey.thicknesses.last(), &survey.thicknesses) else { return typical(slice) / side };
     // Of many classes, the few thinnest do not decide for all.
-    let thin = all[(all.len() - 1) / 4].pixels;
-    let times = if survey.volumes { CONTEXT_OF_VOLUMES } else { CONTEXT_OF_PICTURES };
-    f64::max(times * thin, CONTEXT_OF_THICKEST * thickest.pixels)
+    let (thin, thickest) = (all[(all.len() - 1) / 4].pixels, VIEW_OF_THICKEST * thickest.pixels);
+    let needs = if survey.volumes { OF_VOLUMES } else { OF_PICTURES };
+    let view = typical(slice.map(|own| own.min(f64::max(needs.view * thin, thickest))));
+    (view / side).min(f64::max(needs.pixel * thin, thickest / 2.0 / side))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::Thickness;
+    use crate::train::default_architecture;
+
+    fn survey(volumes: bool, [width, height]: [usize; 2], thicknesses: &[f64]) -> Survey {
+        let thicknesses =
+            thicknesses.iter().map(|&pixels| Thickness { pixels, share: pixels / width as f64 }).collect();
+        Survey { classes: 1, volumes, spacing: None, size: Size { width, height }, slices: 100, thicknesses }
+    }
+
+    /// The sizing, and the network's stride.
+    fn lay_out(tier: &Tier, survey: &Survey, reading: &str) -> (String, usize) {
+        let (reading, given) = (&toml::from_str(reading).unwrap(), Some(&ModelOptions::default()));
+        let (network, reading, _) = tier.lay_out(Choice { survey, reading, base: default_architecture(), given });
+        network.check().unwrap();
+        (survey.sizing(&reading, network.multiple()).0.to_string(), network.stride())
+    }
+
+    #[test]
+    fn thick_structures_are_seen_whole_and_thin_ones_keep_their_pixels() {
+        for (survey, reading, expected, stride) in [
+            (survey(false, [620, 530], &[110.0]), "", "resized to 192x192", 4),
+            (survey(false, [1000, 960], &[8.0]), "", "patches of 96x96 at full resolution", 2),
+            (survey(true, [38, 54], &[7.0, 8.0]), "", "patches of 40x56 at full resolution", 1),
+            (survey(true, [576, 576], &[40.0]), "", "patches of 192x192 at 1/3 of the resolution", 4),
+            (survey(true, [192, 192], &[25.0]), "size = 64", "patches of 64x64 at 1/3 of the resolution", 1),
+        ] {
+            assert_eq!(lay_out(&TIERS[2], &survey, reading), (expected.into(), stride), "{survey:?}");
+        }
+    }
+
+    #[test]
+    fn no_tier_resamples_vessels_or_fails_on_an_odd_dataset() {
+        for tier in &TIERS {
+            assert!(lay_out(tier, &survey(false, [1000, 960], &[8.0]), "").0.ends_with("full resolution"));
+            for (size, thicknesses) in [([1, 1], &[][..]), ([8000, 3], &[1.0]), ([9000, 9000], &[1.0, 4000.0])] {
+                [true, false]
+                    .into_iter()
+                    .for_each(|volumes| drop(lay_out(tier, &survey(volumes, size, thicknesses), "")));
+            }
+        }
+    }
 }
