@@ -232,3 +232,20 @@ fn a_valid_file_that_cannot_be_read_is_not_called_damaged() {
         assert!(error.contains("cannot") && error.contains("save it") && !error.contains("damaged"), "{error}");
     }
 }
+
+#[test]
+fn dataset_json_may_name_its_channels_twice_or_in_one_word() {
+    for channels in [
+        r#""channel_names": {"0": "CT"}, "modality": {"0": "MRI"}"#,
+        r#""modality": {"0": "CT"}"#,
+        r#""modality": ["CT"]"#,
+        r#""modality": "CT""#,
+    ] {
+        let folder = Folder::new();
+        folder.nifti("imagesTr/a_0000.nii", [8, 8, 2], [1.0; 3], |[x, y, _]| (100 * x + y) as f32);
+        folder.nifti("labelsTr/a.nii", [8, 8, 2], [1.0; 3], |[x, ..]| (x / 4) as f32);
+        folder.write("dataset.json", format!(r#"{{{channels}, "labels": {{"0": "background", "1": "a"}}}}"#));
+        let rule = folder.prepare(&[]).1.normalization[0];
+        assert!(matches!(rule, Normalization::Fixed { window: Some(_), .. }), "{channels}: {rule:?}");
+    }
+}

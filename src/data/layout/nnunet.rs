@@ -20,9 +20,12 @@ use crate::data::table::read_text;
 
 #[derive(Deserialize)]
 struct Description {
-    /// By channel number. The Decathlon calls them `modality`.
-    #[serde(default, alias = "modality")]
+    /// By channel number.
+    #[serde(default)]
     channel_names: BTreeMap<usize, String>,
+    /// The Decathlon's word for them, which converted datasets keep beside the new one. Some give a list, or one name.
+    #[serde(default)]
+    modality: Value,
     /// nnU-Net maps names to values, or to lists of them for a region. The Decathlon maps values to names.
     #[serde(default)]
     labels: BTreeMap<String, Value>,
@@ -76,7 +79,14 @@ fn add_description(description: Description, layout: &mut Layout) -> Result<()> 
         }
         _ => Modality::Mri,
     };
-    layout.modalities = description.channel_names.values().map(modality).collect();
+    let names: Vec<String> = match description.modality {
+        _ if !description.channel_names.is_empty() => description.channel_names.into_values().collect(),
+        Value::Null => Vec::new(),
+        Value::String(name) => vec![name; layout.channel_files.max(1)],
+        list @ Value::Array(_) => serde_json::from_value(list)?,
+        numbered => serde_json::from_value::<BTreeMap<usize, String>>(numbered)?.into_values().collect(),
+    };
+    layout.modalities = names.iter().map(modality).collect();
     let (declared, files) = (layout.modalities.len(), layout.channel_files);
     // One RGB file holds three channels.
     let agrees = declared == 0 || files == 0 || declared == files || (declared, files) == (3, 1);
