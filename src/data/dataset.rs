@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::cache::{self, Cache, Store};
+use super::copies::Copies;
 use super::domain::Domain;
 use super::grid::Grid;
 use super::intensity::{Modality, Moments, Normalization, quantiles};
@@ -49,6 +50,7 @@ pub(super) struct Contents {
     pub sizing: (Sizing, String),
     pub store: Arc<Store>,
     pub prepared: Vec<PreparedCase>,
+    pub copies: Copies,
 }
 
 impl Dataset {
@@ -104,6 +106,7 @@ impl Dataset {
         };
         let cases: Vec<Case> = pairs.iter().zip(&prepared).map(case).collect();
         let channels = common_channels(&cases, &prepared)?;
+        let (_, copies) = cache.load_or_build("copies", &files, |_| Copies::find(pairs, &prepared, &store))?;
         let store = Arc::new(store);
         Ok(Self(Arc::new(Contents {
             folder,
@@ -117,6 +120,7 @@ impl Dataset {
             sizing,
             store,
             prepared,
+            copies,
         })))
     }
 

@@ -19,6 +19,7 @@ use super::grid::{Axes, Grid};
 use super::intensity::{Intensities, Modality, Moments};
 use super::labels::legend::Intake;
 use super::labels::runs::RawMask;
+use super::labels::undrawn::Undrawn;
 use super::labels::{IGNORED, LabelRule, MaskSet, Names};
 use super::layout::Pair;
 use super::mask::{Mask, foreground_runs};
@@ -206,6 +207,8 @@ pub(super) struct PreparedCase {
     pub modality: Option<Modality>,
     /// A hash of the image's values.
     pub content: u64,
+    /// What copies are found by.
+    pub signature: Record,
     pub intensities: Intensities,
 
     /// For each channel, over the stored slices.
@@ -213,6 +216,7 @@ pub(super) struct PreparedCase {
     /// Floats: the values of some foreground voxels, with their channels interleaved.
     pub tissue: Record,
     pub extents: Vec<Extent>,
+    pub undrawn: Option<Undrawn>,
     pub size: Size,
     pub slices: Vec<PreparedSlice>,
 }
@@ -270,11 +274,13 @@ pub(super) fn store_images(
             channels: scan.channels,
             modality: scan.modality,
             content,
+            signature: super::copies::store_signature(&scan, writer),
             intensities: Intensities::of(&scan),
 
             moments,
             tissue: writer.put(bytemuck::cast_slice(&tissue(&scan, &mask, &extents))),
             extents,
+            undrawn: Undrawn::find(&mask),
             size,
             slices,
             grid: scan.grid,

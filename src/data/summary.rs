@@ -12,7 +12,8 @@ use super::labels::Label;
 use super::layout::LeftOut;
 use super::median;
 use super::preprocessing::Preprocessing;
-use super::split::{Split, Subset};
+use super::split::{Caveats, Split, Subset};
+use crate::messages::counted;
 
 /// How many lines a list gets in the text. The JSON has them all.
 const LISTED: usize = 10;
@@ -84,8 +85,10 @@ struct SplitSummary {
     given: bool,
     /// How many sets of cases there are that share neither a patient nor an image.
     groups: usize,
-    /// Pairs of cases on two sides of a given split, whose names suggest one patient.
-    doubts: Vec<[String; 2]>,
+    /// The test cases that are nearly equal to a training case, or may be of its patient.
+    near_training: Vec<String>,
+    #[serde(flatten)]
+    caveats: Caveats,
 }
 
 #[derive(Serialize)]
@@ -143,7 +146,11 @@ impl Summary {
             group: own.group.clone().or(own.likely_group.clone()),
             split: split.subset_of(index),
         });
-        let pairs: Vec<PairSummary> = pairs.collect();
+        let (mut pairs, units): (Vec<PairSummary>, _) = (pairs.collect(), dataset.units());
+        // Cases that only their content ties together go by the name of the first.
+        for unit in units.iter().filter(|unit| unit.len() > 1) {
+            unit.iter().for_each(|&case| _ = pairs[case].group.get_or_insert_with(|| cases[unit[0]].name.clone()));
+        }
         let extreme = |end: usize, pick: fn(f32, f32) -> f32| {
             pairs.iter().map(|pair| pair.range[end]).reduce(pick).unwrap_or(0.0)
         };
@@ -151,13 +158,8 @@ impl Summary {
         let spacings: Vec<_> = cases.iter().filter_map(|case| case.grid.spacing).collect();
         let (modality, modality_reason) = dataset.modalities();
         let [train, val, test] = Subset::ALL.map(|subset| split.cases(subset).len());
-        let units = dataset.units();
-        let doubt = |unit: &Vec<usize>| {
-            let mut placed = unit.iter().map(|&case| &pairs[case]).filter(|pair| pair.split.is_some());
-            let first = placed.next()?;
-            Some([first, placed.find(|other| other.split != first.split)?].map(|pair| pair.name.clone()))
-        };
-        let doubts = units.iter().filter_map(doubt).collect();
+        let caveats = dataset.caveats(split);
+        let near_training = caveats.near_training.iter().map(|&case| cases[case].name.clone()).collect();
         Self {
             folder: contents.folder.display().to_string(),
             layout: contents.layout.description.clone(),
@@ -170,7 +172,15 @@ impl Summary {
             classes: classes.collect(),
             edge_values: contents.truths.rule.edge_values,
             empty_masks: contents.prepared.iter().filter(|case| case.extents.is_empty()).count(),
-            split: SplitSummary { train, val, test, given: dataset.has_own_split(), groups: units.len(), doubts },
+            split: SplitSummary {
+                train,
+                val,
+                test,
+                given: dataset.has_own_split(),
+                groups: units.len(),
+                near_training,
+                caveats,
+            },
             preprocessing: preprocessing.clone(),
             reasons: Reasons {
                 fit: contents.sizing.1.clone(),
@@ -222,17 +232,13 @@ impl Summary {
     }
 
     fn split_lines(&self) -> Vec<String> {
-        let SplitSummary { train, val, test, given, groups, doubts } = &self.split;
-        let sides = format!("{train} train, {val} val, {test} test, {}", if *given { "as given" } else { "seeded" });
-        match doubts.first() {
-            Some([one, other]) => vec![
-                sides,
-                format!("{one} and {other} lie on different sides. If they are of one patient, this split leaks"),
-                "a new split keeps such names together: give --resplit, or name the patients with --group".into(),
-            ],
-            None if *groups < self.cases => vec![format!("{sides}, in {groups} groups by patient or identical image")],
-            None => vec![sides],
+        let SplitSummary { train, val, test, given, groups, caveats, .. } = &self.split;
+        let mut sides =
+            format!("{train} train, {val} val, {test} test, {}", if *given { "as given" } else { "seeded" });
+        if *groups < self.cases {
+            sides += &format!(", in {} of one patient or nearly equal images", counted(*groups, "group"));
         }
+        [sides].into_iter().chain(caveats.notes.iter().cloned()).collect()
     }
 
     fn input_lines(&self) -> Vec<String> {

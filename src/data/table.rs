@@ -27,7 +27,8 @@ pub(super) fn simplified(text: &str) -> String {
 }
 
 pub(super) struct Table {
-    headings: Vec<String>,
+    /// As they are written.
+    pub headings: Vec<String>,
     pub rows: Vec<Row>,
 }
 
@@ -63,7 +64,7 @@ impl Table {
                 .find(|cells| filled(cells) >= columns && cells.iter().any(|cell| is_heading(&simplified(cell))))?;
             let row = |cells: csv::StringRecord| Row { line: cells.position().map_or(0, csv::Position::line), cells };
             let rows = records.filter(|cells| *cells != header).map(row).collect();
-            Some(Self { headings: header.iter().map(simplified).collect(), rows })
+            Some(Self { headings: header.iter().map(|cell| cell.trim().to_owned()).collect(), rows })
         };
         let table = b",;\t".iter().find_map(|&separator| parse(separator, 2)).or_else(|| parse(b',', 1));
         table.context("it has no header row such as image,mask,split")
@@ -79,7 +80,7 @@ impl Table {
     pub fn column(&self, names: &[&str]) -> Option<usize> {
         // A pattern such as `^([^_]+)` simplifies to nothing, and is not the unnamed index column that pandas writes.
         let mut names = names.iter().map(|name| simplified(name)).filter(|name| !name.is_empty());
-        names.find_map(|name| self.headings.iter().position(|heading| *heading == name))
+        names.find_map(|name| self.headings.iter().position(|heading| simplified(heading) == name))
     }
 }
 

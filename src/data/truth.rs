@@ -79,6 +79,11 @@ impl TrueMasks {
         &self.classes
     }
 
+    /// As [`LabelRule::confirm`](super::LabelRule::confirm).
+    pub fn confirm(&self) -> Result<()> {
+        if self.layout.class_per_mask.is_empty() { self.truths.rule.confirm() } else { Ok(()) }
+    }
+
     /// The options for labels, with what the dataset says of itself filled in.
     pub fn label_options(&self) -> LabelOptions {
         let own = &self.layout.labels;

@@ -33,7 +33,7 @@ pub struct Comparison {
 /// The true masks, by their index.
 enum Truth {
     Dataset(Box<TrueMasks>),
-    Files(Vec<Source>, LabelRule),
+    Files(Vec<Source>, Box<LabelRule>),
 }
 
 impl Comparison {
@@ -61,10 +61,14 @@ impl Comparison {
                 pairs.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
                 let labels = self.reading.labels.clone().or(declared_labels(truth)?);
                 let rule = LabelRule::decide(&files.iter().map(Source::path).collect::<Vec<_>>(), &labels)?;
-                (LabelOptions { rule: self.reading.labels.rule, ..labels }, Truth::Files(files, rule))
+                (LabelOptions { rule: self.reading.labels.rule, ..labels }, Truth::Files(files, rule.into()))
             }
         };
         let pairs = pairs?;
+        match &truth {
+            Truth::Dataset(dataset) => dataset.confirm()?,
+            Truth::Files(_, rule) => rule.confirm()?,
+        }
         let paths: Vec<&Path> = pairs.iter().map(|(_, file)| file.path()).collect();
         let true_names = labels.names_by_value()?.into_iter().chain(truth.classes().names()).collect();
         let found = MaskSet::read(&paths, &true_names, folder::noted_classes(predictions)?)?;

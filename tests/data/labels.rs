@@ -76,6 +76,22 @@ fn stray_greys_along_an_edge_are_no_classes() {
 }
 
 #[test]
+fn dozens_of_stray_dark_greys_are_background_also_in_patches() {
+    for (values, side) in [(14, 6), (40, 4), (48, 3)] {
+        let mut mask = grey(64, 64, disc(0, 255));
+        (0..values).for_each(|at| mask[(2 + 2 * (at % 30), 2 + 3 * (at / 30))] = Luma([at as u8 + 1]));
+        for (patch, value) in [1, 2, 3, values as u8].into_iter().enumerate() {
+            (0..side * side).for_each(|at| mask[(3 + 12 * patch as u32 + at % side, 55 + at / side)] = Luma([value]));
+        }
+        let (found, mask) = decide_one("a.png", mask, &[]).unwrap();
+        assert!(found == ["255"] && mask.classes == disc_classes(), "{values}: {found:?}");
+    }
+    // Twenty solid organs beside a 255 are classes.
+    let organs = grey(128, 64, |x, y| if y < 8 { (x / 6 % 21) as u8 } else { disc(0, 255)(x, y) });
+    assert_eq!(decide_one("a.png", organs, &[]).unwrap().0.len(), 21);
+}
+
+#[test]
 fn even_steps_are_classes_also_through_jpeg_and_soft_edges() {
     let band = |x: u32| [0, 255, 85, 170][x as usize / 15 % 4];
     let wanted = grey(60, 32, |x, _| band(x) / 85).into_raw();

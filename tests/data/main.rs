@@ -2,6 +2,7 @@
 
 mod cache;
 mod classes;
+mod copies;
 mod damaged;
 mod domain;
 mod folder;
@@ -9,5 +10,6 @@ mod formats;
 mod geometry;
 mod labels;
 mod layouts;
+mod questions;
 mod splits;
 mod training;

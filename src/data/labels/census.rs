@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Label;
+use super::instances::Numberings;
 use super::runs::{RawMask, Run, rows, spans};
 
 /// More different values than this make a photograph, not a mask.
@@ -29,6 +30,10 @@ pub struct Tally {
     pub detached: u64,
     /// Pixels of runs that start at a sharp step. Not counted for values near a file's lowest or highest.
     pub sharp: u64,
+    /// Pixels with no equal one to the left, to the right, above or below. Exact files only.
+    pub specks: u64,
+    /// How many files hold it.
+    pub masks: u64,
     /// Whether it occurs in a file whose values compression has not changed.
     pub exact: bool,
     /// Its colour, where it is a palette index.
@@ -46,6 +51,8 @@ impl Tally {
         self.interior += other.interior;
         self.detached += other.detached;
         self.sharp += other.sharp;
+        self.specks += other.specks;
+        self.masks += other.masks;
         self.exact |= other.exact;
         self.colour = self.colour.max(other.colour);
     }
@@ -61,6 +68,7 @@ pub struct Census {
     pub others: Tallies,
     /// For each palette colour, the indices that it has, each with a file.
     pub indices: BTreeMap<Label, BTreeMap<Label, String>>,
+    pub numberings: Numberings,
 }
 
 /// Whether a mask with these runs belongs to [`Census::two_level`].
@@ -80,13 +88,17 @@ impl Census {
         }
         let mut census = Self::default();
         let tallies = if is_two_level(&mask.runs) { &mut census.two_level } else { &mut census.others };
-        for (label, [pixels, interior, detached, sharp]) in counter.into_counts() {
+        for (label, [pixels, interior, detached, sharp, specks]) in counter.into_counts() {
             let (colour, example) = (mask.palette.get(label.0 as usize).copied(), path.display().to_string());
             if let Some(colour) = colour {
                 census.indices.entry(Label::colour(colour)).or_default().insert(label, example.clone());
             }
-            tallies.insert(label, Tally { pixels, interior, detached, sharp, exact: !mask.lossy, colour, example });
+            let exact = !mask.lossy;
+            tallies
+                .insert(label, Tally { pixels, interior, detached, sharp, specks, masks: 1, exact, colour, example });
         }
+        let values: Vec<i32> = tallies.keys().map(|label| label.0).filter(|&value| value > 0).collect();
+        census.numberings = Numberings::of(&values);
         Ok(census)
     }
 
@@ -94,6 +106,7 @@ impl Census {
         for (own, other) in [(&mut self.two_level, &other.two_level), (&mut self.others, &other.others)] {
             other.iter().for_each(|(label, tally)| own.entry(*label).or_default().add(tally));
         }
+        self.numberings.add(&other.numberings);
         for (colour, indices) in &other.indices {
             for (index, file) in indices {
                 let known = self.indices.entry(*colour).or_default().entry(*index).or_insert_with(|| file.clone());
@@ -105,27 +118,27 @@ impl Census {
     }
 }
 
-/// The four counts of a [`Tally`] by value. Nearly all values are bytes, which need no search.
+/// The counts of pixels of a [`Tally`] by value. Nearly all values are bytes, which need no search.
 struct Counter {
-    bytes: [[u64; 4]; 256],
-    rare: BTreeMap<Label, [u64; 4]>,
+    bytes: [[u64; 5]; 256],
+    rare: BTreeMap<Label, [u64; 5]>,
 }
 
 impl Default for Counter {
     fn default() -> Self {
-        Self { bytes: [[0; 4]; 256], rare: BTreeMap::new() }
+        Self { bytes: [[0; 5]; 256], rare: BTreeMap::new() }
     }
 }
 
 impl Counter {
-    fn of(&mut self, label: Label) -> &mut [u64; 4] {
+    fn of(&mut self, label: Label) -> &mut [u64; 5] {
         match self.bytes.get_mut(label.0 as usize) {
             Some(counts) => counts,
             None => self.rare.entry(label).or_default(),
         }
     }
 
-    fn into_counts(self) -> impl Iterator<Item = (Label, [u64; 4])> {
+    fn into_counts(self) -> impl Iterator<Item = (Label, [u64; 5])> {
         (0..).map(Label).zip(self.bytes).chain(self.rare).filter(|(_, counts)| counts[0] > 0)
     }
 
@@ -142,6 +155,15 @@ impl Counter {
                     above.matches(label, span.clone(), |span| {
                         below.matches(label, span, |span| counts[1] += span.len().saturating_sub(2) as u64);
                     });
+                }
+                if span.len() == 1 && !mask.lossy {
+                    let mut alone = true;
+                    for (cursor, _) in
+                        [(&mut above, y > 0), (&mut below, y + 1 < rows.len())].into_iter().filter(|row| row.1)
+                    {
+                        cursor.matches(label, span.clone(), |_| alone = false);
+                    }
+                    counts[4] += u64::from(alone);
                 }
                 let on_edge = || bounds.straddle(label, 0) && edges.around(span.start, y).straddle(label, 0);
                 if !mask.lossy && !on_edge() {

@@ -11,6 +11,9 @@ use super::{Label, MAX_CLASSES};
 /// From this many values on, those that line edges are a soft edge and not small classes. Noise alone needs twice as many.
 const MANY: usize = 4;
 
+/// From this many on, scattered greys near the black and white of a binary mask are strays.
+const MANY_STRAYS: usize = 12;
+
 type Entry<'a> = (Label, &'a Tally);
 
 /// `named` are values that the user has called classes.
@@ -26,11 +29,13 @@ pub fn find_levels(tallies: &Tallies, named: &[Label]) -> Result<Vec<Label>> {
         tolerance > 0 && label.as_number().is_some_and(|number| (highest - number).min(number - lowest) <= tolerance)
     };
 
+    let strays = strays(tallies, [lowest, highest], named);
     let mut ranked: Vec<Entry> = tallies.iter().map(|(label, tally)| (*label, tally)).collect();
+    ranked.retain(|(label, _)| strays.binary_search(label).is_err());
     ranked.sort_by_key(|(label, tally)| std::cmp::Reverse((tally.interior, tally.pixels, *label)));
     let (mut levels, mut rest, mut numbered) = (Vec::new(), Vec::new(), false);
     for (label, tally) in ranked {
-        let (close, fills) = (is_noise(&levels, label), 10 * tally.interior >= tally.pixels);
+        let (close, fills) = (is_noise(&levels, label), fills(tally));
         // However thin it is, the darkest or brightest value is no blend of two others.
         let meant = if close { tally.exact && fills } else { fills || is_extreme(label) };
         numbered |= close && meant;
@@ -46,7 +51,8 @@ pub fn find_levels(tallies: &Tallies, named: &[Label]) -> Result<Vec<Label>> {
     let on_edges = blends.iter().filter(|(_, tally)| 2 * tally.sharp <= tally.pixels).count();
     let near_edges = noise.iter().filter(|(_, tally)| 2 * tally.detached <= tally.pixels).count();
     let exact: Vec<Entry> = rest.iter().copied().filter(|(_, tally)| tally.exact).collect();
-    let soft = exact.is_empty() || on_edges + near_edges >= if on_edges > 1 { MANY } else { 2 * MANY };
+    let soft =
+        exact.is_empty() || !strays.is_empty() || on_edges + near_edges >= if on_edges > 1 { MANY } else { 2 * MANY };
     let doubt = if numbered && exact.len() <= levels.len() {
         // Areas of neighbouring values show that the values number classes, so the few others do too.
         levels.extend(exact.iter().map(|(label, _)| *label));
@@ -76,6 +82,35 @@ pub fn find_levels(tallies: &Tallies, named: &[Label]) -> Result<Vec<Label>> {
         if tallies[&level].exact { level } else { Label::colour(level.parts().map(|part| restore(part) as u8)) }
     };
     Ok(levels.into_iter().map(restored).collect())
+}
+
+fn fills(tally: &Tally) -> bool {
+    10 * tally.interior >= tally.pixels
+}
+
+/// The greys near black and white in a mask that has no third value of any size, if they are many and mostly scattered.
+/// A brush or an earlier JPEG leaves such greys, and some of them in patches. Numbered organs beside a 255 are not scattered.
+fn strays(tallies: &Tallies, [lowest, highest]: [i32; 2], named: &[Label]) -> Vec<Label> {
+    let (Some(black), Some(white)) = (tallies.get(&Label(0)), tallies.get(&Label(highest))) else { return Vec::new() };
+    let off = |label: Label| label.distance(Label(0)).min(label.distance(Label(highest)));
+    let others = tallies.iter().filter(|(label, tally)| off(**label) > 0 && tally.exact && !named.contains(label));
+    let (near, between): (Vec<_>, Vec<_>) = others.partition(|(label, _)| 5 * off(**label) < highest);
+    let scattered = near.iter().filter(|(_, tally)| !fills(tally) || 20 * tally.specks >= tally.pixels).count();
+    // Only the blocks of a JPEG make large areas that are no class, and those are next to black or white.
+    let is_class = |(label, tally): &(&Label, &Tally)| {
+        16 * off(**label) > highest
+            && fills(tally)
+            && 10 * tally.pixels >= white.pixels
+            && 20 * tally.specks < tally.pixels
+    };
+    let binary =
+        lowest == 0 && fills(black) && !between.iter().any(|(_, tally)| fills(tally)) && !near.iter().any(is_class);
+    // Greys that just line the edge are a soft edge, among which a small class can still be told.
+    let detached = near.iter().filter(|(_, tally)| 2 * tally.detached > tally.pixels).count();
+    let untidy =
+        4 * detached >= near.len() || near.iter().any(|(label, tally)| 16 * off(**label) <= highest && fills(tally));
+    let stray = binary && untidy && highest >= 255 && near.len() >= MANY_STRAYS && 2 * scattered > near.len();
+    near.into_iter().filter(|_| stray).map(|(label, _)| *label).collect()
 }
 
 /// A blend that does not behave as the greys of an edge do. Those are all alike, and they fade into each other.

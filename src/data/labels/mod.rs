@@ -4,10 +4,12 @@
 //! value behaves over a set of masks, [`levels`] finds from that which values were meant, and [`rule`] makes classes of them.
 
 pub(super) mod census;
+mod instances;
 pub(super) mod legend;
 mod levels;
 pub(super) mod rule;
 pub(super) mod runs;
+pub(super) mod undrawn;
 
 use std::collections::BTreeMap;
 use std::fmt;

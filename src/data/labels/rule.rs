@@ -35,6 +35,8 @@ pub struct LabelRule {
     pub classes: Classes,
     /// How many values were taken for soft edges or compression noise.
     pub edge_values: usize,
+    #[serde(skip)]
+    question: Option<String>,
     mode: Option<LabelMode>,
     /// The values that were really meant, each with its class.
     levels: BTreeMap<Label, u8>,
@@ -49,6 +51,12 @@ impl LabelRule {
     /// flag to give where the values are ambiguous. Masks that are all empty give no class.
     pub fn decide<P: AsRef<Path> + Sync>(masks: &[P], options: &LabelOptions) -> Result<Self> {
         MaskSet::read(masks, &options.names_by_value()?, Names::new())?.rule(options)
+    }
+
+    /// Fails with a question if the values may number instances. Call it before a new run or a scoring: a run that has
+    /// begun is not asked.
+    pub fn confirm(&self) -> Result<()> {
+        self.question.as_ref().map_or(Ok(()), |question| bail!("{question}"))
     }
 
     /// Reads one mask of any format. It should be one of those that the rule was decided over.
@@ -98,9 +106,11 @@ impl LabelRule {
         // Noise around an ignored value is ignored with it.
         let noisy = options.ignore.iter().filter(|label| census.others.get(label).is_some_and(|tally| !tally.exact));
         levels.extend(noisy.map(|&label| (label, IGNORED)));
+        let question = super::instances::question(census, &classes, options);
         Ok(Self {
             classes,
             edge_values,
+            question,
             mode: options.rule,
             levels,
             ignore: options.ignore.clone(),

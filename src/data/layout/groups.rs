@@ -1,12 +1,15 @@
 //! Finds each case's patient, so that a split can keep a patient on one side.
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use regex_lite::Regex;
 
 use super::Pair;
 use super::names::is_side;
+use crate::data::formats::{Format, dicom};
 use crate::data::options::DataOptions;
 
 /// Names that give their patient away: `patient001_frame01`, `sub-07/...`, or `case0005_slice012` with its volume.
@@ -31,6 +34,7 @@ pub fn assign(options: &DataOptions, has_column: bool, pairs: &mut [Pair]) -> Re
         guess(has_column, pairs);
         if !has_column {
             guess_by_start(pairs);
+            follow_patient_ids(pairs);
         }
         return Ok(());
     };
@@ -50,6 +54,17 @@ pub fn assign(options: &DataOptions, has_column: bool, pairs: &mut [Pair]) -> Re
         "--group {pattern} is no column of a manifest, and does not match {count} cases, such as {examples}"
     );
     Ok(())
+}
+
+/// Takes DICOM's PatientID, unless an anonymizer has given everyone the same. What the names said is then only likely.
+fn follow_patient_ids(pairs: &mut [Pair]) {
+    let id = |path: &Path| (Format::of(path)? == Format::Dicom).then(|| dicom::patient_of(path))?;
+    let ids: Vec<Option<String>> = pairs.par_iter().map(|pair| id(pair.image.path())).collect();
+    if ids.iter().flatten().collect::<HashSet<_>>().len() > 1 {
+        for (pair, id) in pairs.iter_mut().zip(ids).filter(|(_, id)| id.is_some()) {
+            pair.likely_group = std::mem::replace(&mut pair.group, id).or(pair.likely_group.take());
+        }
+    }
 }
 
 /// Finds patients by the names of files and folders. A table's word stands, but one patient may have several series.

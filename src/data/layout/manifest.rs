@@ -1,11 +1,12 @@
 //! CSV files that list the cases, or give the split or the patients of cases that are found by name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
+use super::columns::{IdColumn, PatientDoubts};
 use super::{Layout, MaskFile, NoPairs, Pair};
 use crate::data::formats::Format;
 use crate::data::options::DataOptions;
@@ -89,9 +90,11 @@ impl Sheet {
             // In someone else's table, a group is as likely the controls.
             None => table.column(if meant || mask.is_some() { GROUP } else { &GROUP[1..] }),
         };
+        let group = group.filter(|&column| table.rows.iter().any(|row| !row.cell(column).trim().is_empty()));
         let side =
             path.file_stem().and_then(|stem| stem.to_string_lossy().split(['_', '-']).find_map(Subset::from_word));
-        ensure!(mask.or(split).or(group).is_some() || side.is_some(), "it has no column named mask, split or group");
+        let is_used = mask.or(split).or(group).is_some() || side.is_some();
+        ensure!(is_used || !meant, "it has no column named mask, split or group");
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self { name, table, image, mask, split, group, side, meant })
     }
@@ -100,6 +103,21 @@ impl Sheet {
         let subset = self.split.map(|column| row.subset(column)).transpose().with_context(|| self.name.clone())?;
         let group = self.group.map(|column| row.cell(column).trim().to_lowercase()).filter(|group| !group.is_empty());
         Ok((subset.or(self.side), group))
+    }
+
+    /// An empty cell may mean "as above" or "unknown". A published test set may name no patients at all.
+    fn question_on_gaps(&self, column: usize, pairs: &[Pair]) -> Option<String> {
+        let named: BTreeSet<_> = pairs.iter().filter(|pair| pair.group.is_some()).map(|pair| pair.subset).collect();
+        let gaps: Vec<_> = pairs.iter().filter(|pair| pair.group.is_none() && named.contains(&pair.subset)).collect();
+        Some(format!(
+            "the column {:?} of {} gives no patient for {} of the cases, such as {}. Fill in every row, also where cells \
+             were merged, and give a case whose patient is unknown a value of its own; or name the patients with \
+             --group PATTERN",
+            self.table.headings[column],
+            self.name,
+            gaps.len(),
+            gaps.first()?.image.name
+        ))
     }
 }
 
@@ -199,21 +217,16 @@ impl Sheets {
 
     /// Applies the tables that have no masks. They name a case by its path or by its name, with or without extension.
     pub fn annotate(&self, folder: &Path, layout: &mut Layout) -> Result<()> {
-        let mut by_name = HashMap::<String, Vec<usize>>::new();
-        for (at, pair) in layout.pairs.iter().enumerate().filter(|_| self.0.iter().any(|sheet| sheet.mask.is_none())) {
-            let name = pair.image.name.to_lowercase();
-            let endings = [0].into_iter().chain(name.match_indices('/').map(|(at, _)| at + 1));
-            endings.for_each(|start| by_name.entry(name[start..].into()).or_default().push(at));
-        }
+        let Some(names) = self.0.iter().any(|sheet| sheet.mask.is_none()).then(|| Names::of(&layout.pairs)) else {
+            return Ok(());
+        };
         let (mut sides, mut faults) = (vec![None; layout.pairs.len()], Vec::new());
         for sheet in self.0.iter().filter(|sheet| sheet.mask.is_none()) {
             for row in &sheet.table.rows {
-                let cell = row.cell(sheet.image).trim().replace('\\', "/");
-                let key = Path::new(cell.trim_start_matches("./")).with_file_name(stem(cell.as_ref()));
-                let line = format!("{}: line {}: {cell}", sheet.name, row.line);
-                let at = match by_name.get(&key.to_string_lossy().to_lowercase()).map(Vec::as_slice) {
-                    Some(&[at]) => at,
-                    Some(_) if sheet.meant => {
+                let line = format!("{}: line {}: {}", sheet.name, row.line, row.cell(sheet.image).trim());
+                let at = match *names.find(row.cell(sheet.image)) {
+                    [at] => at,
+                    [_, _, ..] if sheet.meant => {
                         faults.push(format!("{line} could be several cases; give its path"));
                         continue;
                     }
@@ -242,6 +255,66 @@ impl Sheets {
             }
         }
         Ok(())
+    }
+
+    /// Call this while the names are still whole paths, and only the tables have given groups.
+    pub fn patient_doubts(&self, folder: &Path, pairs: &[Pair], options: &DataOptions) -> PatientDoubts {
+        match self.0.iter().find_map(|sheet| Some((sheet, sheet.group?))) {
+            Some((sheet, column)) => PatientDoubts { gaps: sheet.question_on_gaps(column, pairs), unused: Vec::new() },
+            None if options.group.is_some() => PatientDoubts::default(),
+            None => PatientDoubts { gaps: None, unused: self.id_columns(folder, pairs) },
+        }
+    }
+
+    /// Columns of one heading are taken together, as `train.csv` and `test.csv` may each have a part.
+    fn id_columns(&self, folder: &Path, pairs: &[Pair]) -> Vec<IdColumn> {
+        let names = std::cell::LazyCell::new(|| Names::of(pairs));
+        let mut columns = BTreeMap::<&str, (&str, Vec<(PathBuf, String)>)>::new();
+        for sheet in &self.0 {
+            let is_unused = |column: &usize| ![Some(sheet.image), sheet.mask, sheet.split].contains(&Some(*column));
+            let unused: Vec<usize> = (0..sheet.table.headings.len()).filter(is_unused).collect();
+            let mut listed = HashSet::new();
+            for row in sheet.table.rows.iter().filter(|_| !unused.is_empty()) {
+                let image = match sheet.mask {
+                    Some(_) => locate(folder, row.cell(sheet.image)),
+                    None => names.find(row.cell(sheet.image)).first().map(|&at| pairs[at].image.path().to_owned()),
+                };
+                // An image with several masks has several rows.
+                let Some(image) = image.filter(|image| listed.insert(image.clone())) else { continue };
+                for &column in unused.iter().filter(|&&column| !row.cell(column).trim().is_empty()) {
+                    let (_, values) = columns.entry(&sheet.table.headings[column]).or_insert((&sheet.name, Vec::new()));
+                    values.push((image.clone(), row.cell(column).trim().to_lowercase()));
+                }
+            }
+        }
+        // A column without a heading cannot be given to --group.
+        columns.remove("");
+        columns
+            .into_iter()
+            .filter_map(|(heading, (table, values))| IdColumn::recognize(table, heading, values))
+            .collect()
+    }
+}
+
+/// The cases by each ending of their paths.
+struct Names(HashMap<String, Vec<usize>>);
+
+impl Names {
+    fn of(pairs: &[Pair]) -> Self {
+        let mut cases = HashMap::<String, Vec<usize>>::new();
+        for (at, pair) in pairs.iter().enumerate() {
+            let name = pair.image.name.to_lowercase();
+            let endings = [0].into_iter().chain(name.match_indices('/').map(|(at, _)| at + 1));
+            endings.for_each(|start| cases.entry(name[start..].into()).or_default().push(at));
+        }
+        Self(cases)
+    }
+
+    /// The cases that a cell may mean.
+    fn find(&self, cell: &str) -> &[usize] {
+        let cell = cell.trim().replace('\\', "/");
+        let key = Path::new(cell.trim_start_matches("./")).with_file_name(stem(cell.as_ref()));
+        self.0.get(&key.to_string_lossy().to_lowercase()).map_or(&[], Vec::as_slice)
     }
 }
 

@@ -3,6 +3,7 @@
 //! A [`manifest`] lists the pairs. Without one, [`pairing`] finds them by the [`names`] of files and folders. Then
 //! [`nnunet`] adds what such a folder says of itself, and [`groups`] finds the patients.
 
+mod columns;
 mod groups;
 mod manifest;
 mod names;
@@ -91,6 +92,7 @@ pub(super) struct Layout {
     pub left_out: Vec<LeftOut>,
     /// The dataset's own splits: for each fold, the subset of each pair.
     pub splits: Vec<Vec<Option<Subset>>>,
+    pub patient_doubts: columns::PatientDoubts,
     /// What the dataset's own description says of its labels and channels.
     pub labels: LabelOptions,
     pub modalities: Vec<Modality>,
@@ -133,6 +135,7 @@ pub(super) fn discover(path: &Path, folder: &Path, options: &DataOptions) -> Res
         )));
     }
 
+    layout.patient_doubts = sheets.patient_doubts(folder, &layout.pairs, options);
     groups::assign(options, sheets.has_group_column(), &mut layout.pairs)?;
     shorten_names(&mut layout.pairs, folder);
     layout.pairs.sort_by(|a, b| a.image.name.cmp(&b.image.name));

@@ -84,6 +84,12 @@ pub fn series_of(path: &Path) -> Result<Option<Slice>> {
     Ok(Some(Slice { series: file.text(tag::SERIES_INSTANCE_UID), position: frame.position, directions }))
 }
 
+/// The PatientID, unless it is missing or the file cannot be read.
+pub fn patient_of(path: &Path) -> Option<String> {
+    let file = without_panics(|| Attributes::read(path, false)).ok()?;
+    Some(file.text(tag::PATIENT_ID)).filter(|id| !id.is_empty())
+}
+
 /// Reads slices in any order into one volume. An error names the folder or the files.
 pub fn read_series(paths: &[PathBuf]) -> Result<Scan> {
     let folder = paths[0].parent().unwrap_or(&paths[0]).display();
