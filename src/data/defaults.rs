@@ -36,6 +36,17 @@ pub(super) fn modalities(
         None if scales_differ => (Modality::Mri, "the scans' scales differ"),
         None => (Modality::Picture, "the images share one scale"),
     };
+    // The channels beside CT are other modalities, such as PET or MRI, unless they have air too.
+    let is_ct = |channel: usize| {
+        channel == 0 && modality == Modality::Ct || most(&|case| case.intensities.channel(channel).has_air)
+    };
+    if options.modality.is_none()
+        && (0..channels).any(is_ct)
+        && cases.iter().all(|case| case.intensities.channels.len() > 1)
+    {
+        let own = (0..channels).map(|channel| if is_ct(channel) { Modality::Ct } else { Modality::Mri });
+        return (own.collect(), "by each channel's air near -1000");
+    }
     (vec![modality; channels], reason)
 }
 

@@ -90,16 +90,19 @@ impl TrueMasks {
         LabelOptions { rule: self.options.labels.rule, ..self.options.labels.clone().or(own.clone()) }
     }
 
-    /// A case's masks joined, for comparing with a mask on `grid`.
+    /// A case's masks joined and laid on its image, for comparing with a mask on `grid`.
     pub fn mask(&self, case: usize, grid: &Grid) -> Result<Mask> {
         let pair = &self.layout.pairs[case];
         let mask = self.truths.joined(case, pair)?;
-        if mask.grid.axes_onto(grid).is_ok() {
-            return Ok(mask);
+        match pair.image.grid() {
+            Some(image) => {
+                let [mask_path, image_path] = [&pair.masks[0].path, pair.image.path()].map(Path::display);
+                mask.onto(&image).with_context(|| format!("{mask_path} does not fit {image_path}"))
+            }
+            None if mask.grid.shape == grid.shape => Ok(mask),
+            // Only the decoded photograph can tell whether its mask turns with it.
+            None => prepare::read_image(pair, &mask.grid).map(|(scan, axes)| mask.reordered(axes, &scan.grid)),
         }
-        // Only the image can tell whether the mask turns with a photograph.
-        let (scan, axes) = prepare::read_image(pair, &mask.grid)?;
-        Ok(mask.reordered(axes, &scan.grid))
     }
 }
 

@@ -58,8 +58,20 @@ impl Member {
                 let values: Vec<_> = own.classes.foreground.iter().map(|class| class.value).collect();
                 (values, own.channel_files.max(1))
             };
+            // Runs on masks that name their classes may have numbered them differently.
+            let swaps = |other: &Preprocessing| {
+                let (own, other) = (preprocessing.classes.names(), other.classes.names());
+                own.iter().any(|(value, name)| {
+                    other.iter().any(|(at, same)| {
+                        at != value && same.eq_ignore_ascii_case(name) && other.get(value) != Some(name)
+                    })
+                })
+            };
             ensure!(
-                members.iter().all(|other| meaning(&other.preprocessing) == meaning(&preprocessing)),
+                members
+                    .iter()
+                    .all(|other| meaning(&other.preprocessing) == meaning(&preprocessing)
+                        && !swaps(&other.preprocessing)),
                 "{} and {} differ in their classes or input files, so they cannot form an ensemble",
                 paths[0].display(),
                 path.display()

@@ -3,7 +3,7 @@ use std::fs;
 use d2hu::data::{Fit, Label, Samples, Scan};
 use image::{RgbImage, imageops};
 
-use crate::sandbox::{Sandbox, largest_difference};
+use crate::sandbox::{Sandbox, TINY, largest_difference};
 
 fn image(sandbox: &Sandbox) -> RgbImage {
     image::open(sandbox.path("fixture/image.png")).unwrap().into_rgb8()
@@ -135,6 +135,17 @@ fn an_ensemble_averages_logits_and_needs_the_same_classes() {
         checkpoint.header.preprocessing.classes.foreground[0].value = "7".parse().unwrap()
     });
     sandbox.refuses("predict fixture fixture/image.png --ensemble other --out none", 1, "cannot form an ensemble");
+
+    for (run, names) in [("one", ["liver", "tumour"]), ("swapped", ["tumour", "liver"])] {
+        sandbox.write_dataset(run, [64, 64], &[1, 2]);
+        fs::write(sandbox.path(&format!("{run}/masks/label_names.txt")), ["", names[0], names[1]].join("\n")).unwrap();
+        sandbox.run(&format!("train {run} --out {run}-run {TINY} --epochs 1"));
+    }
+    sandbox.refuses(
+        "predict one-run fixture/image.png --ensemble swapped-run --out none",
+        1,
+        "differ in their classes",
+    );
 }
 
 #[test]

@@ -186,6 +186,19 @@ fn training_names_the_cases_that_are_unlike_the_others() {
 }
 
 #[test]
+fn a_channel_of_mri_beside_one_of_ct_gets_no_window() {
+    for ct_channel in [0, 1] {
+        let folder = Folder::new();
+        folder.nifti(&format!("imagesTr/a_000{ct_channel}.nii"), SHAPE, MM, ct);
+        folder.nifti(&format!("imagesTr/a_000{}.nii", 1 - ct_channel), SHAPE, MM, mri);
+        folder.nifti("labelsTr/a.nii", SHAPE, MM, |at| f32::from(organ(at)));
+        let rules = trained(&folder, &[]).normalization;
+        assert!(matches!(rules[ct_channel], Normalization::Fixed { window: Some(_), .. }));
+        assert_eq!(rules[1 - ct_channel], Normalization::PerScan);
+    }
+}
+
+#[test]
 fn a_no_data_value_moves_no_normalization() {
     let lowest = |at: [usize; 3]| if at == [0; 3] { 0.0 } else { mri(at) };
     let marked = |at: [usize; 3]| if at == [0; 3] { -1e9 } else { mri(at) };
