@@ -147,7 +147,7 @@ impl Study {
                 refuse_changes(&run, resolved(&job.options).changes_from(&resolved(&stored), &[])?)?;
             }
             ensure!(
-                !run.join(SPLIT).exists() || Split::read_csv(&run.join(SPLIT), self.dataset())? == self.split,
+                !run.join(SPLIT).exists() || Split::read_stored(&run.join(SPLIT), self.dataset())? == self.split,
                 "{} has another split than the comparison; move that run away to have it trained again",
                 run.display()
             );

@@ -9,6 +9,8 @@ use crate::atomic;
 
 pub const CONFIG: &str = "config.toml";
 pub const SPLIT: &str = "split.csv";
+/// Hashes of the images that the weights have been trained or validated on, for `--init`.
+pub const SEEN: &str = "seen.json";
 pub const HISTORY: &str = "history.csv";
 pub const TEST: &str = "test.json";
 pub const REPORT: &str = "report.html";

@@ -62,7 +62,7 @@ pub fn cross_validate(job: &Job, folder: &RunFolder) -> Result<Outcome> {
 
     let members = &mut Member::load_all(&checkpoint::find(folder.path())?, &job.device, None)?;
     let (mut ensemble, weights) = (Predictor::new(members), format!("the ensemble of {count} folds"));
-    let test = page.finish(folder, &mut ensemble, &job.dataset, &job.splits[0].test, weights)?;
+    let test = page.finish(folder, &mut ensemble, job, &job.splits[0], weights)?;
     let val_dice = validation.overall.mean.dice;
     let status =
         val_dice.map_or("Finished.".into(), |dice| format!("Over all {count} folds, validation Dice is {dice:.4}."));

@@ -3,17 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::folder::{DEMO_DATA, RunFolder, SPLIT};
+use super::folder::{DEMO_DATA, RunFolder};
 use super::model_options::{ModelOptions, describe, spelling};
 use super::page::Page;
 use super::planner::{Plan, Planner};
 use super::recipe::{Length, Recipe};
+use super::splits;
 use super::start::Start;
 use super::{Options, Team, timeline};
 use crate::backend::Device;
-use crate::checkpoint::{Checkpoint, LAST, fold_folder};
+use crate::checkpoint::{Checkpoint, LAST};
 use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::messages::{Usage, usage};
 use crate::nets::{Architecture, BatchShape, Network};
@@ -82,7 +83,7 @@ impl Job {
         if stored.is_none() {
             dataset.check_alike()?;
         }
-        let splits = splits(&options, &recipe, &dataset, folder.path())?;
+        let splits = splits::choose(&options, recipe.ratios, &dataset, folder.path())?;
 
         let mut job =
             Self { options, recipe, architecture, start, device, team, data, dataset, splits, deadline, is_fitted };
@@ -173,37 +174,4 @@ fn prepare_folder(path: &Path, options: &Options, folder: &RunFolder) -> Result<
         folder.path().display()
     );
     Ok(())
-}
-
-/// New splits, or those that the run folder has: a later release may deal the cases differently.
-fn splits(options: &Options, recipe: &Recipe, dataset: &Dataset, run: &Path) -> Result<Vec<Split>> {
-    let (seed, own) = (options.seed.unwrap_or(0), run.join(SPLIT));
-    // A run that has its own copy goes on even if the file that it was given is gone.
-    if let Some(path) = options.split.as_ref().filter(|path| path.exists() || !own.exists()) {
-        let given = Split::read_csv(path, dataset)?;
-        let same = !own.exists() || Split::read_csv(&own, dataset)? == given;
-        usage(
-            same,
-            format!("{} began with another split than {}; choose another --out", run.display(), path.display()),
-        )?;
-        return Ok(vec![given]);
-    }
-    let homes: Vec<(PathBuf, Split)> = match (options.folds, options.fold) {
-        (None, _) => vec![(run.into(), dataset.split(recipe.ratios, seed)?)],
-        (Some(folds), Some(fold)) => {
-            vec![(run.into(), dataset.folds(folds, recipe.ratios, seed)?.swap_remove(fold - 1))]
-        }
-        (Some(folds), None) => {
-            (1..).map(|fold| fold_folder(run, fold)).zip(dataset.folds(folds, recipe.ratios, seed)?).collect()
-        }
-    };
-    let stored = |(home, new): (PathBuf, Split)| match home.join(SPLIT) {
-        path if path.exists() => Split::read_csv(&path, dataset).context("cannot resume"),
-        _ => Ok(new),
-    };
-    let splits: Vec<Split> = homes.into_iter().map(stored).collect::<Result<_>>()?;
-    // Or the ensemble would be tested on cases that a fold has trained on.
-    let agree = splits.iter().all(|split| split.test == splits[0].test);
-    usage(agree, format!("the folds in {} began with other test cases; choose another --out", run.display()))?;
-    Ok(splits)
 }

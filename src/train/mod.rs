@@ -21,11 +21,13 @@ mod prefetch;
 mod recipe;
 mod saver;
 mod session;
+mod splits;
 mod start;
 mod team;
 mod timeline;
 mod timing;
 mod validation;
+mod verdict;
 
 pub use model_options::{Backbone, ModelName, ModelOptions, Part, describe, spelling};
 pub use options::Options;

@@ -4,7 +4,11 @@ use anyhow::Result;
 
 use super::folder::{REPORT, RunFolder, TEST};
 use super::history::{History, Row};
-use crate::data::Dataset;
+use super::job::Job;
+use super::splits;
+use super::verdict::Verdict;
+use crate::data::Split;
+use crate::messages::say;
 use crate::metrics::Evaluation;
 use crate::predict::Predictor;
 use crate::report::{Report, Results, Series};
@@ -18,20 +22,27 @@ pub struct Page {
 }
 
 impl Page {
-    /// Scores the test `cases`, if there are any, for this page and for `test.json`.
+    /// Scores the test cases, if there are any, for this page and for `test.json`.
     pub fn finish(
         &mut self,
         folder: &RunFolder,
         predictor: &mut Predictor,
-        dataset: &Dataset,
-        cases: &[usize],
+        job: &Job,
+        split: &Split,
         weights: String,
     ) -> Result<Option<Evaluation>> {
-        if cases.is_empty() {
+        let start = splits::note_on_start(job, split)?;
+        start.iter().for_each(say);
+        if split.test.is_empty() {
+            self.facts.extend(job.dataset.caveats(split).notes.into_iter().chain(start).map(|note| ("note", note)));
             return Ok(None);
         }
-        let (evaluation, examples) = predictor.assess(dataset, cases)?;
-        folder.write(TEST, serde_json::to_vec_pretty(&evaluation)?)?;
+        let (evaluation, examples) = predictor.assess(&job.dataset, &split.test)?;
+        let mut verdict = Verdict::new(&evaluation, &job.dataset, split);
+        let comparison = verdict.comparison().inspect(|line| say(line));
+        verdict.notes.extend(start.into_iter().chain(comparison));
+        folder.write(TEST, serde_json::to_vec_pretty(&verdict)?)?;
+        self.facts.extend(verdict.notes.into_iter().map(|note| ("note", note)));
         self.results = Some(Results { split: "Test", weights, evaluation: evaluation.clone(), examples });
         Ok(Some(evaluation))
     }

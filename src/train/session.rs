@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::Clock;
 use super::events::Events;
-use super::folder::{CONFIG, HISTORY, REPORT, RunFolder, SPLIT, TEST};
+use super::folder::{CONFIG, HISTORY, REPORT, RunFolder, TEST};
 use super::history::{History, Row};
 use super::job::Job;
 use super::meter::{Meter, Pace};
@@ -182,7 +182,7 @@ impl<'a> Session<'a> {
         }
         job.team.share(&mut model, first)?;
         folder.write(CONFIG, &page.config)?;
-        folder.write(SPLIT, split.to_csv(&job.dataset)?)?;
+        super::splits::record(job, split, folder)?;
 
         let validation = INFERENCE_COST * (split.val.len() * timeline.steps_per_epoch) as f64
             / (split.train.len() as f64 * timeline.validation_interval() as f64);
@@ -473,7 +473,7 @@ impl<'a> Session<'a> {
         }
         say(&status);
         let mut predictor = Predictor::new(std::slice::from_mut(&mut self.learner));
-        let test = self.page.finish(self.folder, &mut predictor, &self.job.dataset, &self.split.test, weights)?;
+        let test = self.page.finish(self.folder, &mut predictor, self.job, self.split, weights)?;
         self.page.write(self.folder, &status, &self.progress.history)?;
         Ok(Outcome { run: self.folder.path().into(), val_dice, test })
     }

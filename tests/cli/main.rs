@@ -12,5 +12,6 @@ mod predict;
 mod python;
 mod resume;
 mod sandbox;
+mod splits;
 mod train;
 mod volumes;

@@ -1,0 +1,112 @@
+//! The splits of a run: new ones, those that its folder has, and what it records of them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::Options;
+use super::folder::{CONFIG, RunFolder, SEEN, SPLIT};
+use super::job::Job;
+use crate::checkpoint::fold_folder;
+use crate::data::{Dataset, Ratios, Seen, Split, Subset};
+use crate::messages::usage;
+
+/// One split, or one for each fold that is to be trained. A run that has begun keeps its own, unchecked: a later release
+/// may deal the cases differently, or refuse what this one took.
+pub fn choose(options: &Options, ratios: Ratios, dataset: &Dataset, run: &Path) -> Result<Vec<Split>> {
+    let seed = options.seed.unwrap_or(0);
+    let stored = |home: &Path| {
+        let path = Some(home.join(SPLIT)).filter(|path| path.exists());
+        path.map(|path| Split::read_stored(&path, dataset).context("cannot resume")).transpose()
+    };
+    if let (Some(count), None, None) = (options.folds, options.fold, &options.split) {
+        let begun: Vec<_> = (1..=count).map(|fold| stored(&fold_folder(run, fold))).collect::<Result<_>>()?;
+        let new = || dataset.folds_after(&seen_before(options, dataset)?, count, ratios, seed);
+        let folds = complete_folds(&begun, new, dataset, seed)?;
+        // Or the ensemble would be tested on cases that a fold has trained on.
+        let agree = folds.iter().all(|split| split.test == folds[0].test);
+        usage(agree, format!("the folds in {} began with other test cases; choose another --out", run.display()))?;
+        return Ok(folds);
+    }
+    let split = match (stored(run)?, &options.split, options.folds.zip(options.fold)) {
+        (Some(own), given, _) => {
+            // The run goes on even if the file that it was given is gone.
+            if let Some(path) = given.as_ref().filter(|path| path.exists()) {
+                let problem = format!("{} began with another split than {}", run.display(), path.display());
+                usage(Split::read_stored(path, dataset)? == own, format!("{problem}; choose another --out"))?;
+            }
+            own
+        }
+        (None, Some(path), _) => {
+            let given = Split::read_stored(path, dataset)?;
+            let checked = dataset.check_split(&given, &seen_before(options, dataset)?);
+            checked.map(|()| given).with_context(|| format!("cannot use the split in {}", path.display()))?
+        }
+        (None, None, Some((count, fold))) => {
+            dataset.folds_after(&seen_before(options, dataset)?, count, ratios, seed)?.swap_remove(fold - 1)
+        }
+        (None, None, None) => dataset.split_after(&seen_before(options, dataset)?, ratios, seed)?,
+    };
+    Ok(vec![split])
+}
+
+/// The `new` folds, if those that have `begun` are among them. Otherwise the others are dealt around those.
+fn complete_folds(
+    begun: &[Option<Split>],
+    new: impl Fn() -> Result<Vec<Split>>,
+    dataset: &Dataset,
+    seed: u64,
+) -> Result<Vec<Split>> {
+    let kept: Vec<&Split> = begun.iter().flatten().collect();
+    let agree =
+        |folds: &Vec<Split>| begun.iter().zip(folds).all(|(own, new)| own.as_ref().is_none_or(|own| own == new));
+    let mut rest = match begun.len() - kept.len() {
+        0 => Vec::new(),
+        _ if kept.is_empty() => return new(),
+        missing => match new().ok().filter(agree) {
+            Some(folds) => return Ok(folds),
+            None => dataset.remaining_folds(&kept, missing, seed)?,
+        },
+    };
+    Ok(begun.iter().filter_map(|own| own.clone().or_else(|| rest.pop())).collect())
+}
+
+/// Writes the split into a run's folder, and the images that its weights will have seen.
+pub fn record(job: &Job, split: &Split, folder: &RunFolder) -> Result<()> {
+    // On resuming, the run that this one started from may be gone.
+    if !folder.file(SEEN).exists() {
+        folder.write(SEEN, seen_before(&job.options, &job.dataset)?.with(split, &job.dataset).to_json()?)?;
+    }
+    folder.write(SPLIT, split.to_csv(&job.dataset)?)
+}
+
+/// What a reader of the scores must know about the weights of `--init`.
+pub fn note_on_start(job: &Job, split: &Split) -> Result<Option<String>> {
+    let Some(init) = job.options.init.as_deref().filter(|init| init.exists()) else { return Ok(None) };
+    if ![SEEN, SPLIT].iter().any(|file| home_of(init).join(file).exists()) {
+        let note = "the weights of --init lie in no run's folder, so they may have been trained on the test cases";
+        return Ok(Some(note.into()));
+    }
+    let seen = seen_before(&job.options, &job.dataset)?;
+    let [train, val, test] =
+        Subset::ALL.map(|side| split.cases(side).iter().filter(|&&case| seen.side_of(case).is_some()).count());
+    let note = format!("the weights of --init have seen {train} training, {val} validation and {test} test cases");
+    Ok((train + val + test > 0).then_some(note))
+}
+
+/// The folder of a run that is given by that folder or by one of its checkpoints.
+fn home_of(run: &Path) -> PathBuf {
+    run.parent().filter(|_| run.is_file()).unwrap_or(run).into()
+}
+
+/// What the weights of `--init` have learned from.
+fn seen_before(options: &Options, dataset: &Dataset) -> Result<Seen> {
+    match options.init.as_deref().map(home_of) {
+        Some(home) if home.join(SEEN).exists() => Seen::read_json(&home.join(SEEN), dataset),
+        Some(home) if home.join(SPLIT).exists() => {
+            let data = Options::read(&home.join(CONFIG)).ok().and_then(|options| options.data);
+            Seen::read_csv(&home.join(SPLIT), data.as_deref(), dataset)
+        }
+        _ => Ok(Seen::default()),
+    }
+}

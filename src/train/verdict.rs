@@ -1,0 +1,68 @@
+//! `test.json`: the test scores, with what qualifies them.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+
+use crate::data::{Dataset, Split};
+use crate::messages::counted;
+use crate::metrics::{CaseScores, Evaluation};
+use crate::predict::class_names;
+
+#[derive(Serialize)]
+pub struct Verdict<'a> {
+    #[serde(flatten)]
+    evaluation: &'a Evaluation,
+    pub notes: Vec<String>,
+    /// The test cases that are nearly equal to a training case, or may be of its patient.
+    near_training: Vec<&'a str>,
+    /// The scores of the others, where there are both kinds.
+    without_near_training: Option<Evaluation>,
+}
+
+impl<'a> Verdict<'a> {
+    /// `evaluation` is that of the test cases of `split`.
+    pub fn new(evaluation: &'a Evaluation, dataset: &'a Dataset, split: &Split) -> Self {
+        let (caveats, name) = (dataset.caveats(split), |case: &usize| dataset.cases()[*case].name.as_str());
+        let (near, others): (Vec<usize>, Vec<usize>) =
+            split.test.iter().partition(|case| caveats.near_training.binary_search(case).is_ok());
+        let without = (!near.is_empty() && !others.is_empty()).then(|| part_of(evaluation, dataset, &others));
+        Self {
+            evaluation,
+            notes: caveats.notes,
+            near_training: near.iter().map(name).collect(),
+            without_near_training: without,
+        }
+    }
+
+    /// A sentence with Dice for all test cases and for those that are not near a training case, if the two differ.
+    pub fn comparison(&self) -> Option<String> {
+        let dice =
+            |scores: &Evaluation| scores.overall.mean.dice.map_or("undefined".into(), |dice| format!("{dice:.4}"));
+        let near = counted(self.near_training.len(), "test case");
+        let near = format!("{near} of {} may share an image or a patient with training", self.evaluation.case_count);
+        match &self.without_near_training {
+            Some(rest) => {
+                Some(format!("{near}: Dice is {} with them, and {} without", dice(self.evaluation), dice(rest)))
+            }
+            None => (!self.near_training.is_empty()).then(|| format!("{near}, so no score is free of them")),
+        }
+    }
+}
+
+/// The scores of some of the cases that `whole` has.
+fn part_of(whole: &Evaluation, dataset: &Dataset, cases: &[usize]) -> Evaluation {
+    let (classes, mut rows) = (class_names(dataset.classes()), HashMap::<&str, Vec<_>>::new());
+    whole.cases.iter().for_each(|row| rows.entry(&row.name).or_default().push(row));
+    let scores = |&case: &usize| {
+        let case = &dataset.cases()[case];
+        let rows = rows.get(case.name.as_str()).map_or(&[][..], Vec::as_slice);
+        let own = classes.iter().map(|class| Some(rows.iter().find(|row| row.class.value == class.value)?.scores));
+        CaseScores {
+            name: case.name.clone(),
+            unit: rows.first().map_or(whole.unit, |row| row.unit),
+            classes: own.collect(),
+        }
+    };
+    Evaluation::new(&cases.iter().map(scores).collect::<Vec<_>>(), &classes, whole.tolerance)
+}
