@@ -10,7 +10,7 @@ use humantime_serde::re::humantime::parse_duration;
 use serde::{Deserialize, Serialize};
 
 use super::model_options::ModelOptions;
-use super::recipe::{CAUTIOUS_RATE, Keep, Length, OptimizerName, Recipe, RecipeName, Schedule};
+use super::recipe::{CAUTIOUS_RATE, COSINE_RATE, Keep, Length, OptimizerName, Recipe, RecipeName, Schedule};
 use super::timeline::{PARTS, Pacing};
 use crate::backend::DeviceChoice;
 use crate::data::{Augment, DataOptions, Fit, Plane};
@@ -289,11 +289,13 @@ impl Options {
         // An average gains only over weights that a high rate still shakes, and not once that has fallen to 0.
         let ends_high = !schedule.anneals() || self.patience.is_some();
         let is_cautious = optimizer == OptimizerName::Adam || self.init.is_some() || self.encoder_weights.is_some();
+        let is_cosine = schedule == Schedule::Cosine && self.recipe != Some(RecipeName::Paper);
+        let rate = if is_cosine { COSINE_RATE } else { base.rate };
         Recipe {
             optimizer,
             augment: self.augment.unwrap_or(base.augment),
             average: self.average.unwrap_or(ends_high && self.recipe != Some(RecipeName::Paper)),
-            rate: self.rate.unwrap_or(if is_cautious { base.rate.min(CAUTIOUS_RATE) } else { base.rate }),
+            rate: self.rate.unwrap_or(if is_cautious { rate.min(CAUTIOUS_RATE) } else { rate }),
             weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
             schedule,
             batch: self.batch.map_or(base.batch, usize::from),
@@ -339,8 +341,15 @@ mod tests {
 
     #[test]
     fn only_muon_from_random_weights_gets_the_high_rate() {
-        let settings = ["", "optimizer = 'adam'", "init = 'run'", "encoder-weights = 'b0'", "recipe = 'paper'"];
-        assert_eq!(settings.map(|settings| recipe(settings).rate), [3e-3, 1e-3, 1e-3, 1e-3, 3e-4]);
+        let settings = [
+            "",
+            "schedule = 'cosine'",
+            "optimizer = 'adam'",
+            "init = 'run'",
+            "encoder-weights = 'b0'",
+            "recipe = 'paper'",
+        ];
+        assert_eq!(settings.map(|settings| recipe(settings).rate), [2e-3, 3e-3, 1e-3, 1e-3, 1e-3, 3e-4]);
     }
 
     #[test]

@@ -77,6 +77,9 @@ const CALIBRATION_BATCHES: RangeInclusive<usize> = 8..=32;
 /// The default recipe's own rate was found for Muon and random weights. Adam and fine-tuning get at most this one.
 pub const CAUTIOUS_RATE: f64 = 1e-3;
 
+/// A cosine leaves its peak sooner than the default schedule does, and so has a higher one.
+pub const COSINE_RATE: f64 = 3e-3;
+
 const WARM_UP: f64 = 0.05;
 const LINEAR_DECAY: f64 = 0.7;
 const PLATEAU_EPOCHS: usize = 10;
@@ -140,7 +143,7 @@ impl Recipe {
             RecipeName::Default => Self {
                 optimizer: OptimizerName::Muon,
                 augment: Augment::Full,
-                rate: 3e-3,
+                rate: 2e-3,
                 weight_decay: 1e-2,
                 schedule: Schedule::Linear,
                 validate_every: None,

@@ -27,6 +27,9 @@ fn onnxruntime_gives_our_probabilities_at_any_batch_size() {
     for (flags, size, values) in [
         ("--max-width 32", [150, 120], &[1, 2][..]),
         ("--max-width 32 --without msaf", [64, 64], &[255]),
+        // Planned networks, which have a stride and mirrored views.
+        ("--stride 4 --mirror true", [150, 120], &[1, 2]),
+        ("--model double-unet-plus --stride 2", [96, 64], &[255]),
         ("--model double-unet-plus --backbone b0", [96, 64], &[1, 2]),
         ("--model double-unet-plus --backbone b0", [64, 64], &[255]),
     ] {
@@ -49,7 +52,9 @@ fn onnx_holds_the_normalization_of_ct_and_mri() {
 #[test]
 #[ignore = "needs D2HU_PYTHON with torch and safetensors"]
 fn the_manuals_five_lines_load_a_checkpoint_into_pytorch() {
-    check(&trained("--max-width 32", [64, 64], &[255]), "pytorch");
+    for flags in ["--max-width 32", "--stride 2 --test-mirror false"] {
+        check(&trained(flags, [64, 64], &[255]), "pytorch");
+    }
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
+use d2hu::data::Scan;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::sandbox::{Sandbox, TINY, finish};
+use crate::sandbox::{Sandbox, TINY, finish, largest_difference, repository};
 
 /// Starts a run, and waits until it has done a few steps or has ended.
 fn start(sandbox: &Sandbox, arguments: &str) -> Child {
@@ -139,6 +140,28 @@ fn an_error_saves_the_run_and_a_copy_of_it_resumes() {
     sandbox.run(&format!("train copy --resume --epochs {epochs}"));
     sandbox.run(&format!("{train} --out unbroken --epochs {epochs}"));
     assert_same_run(&sandbox, "copy", "unbroken");
+}
+
+/// `stopped/` was written by the first release, and is never written again.
+#[test]
+fn a_run_on_volumes_that_the_first_release_stopped_predicts_and_resumes() {
+    let (sandbox, stored) = (Sandbox::new(), repository("tests/cli/stopped"));
+    for file in walkdir::WalkDir::new(&stored).into_iter().map(Result::unwrap).filter(|file| file.path().is_file()) {
+        fs::copy(file.path(), sandbox.fresh(file.path().strip_prefix(&stored).unwrap().to_str().unwrap())).unwrap();
+    }
+    sandbox.run("predict run data/images/v0.nii.gz --out masks --probabilities --device cpu");
+    let [found, expected] = ["masks/probabilities/1/v0.nii.gz", "probabilities.nii.gz"]
+        .map(|name| Scan::read(&sandbox.path(name)).unwrap().samples.into_f32());
+    assert!(largest_difference(&found, &expected) < 1e-4);
+
+    assert!(sandbox.run("train run --resume").err.contains("after 39 steps"));
+    let (unbroken, losses) = (sandbox.text("unbroken.csv"), sandbox.column("run", "loss"));
+    assert_eq!(losses.len(), 6);
+    // Another processor rounds differently.
+    for (row, loss) in unbroken.lines().skip(1).zip(losses) {
+        let [expected, found] = [row.split(',').nth(1).unwrap(), &loss].map(|loss| loss.parse::<f64>().unwrap());
+        assert!((found / expected - 1.0).abs() < 5e-3, "{found} in place of {expected}");
+    }
 }
 
 #[test]
