@@ -89,7 +89,7 @@ fn wrong_usage_has_status_2_and_leaves_nothing_behind() {
 fn a_job_that_cannot_fit_is_refused_with_a_batch_that_would() {
     let sandbox = Sandbox::with_data();
     let message =
-        sandbox.refuses("train data --out run --model unet --size 512 --batch 1024 --device cpu", 1, "would fit");
+        sandbox.refuses("train data --out run --model unet --max-width 512 --size 512 --batch 1024 --device cpu", 1, "would fit");
     assert!(message.contains("--batch ") && !sandbox.path("run").exists(), "{message}");
 }
 

@@ -1,6 +1,7 @@
 """Writes tests/data/fixtures with each format's own library, so that the readers are tested against other writers.
 
-    pip install pillow tifffile imagecodecs nibabel pynrrd SimpleITK h5py pydicom pyjpegls pylibjpeg pylibjpeg-openjpeg python-gdcm
+    pip install pillow tifffile imagecodecs nibabel pynrrd SimpleITK h5py
+    pip install pydicom pyjpegls pylibjpeg pylibjpeg-openjpeg python-gdcm
     python tests/data/make_fixtures.py
 
 Every file holds gain * pattern + offset. expected.csv gives each one's shape, gain, offset and tolerance, and whether
@@ -247,13 +248,14 @@ def dicom() -> None:
 def tiff_layouts() -> None:
     path, values = pattern("planar-tiles.tif", size=(20, 18, 1), channels=3)
     tifffile.imwrite(path, values.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", tile=(16, 16))
-    for name, dtype, options in [
+    codecs: list[tuple[str, str, dict[str, object]]] = [
         ("lzw-tiles.tif", "u2", {"compression": "lzw", "predictor": True, "tile": (16, 16), "byteorder": ">"}),
         ("float-predictor.tif", "f4", {"compression": "zlib", "predictor": True, "tile": (16, 16)}),
         ("zstd.tif", "u2", {"compression": "zstd", "rowsperstrip": 7}),
         ("packbits.tif", "u2", {"compression": "packbits"}),
         ("12-bit.tif", "u2", {"bitspersample": 12}),
-    ]:
+    ]
+    for name, dtype, options in codecs:
         tifffile.imwrite(*pattern(name, dtype, (21, 18, 1), scale=(50, 3)), **options)
     path, values = pattern("white-is-zero.tif")
     tifffile.imwrite(path, 255 - values, photometric="miniswhite")
@@ -329,12 +331,17 @@ def dicom_layouts() -> None:
         for part in range(3):
             file.add_new(0x00281101 + part, "US", [32, 10, 16])
             table = (np.arange(32) + 40 * part) * 257
-            tag, words = (0x00281201, table) if name == "palette.dcm" else (0x00281221, [0, 1, table[0], 1, 31, table[-1]])
+            tag, words = (
+                (0x00281201, table) if name == "palette.dcm" else (0x00281221, [0, 1, table[0], 1, 31, table[-1]])
+            )
             file.add_new(tag + part, "OW", np.array(words, "<u2").tobytes())
         save(path, file)
     path, values = pattern("ybr-422.dcm", channels=3, tolerance=1)
     ybr = pydicom.pixels.convert_color_space(values, "RGB", "YBR_FULL").reshape(-1, 6)
-    save(path, instance(values, "RGB", 8, PhotometricInterpretation="YBR_FULL_422", PixelData=ybr[:, [0, 3, 1, 2]].tobytes()))
+    save(
+        path,
+        instance(values, "RGB", 8, PhotometricInterpretation="YBR_FULL_422", PixelData=ybr[:, [0, 3, 1, 2]].tobytes()),
+    )
     for name, implicit in [("no-preamble.dcm", True), ("no-preamble-explicit.dcm", False)]:
         path, values = pattern(name, "i2", scale=(20, -100))
         file = instance(values)

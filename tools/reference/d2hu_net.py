@@ -1,5 +1,6 @@
 """D2HU-Net, written the way the paper's equations read. Equation numbers are the paper's."""
 
+import json
 import math
 from collections.abc import Callable
 from functools import partial
@@ -176,3 +177,15 @@ class D2huNet(nn.Module):
         if self.stride == 4:
             outputs[-1] = F.interpolate(outputs[-1], scale_factor=2, mode="bilinear")
         return outputs[::-1]
+
+
+def load(path: str) -> D2huNet:
+    """The network in one of d2hu's checkpoints."""
+    from safetensors import safe_open
+    from safetensors.torch import load_file
+
+    network = json.loads(safe_open(path, "pt").metadata()["d2hu"])["header"]["network"]
+    settings = {key: value for key, value in network["architecture"].items() if key != "name"}
+    net = D2huNet(network["channels"], network["classes"], **settings)
+    net.load_state_dict(load_file(path))
+    return net
