@@ -47,6 +47,8 @@ impl Entrant {
             Self::D2huWithoutMsaf => (ModelName::D2hu, &[Part::Msaf]),
         };
         let mut own = shared.clone();
+        // The planner would mirror some networks and not others.
+        own.test_mirror.get_or_insert(false);
         own.network = ModelOptions { model: Some(model), without: without.to_vec(), ..own.network };
         if self == Self::DoubleUnetPlus {
             own.network = ModelOptions { width: None, max_width: None, levels: None, experts: None, ..own.network };

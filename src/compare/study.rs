@@ -171,7 +171,7 @@ fn stored_relative(folder: &RunFolder, entrant: Entrant, seed: u64) -> Result<Op
 /// `own`, with the plan of an `earlier` run for what it leaves open. Seeds and ablations then differ in nothing else,
 /// whatever release or timing made that plan. Steps are left out, so that each network gets the same time.
 fn with_plan(own: Options, earlier: Option<&Options>) -> Options {
-    let Some(Options { network: planned, reading, batch, test_mirror, epochs, validate_every, .. }) = earlier else {
+    let Some(Options { network: planned, reading, batch, epochs, validate_every, .. }) = earlier else {
         return own;
     };
     let given = &own.network;
@@ -195,7 +195,6 @@ fn with_plan(own: Options, earlier: Option<&Options>) -> Options {
         network,
         reading: own.reading.clone().or(sizing),
         batch: own.batch.or(*batch),
-        test_mirror: own.test_mirror.or(*test_mirror),
         epochs: own.epochs.or(*epochs),
         steps: own.steps.filter(|_| epochs.is_none()),
         validate_every: own.validate_every.or(*validate_every),

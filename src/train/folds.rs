@@ -18,8 +18,9 @@ use crate::predict::{Member, Predictor, class_names};
 /// Trains or continues every fold, scores each case by the fold that validated on it, and tests the ensemble.
 pub fn cross_validate(job: &Job, folder: &RunFolder) -> Result<Outcome> {
     let (mut page, count, mut validated) = (job.page(&job.options)?, job.splits.len(), Vec::new());
-    folder.write(CONFIG, &page.config)?;
-    [TEST, VALIDATION].into_iter().try_for_each(|stale| folder.remove(stale))?;
+    if !folder.file(CONFIG).exists() {
+        folder.write(CONFIG, &page.config)?;
+    }
     // All at once, so that an ensemble of a stopped run is refused and not quietly smaller.
     let folders = (1..=count).map(|fold| RunFolder::take(&fold_folder(folder.path(), fold), true));
     let folders: Vec<RunFolder> = folders.collect::<Result<_>>()?;
@@ -38,12 +39,16 @@ pub fn cross_validate(job: &Job, folder: &RunFolder) -> Result<Outcome> {
     for (index, (split, own)) in job.splits.iter().zip(&folders).enumerate() {
         let status = format!("Training fold {} of {count}. Each fold's folder has its own report.", index + 1);
         say(format!("\n{status}"));
-        page.write(folder, &status, &History::default())?;
         // The ensemble's test takes about what the folds' own tests do, so each leaves as much time again.
         let (now, later) = (Instant::now(), (count - index) as u32);
         let deadline = job.deadline.map(|end| now + end.saturating_duration_since(now).saturating_sub(owed) / later);
         catch_up(&mut pacing, index, own)?;
-        let outcome = Session::open(job, of_fold(index, &pacing), split, own, deadline)?.run()?;
+        let session = Session::open(job, of_fold(index, &pacing), split, own, deadline)?;
+        // Only now, so that a refusal to resume changes nothing.
+        folder.write(CONFIG, &page.config)?;
+        [TEST, VALIDATION].into_iter().try_for_each(|stale| folder.remove(stale))?;
+        page.write(folder, &status, &History::default())?;
+        let outcome = session.run()?;
         if catch_up(&mut pacing, index, own)? {
             options.record_pacing(pacing.clone());
             page.config = options.to_toml()?;

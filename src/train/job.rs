@@ -53,6 +53,9 @@ impl Job {
         {
             *path = path.canonicalize().unwrap_or_else(|_| path.clone());
         }
+        if let Some(&own) = options.fold.and_then(|fold| options.pacing.get(fold - 1)) {
+            options.record_pacing(vec![own]);
+        }
         // A run that has weights of its own goes on even if those that it started from are gone.
         let trains_one = options.folds.is_none() || options.fold.is_some();
         let (start, base) = if trains_one
@@ -89,10 +92,16 @@ impl Job {
             Self { options, recipe, architecture, start, device, team, data, dataset, splits, deadline, is_fitted };
         let preprocessing = job.start.preprocessing(&job.dataset, &job.splits[0])?;
         let may_mirror = preprocessing.mirror || job.options.test_mirror != Some(true);
-        usage(may_mirror, "mirroring could swap this dataset's left and right classes; leave out --test-mirror")?;
+        usage(may_mirror, "mirroring could swap this dataset's left and right classes; give --test-mirror false")?;
         job.options.test_mirror = Some(test_mirror && preprocessing.mirror);
         let fitting = batch_adapts.then(|| job.fitting_batch(&preprocessing)).transpose()?;
         job.recipe.batch = fitting.map_or(batch, |fitting| fitting.max(1));
+        // Before version 3, --steps was rounded up to epochs, and the command that began such a run must still resume it.
+        if let (Some(Options { version: Some(..3), epochs: Some(epochs), .. }), Length::Steps(steps)) = (stored, length)
+            && steps.div_ceil(job.sampler(&job.splits[0], &preprocessing)?.steps_per_epoch()) == epochs.get()
+        {
+            job.recipe.length = Length::Epochs(epochs.get());
+        }
         job.options.record(&job.recipe);
         if let Length::Steps(steps) = length
             && is_fitted

@@ -226,7 +226,9 @@ impl Options {
 
     /// The text of `config.toml`.
     pub fn to_toml(&self) -> Result<String> {
-        Ok(toml::to_string(&Self { version: Some(VERSION), ..self.clone() })?)
+        // A repeat of a run whose steps were fitted to a time limit must not be held to that limit.
+        let time_limit = self.time_limit.filter(|_| self.pacing.is_empty());
+        Ok(toml::to_string(&Self { version: Some(VERSION), time_limit, ..self.clone() })?)
     }
 
     /// These options, with whatever they leave unset taken from `base`.
@@ -236,6 +238,9 @@ impl Options {
         }
         if self.steps.or(self.epochs).is_some() {
             (base.steps, base.epochs, base.pacing) = (None, None, Vec::new());
+        }
+        if self.reading.fit == Some(Fit::Resize) {
+            base.reading.downsample = None;
         }
         if self.network.model.is_some() && base.network.model.is_some() && self.network.model != base.network.model {
             // Another model keeps only those of the old one's settings that it has too.
@@ -321,9 +326,9 @@ impl Options {
         (self.average, self.device) = (Some(recipe.average), Some(self.device.unwrap_or_default()));
     }
 
-    /// Records the steps that were fitted to a time limit, which a repeat of the run must then not be held to.
+    /// Records the steps that were fitted to a time limit.
     pub fn record_pacing(&mut self, pacing: Vec<Pacing>) {
-        (self.steps, self.pacing, self.time_limit) = (NonZeroUsize::new(pacing[0][PARTS - 1]), pacing, None);
+        (self.steps, self.pacing) = (NonZeroUsize::new(pacing[0][PARTS - 1]), pacing);
     }
 
     fn table(&self) -> Result<toml::Table> {

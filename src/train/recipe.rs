@@ -43,7 +43,7 @@ impl Schedule {
     }
 }
 
-/// Which weights a run that has finished keeps and tests. One that was stopped keeps the best.
+/// Which weights a run keeps and tests. One that validates by epochs and is stopped early keeps the best.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Keep {

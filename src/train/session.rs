@@ -37,6 +37,8 @@ const ASSESS_EVERY: Duration = Duration::from_secs(60);
 /// This many skipped steps in a row, or a whole epoch of them, mean that training has diverged.
 const MOST_SKIPPED: usize = 50;
 
+/// Validations that choose the weights may take this many times as long as those that draw the curve.
+const CHOOSING_COST: usize = 4;
 /// For the time that the last checkpoints take: weights twice and two moments, to an ordinary disk.
 const SAVED_PARAMETERS_PER_SECOND: f64 = 3e7;
 
@@ -223,7 +225,7 @@ impl<'a> Session<'a> {
         self.save_last()?;
         // Without any validation the latest weights stand in, until a validation replaces them. Calibrating them takes
         // time that a job which is being stopped may not have, so `last` is written first.
-        if self.progress.history.best().is_none() {
+        if self.progress.history.best().is_none() || self.keeps_latest() && self.progress.current.steps > 0 {
             self.saver.flush()?;
             self.calibrate()?;
             self.save(Kind::Best)?;
@@ -260,8 +262,9 @@ impl<'a> Session<'a> {
             self.progress.history.0.push(row.clone());
             self.progress.current = Tally::default();
             let best = self.progress.history.best() == Some(&row);
-            if best || self.job.recipe.keep == Keep::Last && row.step == self.timeline.total() && row.val_dice.is_some()
-            {
+            let is_end =
+                self.job.recipe.keep == Keep::Last && row.step == self.timeline.total() && row.val_dice.is_some();
+            if best || is_end || self.keeps_latest() && row.val_dice.is_some() {
                 self.save(Kind::Best)?;
             }
             meter.row(&self.timeline, &row, best && self.job.recipe.keep == Keep::Best);
@@ -398,6 +401,11 @@ impl<'a> Session<'a> {
             .map_or(Ok(()), |batches| team.calibrate(&mut self.learner.model, &self.sampler, self.job.seed(), batches))
     }
 
+    /// Whether the validations on the way may be mere samples, which must choose no weights.
+    fn keeps_latest(&self) -> bool {
+        self.job.recipe.keep == Keep::Last && !self.timeline.logs_epochs()
+    }
+
     fn validation(&self) -> Validation<'a> {
         Validation { dataset: &self.job.dataset, cases: &self.split.val, seed: self.job.seed() }
     }
@@ -410,11 +418,16 @@ impl<'a> Session<'a> {
         let (validation, is_last) = (self.validation(), step == self.timeline.total());
         // Where the last weights are kept, earlier validations only draw the curve, and may be cheaper.
         let is_curve = self.job.recipe.keep == Keep::Last && !is_last;
-        if is_curve
-            && !self.timeline.logs_epochs()
-            && let Some(batches) = validation.sampled_batches(&self.learner, self.timeline.validation_interval())?
-        {
-            return validation.sampled_dice(&mut self.learner, batches);
+        if !is_last && !self.timeline.logs_epochs() {
+            match validation.cost(&self.learner, self.timeline.validation_interval())? {
+                (_, ..=1) => {}
+                (batches, _) if is_curve => return validation.sampled_dice(&mut self.learner, batches),
+                // Those that choose the weights score whole cases, and are rarer instead.
+                (_, times) if !(self.progress.history.0.len() + 1).is_multiple_of(times.div_ceil(CHOOSING_COST)) => {
+                    return Ok(None);
+                }
+                _ => {}
+            }
         }
         let is_replaced = is_last && !self.split.test.is_empty();
         let is_fresh = !is_last && self.assessed.is_some_and(|assessed| assessed.elapsed() < ASSESS_EVERY);

@@ -91,22 +91,17 @@ impl Timeline {
     /// Shares `left` steps among the parts after the one that `step` ends. Earlier steps keep their place in the schedule.
     pub fn refit(&mut self, step: usize, left: usize) {
         let next = PARTS.min(self.ends.partition_point(|&end| end < step) + 1);
-        spread(&mut self.ends[next..], step, left);
+        // Rounded down, and with at least one step, the schedule's last part is never empty.
+        let (count, left) = ((PARTS - next) as u128, left.max(1) as u128);
+        for (end, number) in self.ends[next..].iter_mut().zip(1..) {
+            *end = step.saturating_add((left * number / count) as usize);
+        }
     }
 }
 
 /// Equal parts.
 pub fn even(total: usize) -> Pacing {
-    let mut ends = [0; PARTS];
-    spread(&mut ends, 0, total);
-    ends
-}
-
-fn spread(ends: &mut [usize], start: usize, steps: usize) {
-    let count = ends.len() as u128;
-    for (end, number) in ends.iter_mut().zip(1..) {
-        *end = start.saturating_add((steps as u128 * number).div_ceil(count) as usize);
-    }
+    std::array::from_fn(|part| (total as u128 * (part as u128 + 1)).div_ceil(PARTS as u128) as usize)
 }
 
 #[cfg(test)]
@@ -137,7 +132,8 @@ mod tests {
         paced.refit(100, 40);
         assert_eq!([5, 100, 102, 120, 140].map(|step| paced.done(step)), [0.025, 0.5, 0.525, 0.75, 1.0]);
         paced.refit(104, 0);
-        assert_eq!((paced.total(), paced.done(104)), (104, 0.55));
+        assert_eq!((paced.total(), paced.done(104)), (105, 0.55));
+        assert_eq!(paced.done(105), 1.0);
         // Parts that were left empty are taken up again.
         paced.refit(104, 9);
         assert_eq!((paced.total(), paced.done(104), paced.done(113)), (113, 0.55, 1.0));

@@ -30,8 +30,8 @@ impl Validation<'_> {
         self.cases.iter().any(|&case| self.dataset.has_foreground(case))
     }
 
-    /// How many batches stand in for the whole cases, if those would take too long after every `interval` steps.
-    pub fn sampled_batches(self, member: &Member, interval: usize) -> Result<Option<usize>> {
+    /// The batches that a validation may take after every `interval` steps, and how many times that the whole cases do.
+    pub fn cost(self, member: &Member, interval: usize) -> Result<(usize, usize)> {
         let affordable = ((AFFORDABLE_SHARE * interval as f64 / INFERENCE_COST) as usize).max(LEAST_BATCHES);
         let window = member.preprocessing.window();
         let windows = self.cases.iter().map(|&case| {
@@ -39,7 +39,7 @@ impl Validation<'_> {
                 .slices(case, &member.preprocessing)
                 .map(|own| own.count() * Predictor::windows(own.size(), window))
         });
-        Ok((windows.sum::<Result<usize>>()? > affordable * member.batch).then_some(affordable))
+        Ok((affordable, windows.sum::<Result<usize>>()?.div_ceil(affordable.saturating_mul(member.batch))))
     }
 
     /// nnU-Net's pseudo Dice: each class's Dice over the same unwarped `batches` every time, and the mean of those.

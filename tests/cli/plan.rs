@@ -63,6 +63,14 @@ fn a_run_that_was_fitted_to_a_time_limit_is_repeated_by_its_config() {
             "{run}"
         );
     }
+    sandbox.run("train --config folds/config.toml --fold 2 --out second");
+    assert!(sandbox.bytes("second/best.safetensors") == sandbox.bytes("folds/fold-2/best.safetensors"));
+    let before = sandbox.text("folds/config.toml");
+    sandbox.refuses("train folds --resume --steps 1", 2, "cannot be less");
+    assert!(sandbox.text("folds/config.toml") == before && sandbox.path("folds/test.json").exists());
+    sandbox.run("train one --resume --time-limit 3s");
+    assert!(!config(&sandbox, "one").contains_key("time-limit"));
+
     // A finished run can be made longer, and another length drops the pacing.
     let steps = config(&sandbox, "one")["steps"].as_integer().unwrap() + 3;
     sandbox.run(&format!("train one --resume --steps {steps}"));

@@ -155,7 +155,8 @@ fn a_run_on_volumes_that_the_first_release_stopped_predicts_and_resumes() {
         .map(|name| Scan::read(&sandbox.path(name)).unwrap().samples.into_f32());
     assert!(largest_difference(&found, &expected) < 1e-4);
 
-    assert!(sandbox.run("train run --resume").err.contains("after 39 steps"));
+    // That release rounded these steps up to its six epochs.
+    assert!(sandbox.run("train run --resume --steps 50").err.contains("after 39 steps"));
     let (unbroken, losses) = (sandbox.text("unbroken.csv"), sandbox.column("run", "loss"));
     assert_eq!(losses.len(), 6);
     // Another processor rounds differently.

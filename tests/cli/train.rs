@@ -68,6 +68,7 @@ fn wrong_usage_has_status_2_and_leaves_nothing_behind() {
         ("data --model double-unet-plus --width 64", "--backbone"),
         ("data --width 12", "multiple of 8"),
         ("data --levels 70", "from 3 to 6"),
+        ("data --fit resize --downsample 2", "--fit patches"),
         ("data --stride 3", "1, 2 or 4"),
         ("data --downsample nan", "--downsample"),
         ("data --batch 5000", "batch size"),
@@ -88,8 +89,11 @@ fn wrong_usage_has_status_2_and_leaves_nothing_behind() {
 #[test]
 fn a_job_that_cannot_fit_is_refused_with_a_batch_that_would() {
     let sandbox = Sandbox::with_data();
-    let message =
-        sandbox.refuses("train data --out run --model unet --max-width 512 --size 512 --batch 1024 --device cpu", 1, "would fit");
+    let message = sandbox.refuses(
+        "train data --out run --model unet --max-width 512 --size 512 --batch 1024 --device cpu",
+        1,
+        "would fit",
+    );
     assert!(message.contains("--batch ") && !sandbox.path("run").exists(), "{message}");
 }
 
@@ -133,7 +137,9 @@ fn a_time_limit_ends_in_a_tested_model() {
     let sandbox = Sandbox::with_data();
     let printed = sandbox.run(&format!("train data --out cut {TINY} --epochs 1000000 --time-limit 1s"));
     assert!(printed.err.contains("at the time limit") && printed.out.contains("test Dice"));
-    assert!(sandbox.run(&format!("train data --out fitted {TINY} --time-limit 1ms")).err.contains("after 1 of 1 step"));
+    assert!(
+        sandbox.run(&format!("train data --out fitted {TINY} --time-limit 1ms")).err.contains("after 2 of 2 steps")
+    );
 }
 
 #[test]

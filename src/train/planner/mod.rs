@@ -17,7 +17,7 @@ use super::validation::INFERENCE_COST;
 use super::{Options, Stopwatch, default_architecture};
 use crate::backend::{Device, DeviceChoice};
 use crate::data::{DataOptions, Dataset, Fit, Sizing, Survey};
-use crate::messages::{Usage, counted, duration, say};
+use crate::messages::{Usage, counted, duration, say, usage};
 use crate::nets::{Architecture, BatchShape, Network};
 use crate::predict::{Predictor, Workload};
 use cost::Reference;
@@ -31,6 +31,8 @@ const OVERHEAD: f64 = 1.06;
 const LEAST_TRAINING: f64 = 0.25;
 /// Weights that have been trained before need this many times fewer steps.
 const FINE_TUNING: usize = 4;
+/// A plan with fewer steps is warned of.
+const FEW_STEPS: usize = 200;
 /// The images are read after the plan is made, and the cost hardly depends on their channels.
 const CHANNELS: usize = 3;
 /// The steps by which a device is timed, and the share of the time limit that they may take.
@@ -112,6 +114,8 @@ impl Planner<'_> {
     }
 
     fn plan(&self, reading: &DataOptions, survey: &Survey) -> Result<Plan> {
+        let is_ignored = reading.fit == Some(Fit::Resize) && reading.downsample.is_some_and(|factor| factor != 1.0);
+        usage(!is_ignored, "--downsample is for --fit patches; --size sets the size of resized images")?;
         let (given, reference) = (self.given(), Reference::of(self.device));
         let choice = Choice { survey, reading, base: self.base, given: given.as_ref() };
         let Some(deadline) = self.deadline else { return self.within(choice, reference.default_seconds()) };
@@ -191,6 +195,9 @@ impl Planner<'_> {
         };
         say(format!("plan       {}", describe(plan.architecture)));
         say(format!("           {}, batch {}, {length}{each}", plan.sizing.0, plan.batch));
+        if self.plans_steps() && matches!(plan.length, Length::Steps(..FEW_STEPS)) {
+            say("           That is too few steps for a good model. Give it more time, or a smaller network or --size");
+        }
         match (self.options.time_limit, plan.length) {
             (Some(limit), _) if self.fits_steps() => {
                 say(format!("expected   {}, the time limit", duration(limit.as_secs_f64())))

@@ -49,17 +49,21 @@ struct Needs {
     view: f64,
     /// The most that a pixel of the first level covers.
     pixel: f64,
+    /// And a pixel of the resampled scan, whose loss no stem makes up for.
+    resampled: f64,
 }
 
 /// Organs are known by their surroundings, and vessels and nuclei by their looks.
-const OF_VOLUMES: Needs = Needs { view: 28.0, pixel: 2.0 / 3.0 };
-const OF_PICTURES: Needs = Needs { view: 12.0, pixel: 1.0 / 3.0 };
+const OF_VOLUMES: Needs = Needs { view: 28.0, pixel: 2.0 / 3.0, resampled: 1.0 / 4.0 };
+const OF_PICTURES: Needs = Needs { view: 12.0, pixel: 1.0 / 3.0, resampled: 1.0 / 8.0 };
 /// A patch should show this many times the thickness of the thickest class, and must show half of that.
 const VIEW_OF_THICKEST: f64 = 4.0;
 /// Resampling by less than this would blur a scan, and save little.
 const LEAST_DOWNSAMPLE: f64 = 1.25;
 /// Sides that differ by no more than this factor count as equal.
 const LITTLE_MORE: f64 = 1.25;
+/// A network that is given cannot shrink with the time, so its first level has at least this side.
+const LEAST_SIDE_OF_GIVEN: usize = 48;
 /// The bottleneck's shorter side has at least this many pixels.
 const LEAST_BOTTLENECK: usize = 3;
 
@@ -88,12 +92,17 @@ impl Tier {
 
         // The first level is coarser than the scan by as much as lets it see enough. The stem does that as far as it can,
         // since it keeps the texture, and resampling does the rest.
-        let level = self.side as f64;
+        let least = match given {
+            Some(given) => given.levels.map_or(0, |levels| 1 << levels),
+            None => (2 * base.multiple() / base.stride()).max(LEAST_SIDE_OF_GIVEN),
+        };
+        let level = self.side.max(least) as f64;
         let wanted = given_size.map_or(coarseness(level) / given_downsample.unwrap_or(1.0), |own| typical(own) / level);
         let planned = (wanted.max(1.0).log2().round().exp2() as usize).min(self.most_stride);
         let stride = given.map_or(base.stride(), |given| given.stride.unwrap_or(planned));
         let side = given_size.map_or(level * stride as f64, typical);
         let shrink = coarseness(side / stride as f64) / stride as f64;
+        let shrink = if fit == Fit::Resize { shrink } else { shrink.min(thin(survey) * needs(survey).resampled) };
         let is_resampled =
             shrink >= LEAST_DOWNSAMPLE && (given_size.is_some() || stride < planned || stride == self.most_stride);
         let downsample = given_downsample.unwrap_or(match fit {
@@ -143,12 +152,19 @@ fn typical([width, height]: [f64; 2]) -> f64 {
     (width * height).sqrt()
 }
 
+fn needs(survey: &Survey) -> Needs {
+    if survey.volumes { OF_VOLUMES } else { OF_PICTURES }
+}
+
+/// The thickness of the thinnest class. Of many classes, the few thinnest do not decide for all.
+fn thin(survey: &Survey) -> f64 {
+    survey.thicknesses.get(survey.thicknesses.len().saturating_sub(1) / 4).map_or(f64::INFINITY, |own| own.pixels)
+}
+
 /// How many pixels of the scans each pixel of a patch's first level should span, where that has this `side`.
 fn coarseness(survey: &Survey, slice: [f64; 2], side: f64) -> f64 {
-    let (Some(thickest), all) = (survey.thicknesses.last(), &survey.thicknesses) else { return typical(slice) / side };
-    // Of many classes, the few thinnest do not decide for all.
-    let (thin, thickest) = (all[(all.len() - 1) / 4].pixels, VIEW_OF_THICKEST * thickest.pixels);
-    let needs = if survey.volumes { OF_VOLUMES } else { OF_PICTURES };
+    let thickest = VIEW_OF_THICKEST * survey.thicknesses.last().map_or(0.0, |own| own.pixels);
+    let (thin, needs) = (thin(survey), needs(survey));
     let view = typical(slice.map(|own| own.min(f64::max(needs.view * thin, thickest))));
     (view / side).min(f64::max(needs.pixel * thin, thickest / 2.0 / side))
 }
@@ -183,6 +199,16 @@ mod tests {
             (survey(true, [192, 192], &[25.0]), "size = 64", "patches of 64x64 at 1/3 of the resolution", 1),
         ] {
             assert_eq!(lay_out(&TIERS[2], &survey, reading), (expected.into(), stride), "{survey:?}");
+        }
+    }
+
+    #[test]
+    fn a_network_that_is_given_costs_thin_structures_no_resolution() {
+        for survey in [survey(false, [1000, 960], &[8.0]), survey(true, [38, 54], &[7.0, 8.0])] {
+            let choice =
+                Choice { survey: &survey, reading: &DataOptions::default(), base: default_architecture(), given: None };
+            let (_, reading, _) = TIERS[0].lay_out(choice);
+            assert_eq!((reading.size, reading.downsample), (Some(Size::square(64)), Some(1.0)));
         }
     }
 
