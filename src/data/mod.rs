@@ -83,6 +83,7 @@ pub use demo::write_demo;
 pub use domain::{Domain, Given};
 pub use grid::{Affine, Grid, MAX_CHANNELS, MAX_PIXELS, MAX_VOXELS};
 pub use intensity::{Modality, Normalization};
+pub(crate) use labels::undrawn::Undrawn;
 pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES, MaskSet, Names};
 pub use layout::{LeftOut, NoPairs, case_keys, declared_labels, mask_keys, masks_among};
 pub use mask::Mask;

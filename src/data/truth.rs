@@ -75,6 +75,11 @@ impl TrueMasks {
         self.layout.pairs.iter().map(|pair| &pair.image)
     }
 
+    /// The first of a case's mask files.
+    pub fn path(&self, case: usize) -> &Path {
+        &self.layout.pairs[case].masks[0].path
+    }
+
     pub fn classes(&self) -> &Classes {
         &self.classes
     }

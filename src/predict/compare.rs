@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::{case_scores, class_names, folder};
 use crate::data::{Classes, DataOptions, Grid, Label, LabelMode, LabelOptions, LabelRule, Mask, Source, find_scans};
-use crate::data::{MAX_CLASSES, MaskSet, NoPairs, TrueMasks, all_or_refuse, declared_labels};
+use crate::data::{MAX_CLASSES, MaskSet, NoPairs, TrueMasks, Undrawn, all_or_refuse, declared_labels};
 use crate::messages::say;
 use crate::metrics::{CaseScores, Evaluation};
 
@@ -79,9 +79,10 @@ impl Comparison {
             check_values_meet(truth.classes(), &rule.classes, &table)?;
         }
 
-        let score = |&(case, file): &(usize, &Source)| -> Result<CaseScores> {
+        let score = |&(case, file): &(usize, &Source)| -> Result<(CaseScores, Option<Undrawn>)> {
             let mut found = rule.read(file.path())?;
             let mut truth = truth.mask(case, &found.grid)?;
+            let undrawn = if is_exact { None } else { Undrawn::find(&truth) };
             found.classes.iter_mut().for_each(|class| *class = table[usize::from(*class)]);
             truth = truth.spread_over(&found.grid);
             let shown = file.path().display();
@@ -95,9 +96,12 @@ impl Comparison {
             let given = (!self.spacing.is_empty())
                 .then(|| [0, 1, 2].map(|axis| self.spacing.get(axis).copied().unwrap_or(1.0)));
             truth.grid.spacing = truth.grid.spacing.or(given).or(own_spacing);
-            Ok(case_scores(&names[case], &found, &truth, classes.count(), self.tolerance))
+            Ok((case_scores(&names[case], &found, &truth, classes.count(), self.tolerance), undrawn))
         };
         let scores = all_or_refuse("these cases cannot be scored", pairs.par_iter().map(score).collect())?;
+        let (scores, undrawn): (Vec<_>, Vec<_>) = scores.into_iter().unzip();
+        let undrawn = pairs.iter().zip(undrawn).filter_map(|(&(case, _), own)| Some((truth.path(case), own?)));
+        Undrawn::ask(undrawn, truth.classes())?;
         Ok(Evaluation::new(&scores, &class_names(&classes), self.tolerance))
     }
 
@@ -148,6 +152,13 @@ impl Truth {
         match self {
             Self::Dataset(dataset) => dataset.classes(),
             Self::Files(_, rule) => &rule.classes,
+        }
+    }
+
+    fn path(&self, case: usize) -> &Path {
+        match self {
+            Self::Dataset(dataset) => dataset.path(case),
+            Self::Files(files, _) => files[case].path(),
         }
     }
 

@@ -242,7 +242,7 @@ fn nnunet_folders_bring_channels_names_and_folds() {
         }
         folder.nifti(&format!("labels{side}/{case}.nii.gz"), [8, 8, 2], [1.0; 3], |[x, ..]| (x / 2) as f32);
     }
-    let labels = r#""labels": {"background": 0, "gland": 1, "lesion": 2, "whole": [1, 2], "ignore": 3}"#;
+    let labels = r#""labels": {"background": 0, "gland": 1, "lesion": 2, "ignore": 3}"#;
     folder.write("dataset.json", format!(r#"{{"channel_names": {{"0": "CT", "1": "T2"}}, {labels}}}"#));
     folder.write("splits_final.json", r#"[{"train": ["a_2"], "val": ["a_1"]}, {"train": ["a_1"], "val": ["a_2"]}]"#);
     let (dataset, preprocessing) = folder.prepare(&[]);

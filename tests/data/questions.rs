@@ -55,3 +55,44 @@ fn a_volume_drawn_on_every_nth_slice_gets_a_question() {
     let scattered_lesions = volumes(|[x, y, z]| u8::from(z % 4 == 1 && x / 4 == z / 4 && y < 4));
     assert!(split(&scattered_lesions, &[]).is_ok());
 }
+
+/// Scores the masks in the dataset's folder `found` against `truth`.
+fn mean_dice(folder: &Folder, truth: &str, flags: &[&str]) -> anyhow::Result<f64> {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_d2hu"));
+    command.current_dir(folder.root()).env("D2HU_CACHE", folder.cache());
+    let done = command.args(["eval", "found", truth, "--json"]).args(flags).output()?;
+    anyhow::ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
+    Ok(serde_json::from_slice::<serde_json::Value>(&done.stdout)?["mean"]["dice"].as_f64().unwrap())
+}
+
+#[test]
+fn scoring_asks_about_truth_drawn_on_every_nth_slice() {
+    let folder = Folder::new();
+    let volume = |name: &str, value: fn([usize; 3]) -> u8| folder.nifti(name, [16; 3], [1.0; 3], |at| value(at).into());
+    volume("found/a.nii", |[x, ..]| u8::from(x < 8));
+    volume("set/images/a.nii", |[x, ..]| x as u8);
+    volume("set/masks/a.nii", |[x, _, z]| u8::from(x < 8 && z % 4 == 1));
+    for truth in ["set", "set/masks"] {
+        assert_mentions(&message(mean_dice(&folder, truth, &[])), &["masks/a.nii: class 1 is on every 4th slice"]);
+        assert_eq!(mean_dice(&folder, truth, &["--labels", "exact"]).unwrap(), 2.0 / 5.0);
+    }
+    volume("marked/a.nii", |[x, _, z]| if z % 4 == 1 { u8::from(x < 8) } else { 9 });
+    assert_eq!(mean_dice(&folder, "marked", &["--ignore", "9"]).unwrap(), 1.0);
+}
+
+#[test]
+fn regions_of_several_values_get_a_question() {
+    let folder = squares(|_, at| if at < 8 { 1 + at / 4 } else { 0 });
+    folder.write("dataset.json", r#"{"labels": {"background": 0, "whole": [1, 2], "core": [2]}}"#);
+    let question = ["dataset.json", r#""whole" of 1, 2"#, "--labels exact", "--labels nonzero"];
+    assert_mentions(&message(split(&folder, &[])), &question);
+    for (flags, classes) in [(["--labels", "exact"], 2), (["--labels", "nonzero"], 1), (["--foreground", "2"], 1)] {
+        assert!(split(&folder, &flags).is_ok());
+        assert_eq!(folder.open(&flags).classes().count(), classes);
+    }
+    for case in 0..8 {
+        folder.mask(&format!("found/c{case}.png"), 0..8);
+    }
+    assert_mentions(&message(mean_dice(&folder, "masks", &[])), &question);
+    assert_eq!(mean_dice(&folder, "masks", &["--labels", "nonzero"]).unwrap(), 1.0);
+}

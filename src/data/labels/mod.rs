@@ -166,6 +166,10 @@ pub struct LabelOptions {
     #[arg(skip)]
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub names: BTreeMap<String, String>,
+    /// The structures that a `dataset.json` makes of several values, by name. A class has one value, so they get a question.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub regions: BTreeMap<String, Vec<Label>>,
 }
 
 impl LabelOptions {
@@ -175,10 +179,26 @@ impl LabelOptions {
         self.names.iter().map(entry).collect::<Result<_>>().context("in the names of the classes")
     }
 
+    fn question_on_regions(&self) -> Option<String> {
+        let region = |(name, values): (&String, &Vec<Label>)| {
+            format!("{name:?} of {}", values.iter().map(Label::to_string).collect::<Vec<_>>().join(", "))
+        };
+        let regions: Vec<String> = self.regions.iter().map(region).collect();
+        (!regions.is_empty()).then(|| {
+            format!(
+                "dataset.json makes regions of several values ({}), and a class can have only one. Give --labels exact \
+                 to make each value a class, or --labels nonzero to make one class of them all",
+                regions.join("; ")
+            )
+        })
+    }
+
     /// These options, with whatever they leave unset taken from `other`.
     pub fn or(self, other: Self) -> Self {
         let either = |own: Vec<Label>, other| if own.is_empty() { other } else { own };
+        let chooses_classes = self.rule.is_some() || !self.foreground.is_empty();
         Self {
+            regions: if chooses_classes { self.regions } else { other.regions },
             rule: self.rule.or(other.rule),
             foreground: either(self.foreground, other.foreground),
             ignore: either(self.ignore, other.ignore),

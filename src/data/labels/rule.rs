@@ -53,8 +53,8 @@ impl LabelRule {
         MaskSet::read(masks, &options.names_by_value()?, Names::new())?.rule(options)
     }
 
-    /// Fails with a question if the values may number instances. Call it before a new run or a scoring: a run that has
-    /// begun is not asked.
+    /// Fails with a question if the values may number instances, or are parts of regions. Call it before a new run or a
+    /// scoring: a run that has begun is not asked.
     pub fn confirm(&self) -> Result<()> {
         self.question.as_ref().map_or(Ok(()), |question| bail!("{question}"))
     }
@@ -106,7 +106,7 @@ impl LabelRule {
         // Noise around an ignored value is ignored with it.
         let noisy = options.ignore.iter().filter(|label| census.others.get(label).is_some_and(|tally| !tally.exact));
         levels.extend(noisy.map(|&label| (label, IGNORED)));
-        let question = super::instances::question(census, &classes, options);
+        let question = options.question_on_regions().or_else(|| super::instances::question(census, &classes, options));
         Ok(Self {
             classes,
             edge_values,

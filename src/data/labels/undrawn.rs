@@ -1,19 +1,22 @@
 //! Notices volumes in which a class was drawn on some slices only, so that it would be background on those between.
 
+use std::path::Path;
+
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::IGNORED;
+use super::{Classes, IGNORED};
 use crate::data::mask::{Mask, class_runs};
-use crate::data::median;
+use crate::data::{median, refuse_all};
 
 /// It takes this many drawn slices to make a pattern.
 const LEAST_SLICES: usize = 3;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Undrawn {
-    pub class: u8,
+    class: u8,
     /// The usual distance from one drawn slice to the next.
-    pub step: usize,
+    step: usize,
 }
 
 impl Undrawn {
@@ -32,6 +35,22 @@ impl Undrawn {
         }
         let mut classes = (0..IGNORED).zip(&drawn).filter_map(|(class, drawn)| Some((class, drawn.as_ref()?)));
         classes.find_map(|(class, drawn)| (0..3).rev().find_map(|axis| Self::along(mask, class, axis, &drawn[axis])))
+    }
+
+    /// Fails with a question that names each of these masks and its pattern, unless there is none.
+    pub fn ask<'a>(masks: impl Iterator<Item = (&'a Path, Self)>, classes: &Classes) -> Result<()> {
+        let line = |(path, Self { class, step }): (&Path, Self)| {
+            let class = &classes.foreground[usize::from(class) - 1].name;
+            let ending = match step % 10 {
+                1..=3 if step % 100 / 10 != 1 => ["st", "nd", "rd"][step % 10 - 1],
+                _ => "th",
+            };
+            format!("{}: class {class} is on every {step}{ending} slice", path.display())
+        };
+        let heading = "these volumes seem to be drawn on some slices only, and those between would count as background. \
+            Fill them in, or give them a value of their own and name it with --ignore. If the masks are complete, give \
+            --labels exact";
+        refuse_all(heading, masks.map(line))
     }
 
     fn along(mask: &Mask, class: u8, axis: usize, drawn: &[bool]) -> Option<Self> {

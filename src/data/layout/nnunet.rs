@@ -97,7 +97,10 @@ fn add_description(description: Description, layout: &mut Layout) -> Result<()> 
             (Ok(label), Value::String(name)) => (label, name),
             (_, Value::String(value)) => (value.parse()?, key),
             (_, Value::Array(values)) if values.len() == 1 => (values[0].to_string().parse()?, key),
-            (_, Value::Array(_)) => continue,
+            (_, values @ Value::Array(_)) => {
+                layout.labels.regions.insert(key, serde_json::from_value(values)?);
+                continue;
+            }
             (_, value) => (value.to_string().parse()?, key),
         };
         layout.labels.ignore.extend((name == "ignore").then_some(label));

@@ -5,10 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Result, bail};
 
 use super::{Seen, Split};
-use crate::data::dataset::{Case, Dataset};
+use crate::data::dataset::Dataset;
 use crate::data::labels::LabelMode;
 use crate::data::labels::undrawn::Undrawn;
-use crate::data::prepare::PreparedCase;
 use crate::data::refuse_all;
 use crate::data::sets::Sets;
 
@@ -48,20 +47,11 @@ impl Dataset {
         if self.0.layout.class_per_mask.is_empty() {
             self.0.truths.rule.confirm()?;
         }
-        let line = |(case, prepared): (&Case, &PreparedCase)| {
-            let Undrawn { class, step } = prepared.undrawn?;
-            let class = &self.classes().foreground[usize::from(class) - 1].name;
-            let ending = match step % 10 {
-                1..=3 if step % 100 / 10 != 1 => ["st", "nd", "rd"][step % 10 - 1],
-                _ => "th",
-            };
-            Some(format!("{}: class {class} is on every {step}{ending} slice", case.masks[0].display()))
-        };
-        let lines = self.cases().iter().zip(&self.0.prepared).filter_map(line);
-        let heading = "these volumes seem to be drawn on some slices only, and those between would count as background. \
-            Fill them in, or give them a value of their own and name it with --ignore. If the masks are complete, give \
-            --labels exact";
-        refuse_all(heading, lines.filter(|_| self.0.options.labels.rule != Some(LabelMode::Exact)))
+        if self.0.options.labels.rule == Some(LabelMode::Exact) {
+            return Ok(());
+        }
+        let cases = self.cases().iter().zip(&self.0.prepared);
+        Undrawn::ask(cases.filter_map(|(case, own)| Some((case.masks[0].as_path(), own.undrawn?))), self.classes())
     }
 
     fn refuse_leaks(&self, split: &Split) -> Result<()> {
