@@ -101,7 +101,7 @@ pub(super) fn composed(name: &str) -> String {
 
 /// A name as text. One that is not UTF-8 has `%` and two hex digits for each byte beyond ASCII, so that different names
 /// stay different.
-fn text_of(name: &OsStr) -> String {
+pub(super) fn text_of(name: &OsStr) -> String {
     let escaped = |&byte: &u8| if byte.is_ascii() { char::from(byte).into() } else { format!("%{byte:02X}") };
     name.to_str().map_or_else(|| name.as_encoded_bytes().iter().map(escaped).collect(), str::to_owned)
 }

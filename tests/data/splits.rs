@@ -320,3 +320,25 @@ fn weights_are_not_tested_on_what_they_have_seen() {
         assert!(seen.is_ok_and(|seen| (0..30).all(|case| seen.side_of(case).is_none())));
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn a_split_of_names_that_are_not_utf8_is_read_back() {
+    use std::os::unix::ffi::OsStrExt;
+
+    let folder = Folder::new();
+    for byte in 0xb0..0xb6 {
+        folder.pairs(["new"]);
+        for kind in ["images", "masks"] {
+            let (old, name) = (folder.path(&format!("{kind}/new.png")), [&[byte][..], b".png"].concat());
+            std::fs::rename(&old, old.with_file_name(std::ffi::OsStr::from_bytes(&name))).unwrap();
+        }
+    }
+    let dataset = folder.open(&[]);
+    let split = dataset.split(Ratios::default(), 3).unwrap();
+    let csv = split.to_csv(&dataset).unwrap();
+    assert_mentions(&csv, &["\n%B0,images/%B0.png,"]);
+    // A run resumes by the column of cases, and a table in the dataset's folder is matched by that of images.
+    assert_eq!(Split::read_stored(&folder.write("split.csv", csv), &dataset).unwrap(), split);
+    assert_eq!(folder.open(&[]).split(Ratios::default(), 0).unwrap(), split);
+}

@@ -9,7 +9,7 @@ mod deal;
 mod seen;
 mod units;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,7 @@ pub use seen::Seen;
 
 use super::dataset::Dataset;
 use super::refuse_all;
+use super::source::text_of;
 use super::table::{Table, csv_safe};
 use deal::Dealer;
 
@@ -109,6 +110,7 @@ impl Split {
         csv.write_record(["case", "image", "split"])?;
         for (index, case) in dataset.cases().iter().enumerate() {
             let image = case.image.path().strip_prefix(&dataset.0.folder).unwrap_or(case.image.path());
+            let image: PathBuf = image.iter().map(text_of).collect();
             if let Some(subset) = self.subset_of(index) {
                 csv.write_record([&*csv_safe(&case.name), &*csv_safe(&image.to_string_lossy()), subset.name()])?;
             }
