@@ -49,7 +49,7 @@ impl Lookup {
 
 impl Grid {
     /// For an uneven series: the even grid from its first slice to its last, with no wider a gap than its narrowest.
-    fn even(&self) -> Option<Self> {
+    pub(super) fn even(&self) -> Option<Self> {
         let (heights, mut space) = (&self.stated.heights, Space::from(self.affine?));
         let narrowest = heights.windows(2).map(|pair| pair[1] - pair[0]).reduce(f64::min)?;
         let length = (self.shape[2] - 1) as f64;

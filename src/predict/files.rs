@@ -12,7 +12,9 @@ use rayon::prelude::*;
 use super::{Predictor, components, folder, lanes, overlay, slice_bytes, sliced_alike};
 use crate::atomic;
 use crate::backend::{Device, DeviceChoice};
-use crate::data::{Classes, Given, Prediction, Preprocessing, Scan, Size, Slices, Source, find_scans, masks_among};
+use crate::data::{
+    Classes, Given, Grid, Prediction, Preprocessing, Scan, Size, Slices, Source, find_scans, masks_among,
+};
 use crate::messages::{counted, say};
 
 /// A file's size is all that is known before it is read. Compression rarely packs a scan tighter than this.
@@ -227,6 +229,11 @@ fn distinct_names(scans: &[(&str, PathBuf)]) -> Vec<String> {
     scans.iter().map(name_of).collect()
 }
 
+fn result_bytes(grid: &Grid, classes: &Classes, probabilities: bool) -> usize {
+    let maps = if probabilities { classes.count() } else { 0 };
+    grid.voxels() * (1 + maps * size_of::<u16>()) + classes.writing_bytes(grid, probabilities)
+}
+
 impl Targets {
     fn all(&self) -> impl Iterator<Item = &PathBuf> {
         [&self.mask].into_iter().chain(&self.probabilities).chain(&self.overlay)
@@ -286,11 +293,10 @@ impl Outputs {
         Ok(())
     }
 
-    /// Besides one slice's logits, the whole scan is held as a mask and any probabilities.
+    /// Besides one slice's logits, the whole scan is held as a mask and any probabilities, and encoded for its files.
     fn check_memory(&self, slices: &Slices, preprocessing: &Preprocessing, members: usize, free: u64) -> Result<()> {
-        let classes = preprocessing.classes.count();
         let slice = slice_bytes(slices.size(), preprocessing, members);
-        let whole = slices.grid().voxels() * (1 + usize::from(self.probabilities) * classes * size_of::<u16>());
+        let whole = result_bytes(slices.grid(), &preprocessing.classes, self.probabilities);
         let (needed, free) = (HumanBytes((slice + whole) as u64), HumanBytes(free));
         let remedy =
             if whole > slice && self.probabilities { "leave out --probabilities" } else { "cut it into parts" };
@@ -333,6 +339,20 @@ impl Outputs {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::{Class, Label};
+
+    #[test]
+    fn the_memory_for_results_includes_their_encoded_copy() {
+        let one = |value: Label| Classes {
+            background: Label::colour([0; 3]),
+            foreground: vec![Class { value, name: String::new(), colour: [0; 3] }],
+            paletted: false,
+        };
+        let (grey, red, grid) = (one(Label::colour([255; 3])), one(Label::colour([255, 0, 0])), Grid::plain([10; 3]));
+        assert_eq!(result_bytes(&grid, &grey, false), 1000 + 1000);
+        assert_eq!(result_bytes(&grid, &red, false), 1000 + 3000);
+        assert_eq!(result_bytes(&grid, &grey, true), 1000 + 2000 + 4000);
+    }
 
     #[test]
     fn namesakes_are_told_apart_and_other_names_stay() {

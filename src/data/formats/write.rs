@@ -59,6 +59,19 @@ impl Classes {
     pub fn mask_extension(&self, grid: &Grid) -> &'static str {
         if Values::Classes(&[], self).storage() == Storage::I32 { "nii.gz" } else { grid.mask_extension() }
     }
+
+    /// The memory that writing takes besides the results on `grid`. Each file is encoded whole, one after another, and an
+    /// uneven series once more with even slices.
+    pub(crate) fn writing_bytes(&self, grid: &Grid, probabilities: bool) -> usize {
+        let mask = match Values::Classes(&[], self).storage() {
+            Storage::U8 => 1,
+            Storage::U16 => 2,
+            Storage::Rgb => 3,
+            Storage::I32 => 4,
+        };
+        let widest = if probabilities { size_of::<f32>() } else { mask };
+        widest * (grid.voxels() + grid.even().map_or(0, |even| even.voxels()))
+    }
 }
 
 /// The ending of `path` picks the format. The file is written beside its place and then renamed.
