@@ -79,13 +79,7 @@ impl Domain {
         let (count, wanted) = (own.channels.len(), self.channels.len());
         // Three planes of floats are colours only to a model that has seen pictures.
         let stacked = scan.channels == 3 && wanted == 1 && !own.eight_bit && self.oriented.is_some();
-        ensure!(
-            count == wanted && !stacked,
-            "it has {} and the model was trained on {}, and they are not the colours of a picture; give it the \
-             modalities that it was trained on",
-            crate::messages::counted(scan.channels, "channel"),
-            if wanted == 1 { "one".into() } else { wanted.to_string() }
-        );
+        ensure!(count == wanted && !stacked, other_channels(scan.channels, wanted));
         for (at, ((channel, values), rule)) in self.channels.iter().zip(&own.channels).zip(rules).enumerate() {
             // A file's tag is that of its first channel.
             if let Some(cause) = channel.fault(values, scan.modality.filter(|_| at == 0), rule) {
@@ -115,6 +109,15 @@ impl Domain {
         );
         Ok(())
     }
+}
+
+fn other_channels(count: usize, wanted: usize) -> String {
+    format!(
+        "it has {} and the model was trained on {}, and they are not the colours of a picture; give it the modalities \
+         that it was trained on",
+        crate::messages::counted(count, "channel"),
+        if wanted == 1 { "one".into() } else { wanted.to_string() }
+    )
 }
 
 impl Channel {
@@ -226,6 +229,8 @@ impl Preprocessing {
     /// A checkpoint with no [`Domain`] tells of its training scans only by their mean, deviation and window.
     fn check_by_normalization(&self, own: &Intensities) -> Result<()> {
         const MOST_DEVIATIONS: f32 = 50.0;
+        // Colours count as one channel here. Three modalities would be mixed into a grey as if they were colours.
+        ensure!(own.channels.len() <= self.channels, other_channels(own.channels.len(), self.channels));
         for (values, rule) in own.channels.iter().zip(&self.normalization) {
             match *rule {
                 Normalization::Fixed { window: Some([low, high]), .. } => ensure!(

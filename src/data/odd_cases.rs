@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::dataset::Dataset;
 use super::domain::{DARKER, SPACING_FACTOR, bounds};
-use super::grid::Grid;
+use super::grid::{Axes, Grid};
 use super::intensity::Modality;
 use super::prepare::PreparedCase;
 use super::refuse_all;
@@ -22,7 +22,7 @@ impl Dataset {
         let cases = &self.0.prepared[..];
         let mut values = odd_values(cases, &self.modalities().0);
         let per_scan = if values.is_empty() { "" } else { "normalize each scan by itself with --modality mri, " };
-        values.extend(odd_orientation(cases).into_iter().chain(odd_channels(cases)));
+        values.extend(odd_orientation(cases).into_iter().chain(odd_channels(cases)).chain(unturned_masks(cases)));
         if self.0.sizing.0.spacing.is_some() {
             let sliced: Vec<Grid> = cases.iter().map(|case| case.grid.reordered(case.slicing)).collect();
             values.extend(odd_spacing(&sliced).into_iter().chain(lost_spacing(&sliced)));
@@ -98,6 +98,19 @@ fn odd_channels(cases: &[PreparedCase]) -> Vec<Odd> {
         "it has three channels that are no colours, and the others have one",
     ];
     minority(cases, |case| Some(case.intensities.channels.len() > 1), how)
+}
+
+/// A mask that fits its photograph both as stored and upright is taken to be upright. That is in doubt where the size of
+/// another mask shows that they were drawn in a program that ignores EXIF.
+fn unturned_masks(cases: &[PreparedCase]) -> Vec<Odd> {
+    let tagged = || cases.iter().enumerate().filter(|(_, case)| case.turned != Axes::SAME);
+    if !tagged().any(|(_, case)| case.mask_axes == case.turned) {
+        return Vec::new();
+    }
+    let how = "its EXIF tag turns it, and other masks were drawn without regard to that tag, so its own probably does \
+               not lie on it; remove the tag, or turn the mask as the tag says";
+    let fits_both = tagged().filter(|(_, case)| case.turned.pick(case.grid.shape) == case.grid.shape);
+    fits_both.map(|(case, _)| (case, how.to_owned())).collect()
 }
 
 fn odd_spacing(sliced: &[Grid]) -> Vec<Odd> {

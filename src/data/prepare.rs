@@ -201,6 +201,8 @@ pub(super) struct PreparedCase {
     pub grid: Grid,
     /// Lays the stored masks on `grid`.
     pub mask_axes: Axes,
+    /// How an EXIF tag turned the image.
+    pub turned: Axes,
     /// Turns `grid` into the order of the stored slices.
     pub slicing: Axes,
     pub channels: usize,
@@ -270,6 +272,7 @@ pub(super) fn store_images(
         let extents: Vec<Extent> = (0..=u8::MAX).zip(sums).filter(|(_, sum)| sum[0] > 0).map(extent).collect();
         Ok(PreparedCase {
             mask_axes,
+            turned: scan.turned,
             slicing: axes,
             channels: scan.channels,
             modality: scan.modality,
