@@ -52,6 +52,8 @@ impl Job {
             .flatten()
         {
             *path = path.canonicalize().unwrap_or_else(|_| path.clone());
+            let remedy = "config.toml cannot hold it, so rename that folder";
+            ensure!(path.to_str().is_some(), "the path {} is not UTF-8; {remedy}", path.display());
         }
         if let Some(&own) = options.fold.and_then(|fold| options.pacing.get(fold - 1)) {
             options.record_pacing(vec![own]);
