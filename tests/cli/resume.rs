@@ -13,7 +13,10 @@ use crate::sandbox::{Sandbox, TINY, finish, largest_difference, repository};
 
 /// Starts a run, and waits until it has done a few steps or has ended.
 fn start(sandbox: &Sandbox, arguments: &str) -> Child {
-    let mut child = sandbox.d2hu(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    // The tests may run under `nohup` themselves, which a child inherits.
+    let mut command = sandbox.program("env");
+    command.args(["--default-signal=HUP", env!("CARGO_BIN_EXE_d2hu")]).args(arguments.split_whitespace());
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     // The pipe is then closed, as by `head`, which must not hurt the run.
     BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap).find(|line| line.starts_with("time "));
     child
