@@ -1,30 +1,32 @@
-//! Files that are either whole or absent, whenever the process or the machine stops.
+//! Files that are either whole or absent, whenever the process stops.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use xxhash_rust::xxh3::xxh3_64;
 
 /// Ends the name of a file that is still being written.
-pub const PARTIAL: &str = ".partial";
+pub const PARTIAL: &str = "partial";
 
-/// Replaces `path` with what `fill` writes. On any failure the old file stays as it was.
+/// Replaces `path` with the file that `make` writes at the path it is given. On any failure the old file stays as it was.
+/// That path has this `ending`, for writers that choose their format by it.
+pub fn replace(path: &Path, ending: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    // One fixed name, so that killed writers cannot pile up leftovers. It is short, however long the file's own is.
+    let name = xxh3_64(path.file_name().unwrap_or_default().as_encoded_bytes());
+    let partial = path.with_file_name(format!(".{name:016x}-{PARTIAL}{ending}"));
+    make(&partial).and_then(|()| Ok(fs::rename(&partial, path)?)).inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+/// Replaces `path` with what `fill` writes, once that is on the disk.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    // One fixed name, so that killed writers cannot pile up leftovers.
-    let mut name = OsString::from(".");
-    name.extend([path.file_name().unwrap_or_default(), PARTIAL.as_ref()]);
-    let partial = path.with_file_name(name);
-    let written = File::create(&partial).and_then(|file| {
-        let mut out = BufWriter::new(file);
+    let written = replace(path, "", |partial| {
+        let mut out = BufWriter::new(File::create(partial)?);
         fill(&mut out)?;
-        out.into_inner()?.sync_all()?;
-        fs::rename(&partial, path)
+        out.flush()?;
+        Ok(out.get_ref().sync_all()?)
     });
-    if written.is_err() {
-        let _ = fs::remove_file(&partial);
-    }
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 

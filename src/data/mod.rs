@@ -1,8 +1,10 @@
 //! From a folder of scans and masks to training batches, and from logits back to masks.
 //!
 //! ```text
-//! layout ─ pairs ─► formats ─ scans ─► labels ─ classes ─► cache ─► Dataset ─► Split ─► Sampler ─► Batch
+//! voxels ─► formats ─► cases ─► dataset ─► batches ─► inspect
 //! ```
+//!
+//! Each of these folders imports only from those before it.
 //!
 //! Training:
 //!
@@ -40,89 +42,28 @@
 //! # Ok(()) }
 //! ```
 
-mod augment;
-mod batch;
-mod cache;
-mod copies;
+mod batches;
+mod cases;
 mod dataset;
-mod defaults;
 mod demo;
-mod domain;
-mod examples;
 mod formats;
-mod grid;
-mod intensity;
-mod labels;
-mod lattice;
-mod layout;
-mod mask;
-mod odd_cases;
-mod options;
-mod outliers;
-mod plane;
-mod prediction;
-mod prepare;
-mod preprocessing;
-mod recipes;
-mod resize;
-mod scan;
-mod sets;
-mod sheet;
-mod source;
-mod space;
-mod split;
-mod summary;
-mod survey;
-mod table;
-mod truth;
+mod inspect;
+mod refusal;
+mod voxels;
 
-pub use augment::{Augment, Augmentation};
-pub use batch::{Batch, Sampler};
-pub use dataset::{Case, Dataset};
+pub use crate::backend::IGNORED;
+pub use batches::{Augment, Augmentation, Batch, Domain, Given, Prediction, Preprocessing, Sampler, Slices};
+pub(crate) use cases::Undrawn;
+pub use cases::{
+    DataOptions, Fit, LabelMode, LabelOptions, LabelRule, LeftOut, MAX_DOWNSAMPLE, MaskSet, NoPairs, RECIPES, Source,
+    Subset, case_keys, declared_labels, find_scans, mask_keys, masks_among, stem,
+};
+pub use dataset::{Case, Caveats, Dataset, Ratios, Seen, Sizing, Split, Survey, Thickness, TrueMasks};
 pub use demo::write_demo;
-pub use domain::{Domain, Given};
-pub use grid::{Affine, Grid, MAX_CHANNELS, MAX_PIXELS, MAX_VOXELS};
-pub use intensity::{Modality, Normalization};
-pub(crate) use labels::undrawn::Undrawn;
-pub use labels::{Class, Classes, IGNORED, Label, LabelMode, LabelOptions, LabelRule, MAX_CLASSES, MaskSet, Names};
-pub use layout::{LeftOut, NoPairs, case_keys, declared_labels, mask_keys, masks_among};
-pub use mask::Mask;
-pub use options::{DataOptions, Fit, MAX_DOWNSAMPLE, Size};
-pub use plane::{Orientation, Plane};
-pub use prediction::Prediction;
-pub use preprocessing::{Preprocessing, Sizing, Slices};
-pub use recipes::RECIPES;
-pub use scan::{Samples, Scan};
-pub use source::{Source, find_scans, stem};
-pub use split::{Caveats, Ratios, Seen, Split, Subset};
-pub use summary::Summary;
-pub use survey::{Survey, Thickness};
-pub use table::{csv_safe, csv_unsafe};
-pub use truth::TrueMasks;
-
-use std::fmt::Display;
-
-/// Fails with `heading` and one line for each problem, unless there is none.
-fn refuse_all(heading: &str, problems: impl IntoIterator<Item = impl Display>) -> anyhow::Result<()> {
-    let lines: String = problems.into_iter().map(|problem| format!("\n  {problem:#}")).collect();
-    anyhow::ensure!(lines.is_empty(), "{heading}:{lines}");
-    Ok(())
-}
-
-/// Every value, or one error that names every failure.
-pub(crate) fn all_or_refuse<T>(heading: &str, results: Vec<anyhow::Result<T>>) -> anyhow::Result<Vec<T>> {
-    refuse_all(heading, results.iter().filter_map(|result| result.as_ref().err()))?;
-    results.into_iter().collect()
-}
-
-/// The upper median.
-fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
-}
-
-/// A hash of anything that serializes. It is the same on every machine and in every release.
-fn stable_hash(value: &impl serde::Serialize) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(value).expect("keys are plain data"))
-}
+pub use formats::{csv_safe, csv_unsafe};
+pub use inspect::Summary;
+pub(crate) use refusal::all_or_refuse;
+pub use voxels::{
+    Affine, Class, Classes, Grid, Label, MAX_CHANNELS, MAX_CLASSES, MAX_PIXELS, MAX_VOXELS, Mask, Modality, Names,
+    Normalization, Orientation, Plane, Samples, Scan, Size,
+};

@@ -17,7 +17,7 @@ use crate::backend::{Backend, Element, IGNORED, LANES, Rank, Shape};
 use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
 
 /// The limits below keep one sample of any feature map, and every grid of a kernel, within 32-bit indices.
-const MAX_SIDE: usize = 4096;
+pub(crate) const MAX_SIDE: usize = 4096;
 const MAX_WIDTH: usize = 4096;
 const MAX_BATCH: usize = 1024;
 const MAX_SAMPLE_LEN: usize = 1 << 31;

@@ -6,7 +6,7 @@ use d2hu::data::*;
 use crate::folder::*;
 
 const PAPER: Augmentation =
-    Augmentation { rotation: std::f32::consts::PI, flip: true, shape: None, tone: 0.0, colour: false };
+    Augmentation { rotation: std::f32::consts::PI, flip: true, shape: None, intensity: 0.0, colour: false };
 
 #[test]
 fn the_demo_gives_batches_and_its_truth_comes_back() {
@@ -199,14 +199,14 @@ fn thin_structures_get_patches_that_find_a_rare_class() {
         folder.save("masks/a.png", grey(640, 600, mask));
         folder
     };
-    let (_, blob) = with_mask(|x, y| u8::from(x < 200 && y < 200)).prepare(&[]);
+    let (_, blob) = with_mask(|x, y| u8::from(x < 200 && y < 200)).prepare(&["--size", "256"]);
     assert_eq!(
         blob.sizing,
         Sizing { fit: Fit::Resize, size: Size::square(256), spacing: None, downsample: 1.0, multiple: 32 }
     );
     let folder = with_mask(|x, y| if (x, y) == (500, 333) { 2 } else { u8::from(x % 40 < 3) });
     assert_eq!(
-        folder.prepare(&[]).1.sizing,
+        folder.prepare(&["--size", "256"]).1.sizing,
         Sizing { fit: Fit::Patches, size: Size::square(256), spacing: None, downsample: 1.0, multiple: 32 }
     );
 
@@ -264,10 +264,11 @@ fn shape_augmentation_shrinks_shifts_and_bends_some_samples() {
 }
 
 #[test]
-fn tones_change_in_some_samples_and_only_colours_change_apart() {
+fn intensities_change_in_some_samples_and_only_colours_change_apart() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
     for (colour, tinted) in [(false, 0..1), (true, 430..570)] {
-        let drawn: Vec<_> = (0..1000).map(|_| Augmentation { tone: 1.0, colour, ..PAPER }.draw(&mut random)).collect();
+        let drawn: Vec<_> =
+            (0..1000).map(|_| Augmentation { intensity: 1.0, colour, ..PAPER }.draw(&mut random)).collect();
         let count = |changed: fn(&Distortion) -> bool| drawn.iter().filter(|warp| changed(warp)).count();
         assert!(tinted.contains(&count(|warp| warp.gain[0] != warp.gain[2])));
         assert!((430..570).contains(&count(|warp| warp.gamma != 1.0)));

@@ -7,9 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use hdf5_pure::{DType, Datatype, DatatypeByteOrder};
 
 use super::raw::{self, Element};
-use super::{DAMAGED, Format, Role, without_panics};
-use crate::data::grid::{Grid, checked_count};
-use crate::data::scan::{Samples, Scan};
+use super::reading::{DAMAGED, Role};
+use crate::data::voxels::{Grid, Samples, Scan, checked_count};
 
 /// The library's errors do not tell a damaged file from a valid one that it cannot read.
 const UNREADABLE_HDF5: &str = "the HDF5 reader cannot read it; if h5py can, save it again with h5py's defaults or gzip";
@@ -30,26 +29,21 @@ fn pick(names: &[String], role: Role) -> Result<&String> {
     named(names, role).or(only).with_context(|| format!("it has no array named {wanted}, only [{}]", names.join(", ")))
 }
 
-fn open_npz(path: &Path) -> Result<(zip::ZipArchive<impl Read + std::io::Seek>, Vec<String>)> {
+pub fn open_npz(path: &Path) -> Result<(zip::ZipArchive<impl Read + std::io::Seek>, Vec<String>)> {
     let archive = zip::ZipArchive::new(raw::open(path)?).context(DAMAGED)?;
     let names = archive.file_names().map(|name| Ok(name?.into_owned())).collect::<Result<_>>()?;
     Ok((archive, names))
 }
 
-fn open_hdf5(path: &Path) -> Result<(hdf5_pure::File, Vec<String>)> {
+pub fn open_hdf5(path: &Path) -> Result<(hdf5_pure::File, Vec<String>)> {
     let file = hdf5_pure::File::open_streaming(path).context(UNREADABLE_HDF5)?;
     let names = file.root().datasets().context(UNREADABLE_HDF5)?;
     Ok((file, names))
 }
 
-/// Whether the file has an image and a mask in it. One that cannot be opened counts, so that reading it reports why.
-pub fn holds_its_mask(path: &Path) -> bool {
-    let names = match Format::of(path) {
-        Some(Format::Npz) => without_panics(|| Ok(open_npz(path)?.1)),
-        Some(Format::Hdf5) => without_panics(|| Ok(open_hdf5(path)?.1)),
-        _ => return false,
-    };
-    names.ok().is_none_or(|names| named(&names, Role::Image).and(named(&names, Role::Mask)).is_some())
+/// Whether these arrays of one file are an image and its mask.
+pub fn are_image_and_mask(names: &[String]) -> bool {
+    named(names, Role::Image).and(named(names, Role::Mask)).is_some()
 }
 
 /// The grid and the channels of an array. A last axis of 1 or 3, or any fourth axis, holds channels.

@@ -5,11 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use flate2::bufread::ZlibDecoder;
 
-use super::DAMAGED;
 use super::raw::{self, Element, TextHeader};
-use crate::data::grid::{Grid, checked_count};
-use crate::data::scan::Scan;
-use crate::data::space::Space;
+use super::reading::DAMAGED;
+use crate::data::voxels::{Grid, Scan, Space, checked_count};
 
 pub struct Header(TextHeader);
 

@@ -1,36 +1,32 @@
 //! One reader for each file format. Each checks a header against the limits before it allocates.
 
 mod arrays;
-pub(super) mod dicom;
+pub mod dicom;
 mod metaimage;
 mod nifti;
 mod nrrd;
 mod picture;
 mod raw;
+mod reading;
+mod table;
+mod text;
 mod tiff;
-pub(super) mod write;
+pub mod write;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::grid::Grid;
-use super::scan::{Samples, Scan};
-pub(super) use arrays::holds_its_mask;
-pub(super) use nifti::header_file;
-
-const DAMAGED: &str = "it is damaged or cut short";
-
-/// What a file is read as. A mask's palette indices and transparency mean something; an image's do not.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Image,
-    Mask,
-}
+use crate::data::voxels::{Grid, Samples, Scan};
+pub(crate) use nifti::header_file;
+pub(crate) use reading::Role;
+use reading::without_panics;
+pub(crate) use table::{Row, Table};
+pub use table::{csv_safe, csv_unsafe};
+pub(crate) use text::{composed, read_text, simplified, text_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Format {
+pub(crate) enum Format {
     /// PNG, JPEG, TIFF, BMP or GIF. The content says which, because such files are often misnamed.
     Picture,
     /// Also Analyze.
@@ -75,12 +71,12 @@ impl Format {
     }
 }
 
-pub(super) fn may_have_spacing(path: &Path) -> bool {
+pub(crate) fn may_have_spacing(path: &Path) -> bool {
     matches!(Format::of(path), Some(Format::Nifti | Format::Dicom | Format::Nrrd | Format::MetaImage))
 }
 
 /// The other file of a scan that is stored in two, such as the voxels of a `.mhd`, `.nhdr` or `.hdr`.
-pub(super) fn data_file(path: &Path) -> Option<PathBuf> {
+pub(crate) fn data_file(path: &Path) -> Option<PathBuf> {
     match Format::by_path(path)?.0 {
         Format::Nifti => nifti::partner(path),
         Format::Nrrd => nrrd::Header::read(path).ok()?.data_file(path),
@@ -89,8 +85,18 @@ pub(super) fn data_file(path: &Path) -> Option<PathBuf> {
     }
 }
 
+/// Whether the file has an image and a mask in it. One that cannot be opened counts, so that reading it reports why.
+pub(crate) fn holds_its_mask(path: &Path) -> bool {
+    let names = match Format::of(path) {
+        Some(Format::Npz) => without_panics(|| Ok(arrays::open_npz(path)?.1)),
+        Some(Format::Hdf5) => without_panics(|| Ok(arrays::open_hdf5(path)?.1)),
+        _ => return false,
+    };
+    names.ok().is_none_or(|names| arrays::are_image_and_mask(&names))
+}
+
 /// The grid of a file in a format that has a geometry, from its header alone.
-pub(super) fn grid(path: &Path) -> Option<Grid> {
+pub(crate) fn grid(path: &Path) -> Option<Grid> {
     let grid = match Format::of(path)? {
         Format::Nifti => nifti::grid(path),
         Format::Dicom => dicom::grid(&[path.to_owned()]),
@@ -102,11 +108,12 @@ pub(super) fn grid(path: &Path) -> Option<Grid> {
 }
 
 /// Decodes one file. An error names it.
-pub(super) fn read(path: &Path, role: Role) -> Result<Scan> {
+pub(crate) fn read(path: &Path, role: Role) -> Result<Scan> {
     let read = || {
         ensure!(std::fs::metadata(path)?.is_file(), "it is not a file");
         let formats = "PNG, JPEG, TIFF, BMP, GIF, NIfTI, Analyze, DICOM, NRRD, MetaImage, NumPy or HDF5";
         match Format::of(path).with_context(|| format!("its format is unknown; save it as {formats}"))? {
+            Format::Picture if tiff::has_signature(path)? => tiff::read(path, role),
             Format::Picture => picture::read(path, role),
             Format::Nifti => nifti::read(path, role),
             Format::Dicom => dicom::read(path, role),
@@ -126,10 +133,4 @@ pub(super) fn read(path: &Path, role: Role) -> Result<Scan> {
         Ok(scan)
     };
     checked().with_context(|| path.display().to_string())
-}
-
-/// A decoder's library may panic, on a damaged file or on a valid one. That file must then be named like any other.
-fn without_panics<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
-    let failure = "its decoder gave up; if other programs open it, save it again with one of them";
-    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(anyhow!(failure)))
 }

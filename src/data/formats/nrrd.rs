@@ -7,11 +7,9 @@ use anyhow::{Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 use nalgebra::Vector3;
 
-use super::DAMAGED;
 use super::raw::{self, Element, TextHeader};
-use crate::data::grid::{Grid, checked_count};
-use crate::data::scan::Scan;
-use crate::data::space::{LPS, Space};
+use super::reading::DAMAGED;
+use crate::data::voxels::{Grid, LPS, Scan, Space, checked_count};
 
 pub struct Header(TextHeader);
 

@@ -1,6 +1,6 @@
 //! PNG, JPEG, BMP and GIF, and what all pictures share: alpha, colour and EXIF rotation.
 
-use std::io::{BufRead, Cursor};
+use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -10,16 +10,10 @@ use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::{DAMAGED, Role, raw};
-use crate::data::grid::{Axes, Grid, checked_count};
-use crate::data::scan::{Samples, Scan};
+use super::reading::{DAMAGED, Role};
+use crate::data::voxels::{Axes, Grid, Samples, Scan, checked_count};
 
 pub fn read(path: &Path, role: Role) -> Result<Scan> {
-    let mut file = raw::open(path)?;
-    let start = file.fill_buf()?;
-    if [b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"].iter().any(|mark| start.starts_with(*mark)) {
-        return super::tiff::read(file, role);
-    }
     let bytes = std::fs::read(path)?;
     match image::guess_format(&bytes) {
         Ok(ImageFormat::Png) => read_png(&bytes, role),

@@ -8,9 +8,8 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 
-use super::DAMAGED;
-use crate::data::grid::Grid;
-use crate::data::scan::Samples;
+use super::reading::DAMAGED;
+use crate::data::voxels::{Grid, Samples};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Element {

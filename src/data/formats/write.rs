@@ -12,8 +12,8 @@ use nifti::{NiftiError, NiftiType};
 use png::{BitDepth, ColorType};
 
 use super::nifti::mask_header;
-use crate::data::grid::Grid;
-use crate::data::labels::{Classes, Label};
+use crate::atomic;
+use crate::data::voxels::{Classes, Grid, Label, Mask};
 
 pub enum Values<'a> {
     Classes(&'a [u8], &'a Classes),
@@ -74,24 +74,19 @@ impl Classes {
     }
 }
 
-/// The ending of `path` picks the format. The file is written beside its place and then renamed.
+/// The ending of `path` picks the format.
 pub fn write(path: &Path, grid: &Grid, values: Values) -> Result<()> {
     let name = path.file_name().context("the path names no file")?.to_string_lossy().to_ascii_lowercase();
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let ending = [".png", ".nii", ".nii.gz"].into_iter().find(|ending| name.ends_with(ending));
     let ending = ending.context("masks are written as .png, .nii or .nii.gz")?;
-    // Made by `File::create_new`, so that it gets the permissions of any other new file.
-    let mut file =
-        tempfile::Builder::new().prefix(".d2hu").suffix(ending).make_in(folder, |path| File::create_new(path))?;
-    if ending == ".png" {
-        let mut out = BufWriter::new(file.as_file_mut());
+    atomic::replace(path, ending, |partial| {
+        if ending != ".png" {
+            return write_nifti(partial, grid, &values);
+        }
+        let mut out = BufWriter::new(File::create(partial)?);
         write_png(&mut out, grid, &values)?;
-        out.flush()?;
-    } else {
-        write_nifti(file.path(), grid, &values)?;
-    }
-    file.persist(path).map_err(|failure| failure.error)?;
-    Ok(())
+        Ok(out.flush()?)
+    })
 }
 
 fn write_png(out: &mut dyn Write, grid: &Grid, values: &Values) -> Result<()> {
@@ -164,4 +159,13 @@ fn write_voxels<T: Pod>(path: &Path, grid: &Grid, voxels: &[T], kind: NiftiType)
         bail!(io::Error::from(io::ErrorKind::StorageFull));
     }
     Ok(())
+}
+
+impl Mask {
+    /// Writes the user's label values: a PNG if `path` ends in `.png`, and NIfTI that lies on the grid's file if it ends in
+    /// `.nii` or `.nii.gz`. [`Classes::mask_extension`] names the one to use. The file appears whole or not at all.
+    pub fn write(&self, path: &Path, classes: &Classes) -> Result<()> {
+        write(path, &self.grid, Values::Classes(&self.classes, classes))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
 }

@@ -11,11 +11,9 @@ use anyhow::{Context, Result, ensure};
 use dicom_dictionary_std::tags as tag;
 use nalgebra::Vector3;
 
-use super::{Role, without_panics};
-use crate::data::all_or_refuse;
-use crate::data::grid::{Grid, checked_count};
-use crate::data::intensity::Modality;
-use crate::data::scan::{Samples, Scan};
+use super::reading::{DAMAGED, Role, without_panics};
+use crate::data::refusal::all_or_refuse;
+use crate::data::voxels::{Grid, Modality, Samples, Scan, checked_count};
 use placement::Placement;
 use tags::Attributes;
 pub use tags::has_signature;
@@ -78,7 +76,7 @@ pub fn series_of(path: &Path) -> Result<Option<Slice>> {
     let file = without_panics(|| Attributes::read(path, false))?;
     // Reports and contours have no rows. A slice that has none has been cut short.
     let sliced = ["", "CT", "MR", "PT"].contains(&file.text(tag::MODALITY).as_str());
-    ensure!(file.short(tag::ROWS).is_some() || !sliced, super::DAMAGED);
+    ensure!(file.short(tag::ROWS).is_some() || !sliced, DAMAGED);
     let placement = Placement::of(&file);
     let (Some(directions), [frame]) = (placement.directions, &placement.frames[..]) else { return Ok(None) };
     Ok(Some(Slice { series: file.text(tag::SERIES_INSTANCE_UID), position: frame.position, directions }))

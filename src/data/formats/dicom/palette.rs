@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dicom_core::Tag;
 
 use super::tags::Attributes;
-use crate::data::formats::DAMAGED;
+use crate::data::formats::reading::DAMAGED;
 
 /// Red, green and blue for each of `indices`.
 pub fn colours(file: &Attributes, indices: &[f32], signed: bool) -> Result<Vec<u8>> {

@@ -6,9 +6,9 @@ use dicom_dictionary_std::tags;
 use super::palette;
 use super::tags::{Attributes, DEFLATED, EXPLICIT_BIG_ENDIAN};
 use crate::data::formats::picture::{without_alpha, ycbcr_to_rgb};
-use crate::data::formats::{DAMAGED, Role, raw};
-use crate::data::grid::{Grid, checked_count};
-use crate::data::scan::{Samples, Scan};
+use crate::data::formats::raw;
+use crate::data::formats::reading::{DAMAGED, Role};
+use crate::data::voxels::{Grid, Samples, Scan, checked_count};
 
 /// The size of one frame, and of its values.
 #[derive(Clone, Copy)]

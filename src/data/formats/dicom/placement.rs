@@ -5,8 +5,7 @@ use dicom_dictionary_std::tags;
 use nalgebra::Vector3;
 
 use super::tags::Attributes;
-use crate::data::grid::Grid;
-use crate::data::space::Space;
+use crate::data::voxels::{Grid, Space};
 
 /// A slice lies on the even grid if it is within this share of a gap of its place. That allows for positions that are
 /// rounded or that jitter, and keeps each slice well inside its own voxels.

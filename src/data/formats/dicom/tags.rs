@@ -15,7 +15,9 @@ use dicom_encoding::decode::DecodeFrom;
 use dicom_encoding::transfer_syntax::DynDecoder;
 use dicom_transfer_syntax_registry::{TransferSyntaxIndex, TransferSyntaxRegistry};
 
-use crate::data::formats::{DAMAGED, raw};
+use crate::data::formats::raw;
+use crate::data::formats::reading::DAMAGED;
+use crate::data::voxels::MAX_VOXELS;
 
 const IMPLICIT_LITTLE_ENDIAN: &str = "1.2.840.10008.1.2";
 const EXPLICIT_LITTLE_ENDIAN: &str = "1.2.840.10008.1.2.1";
@@ -108,7 +110,7 @@ impl Attributes {
         match found.syntax().as_str() {
             DEFLATED => {
                 let mut plain = Vec::new();
-                let mut inflated = flate2::bufread::DeflateDecoder::new(file).take(crate::data::MAX_VOXELS as u64);
+                let mut inflated = flate2::bufread::DeflateDecoder::new(file).take(MAX_VOXELS as u64);
                 let size = inflated.read_to_end(&mut plain).context(DAMAGED)? as u64;
                 found.collect(Cursor::new(plain), EXPLICIT_LITTLE_ENDIAN, size, with_pixels)?;
             }

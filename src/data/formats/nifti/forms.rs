@@ -7,8 +7,7 @@ use nalgebra::{Matrix3, Quaternion, Rotation3, UnitQuaternion, Vector3};
 use nifti::NiftiHeader;
 
 use super::header::{Analyze, Header};
-use crate::data::grid::Grid;
-use crate::data::space::Space;
+use crate::data::voxels::{Grid, Space};
 
 const UNKNOWN: i16 = 0;
 const SCANNER: i16 = 1;
@@ -105,7 +104,7 @@ pub fn analyze_grid(header: &Header, analyze: Option<&Analyze>) -> Grid {
 
 impl Grid {
     /// Notes that its file has this number of axes, so that its masks will too.
-    pub(in crate::data::formats) fn with_axes(mut self, axes: u16) -> Self {
+    pub(crate) fn with_axes(mut self, axes: u16) -> Self {
         let mut header = mask_header(&self);
         header.dim[0] = axes;
         self.stated.header = Some(Box::new(header));

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nifti::header::MAGIC_CODE_NI1;
 use nifti::{Endianness, NiftiHeader};
 
-use crate::data::formats::{DAMAGED, raw};
+use crate::data::formats::raw;
+use crate::data::formats::reading::DAMAGED;
 
 pub struct Header {
     pub fields: NiftiHeader,

@@ -11,9 +11,8 @@ use flate2::bufread::MultiGzDecoder;
 use nifti::Endianness;
 
 use super::raw::{self, Element};
-use super::{DAMAGED, Role};
-use crate::data::grid::{Grid, checked_count};
-use crate::data::scan::{Samples, Scan};
+use super::reading::{DAMAGED, Role};
+use crate::data::voxels::{Grid, Samples, Scan, checked_count};
 pub use forms::mask_header;
 use header::Header;
 

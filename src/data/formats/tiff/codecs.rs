@@ -3,11 +3,14 @@
 use std::io::{Cursor, Read};
 
 use anyhow::{Context, Result, bail, ensure};
-use fax::{BitReader, Color};
+use fax::BitReader;
+use fax::Color;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use crate::data::formats::{DAMAGED, raw};
+use crate::data::formats::raw;
+use crate::data::formats::reading::DAMAGED;
+use crate::data::voxels::checked_count;
 
 /// The part of a strip or tile that is needed: its rows down to the page's last.
 #[derive(Clone, Copy)]
@@ -146,7 +149,7 @@ fn jpeg(tables: &[u8], stored: &[u8], chunk: Chunk) -> Result<Vec<u8>> {
     decoder.decode_headers().context(failed)?;
     let ((width, height), colours) = decoder.dimensions().zip(decoder.input_colorspace()).context(DAMAGED)?;
     ensure!(width == chunk.width && width * colours.num_components() == chunk.row_bytes, failed);
-    crate::data::grid::checked_count([width, height, 1], colours.num_components())?;
+    checked_count([width, height, 1], colours.num_components())?;
     decoder.set_options(options.jpeg_set_out_colorspace(colours));
     decoder.decode().context(failed)
 }

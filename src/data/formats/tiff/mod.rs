@@ -7,40 +7,20 @@ mod codecs;
 mod description;
 mod page;
 
-use std::fs::File;
-use std::io::BufReader;
+use std::io::BufRead;
+use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use image::metadata::Orientation;
-use tiff::TiffError;
 use tiff::decoder::Decoder;
 use tiff::tags::{ByteOrder, Tag, Type, ValueBuffer};
 
 use super::picture::{upright, without_alpha, ycbcr_to_rgb};
 use super::raw::{self, Element};
-use super::{DAMAGED, Role};
-use crate::data::grid::{Grid, checked_count};
-use crate::data::scan::{Samples, Scan};
+use super::reading::{DAMAGED, Role};
+use crate::data::voxels::{Grid, Samples, Scan, checked_count};
 use description::Description;
-use page::{Kind, Page};
-
-type Directories = Decoder<BufReader<File>>;
-
-// The values of PhotometricInterpretation.
-const WHITE_IS_ZERO: u16 = 0;
-const BLACK_IS_ZERO: u16 = 1;
-const RGB: u16 = 2;
-const PALETTE: u16 = 3;
-const YCBCR: u16 = 6;
-
-fn explained(error: TiffError) -> anyhow::Error {
-    match error {
-        TiffError::UnsupportedError(feature) => {
-            anyhow!("this kind of TIFF cannot be read ({feature}); save it as PNG or NIfTI")
-        }
-        other => anyhow!(other).context(DAMAGED),
-    }
-}
+use page::{BLACK_IS_ZERO, Directories, Kind, PALETTE, Page, RGB, WHITE_IS_ZERO, YCBCR, explained};
 
 /// Empty where the tag is missing. ImageJ writes `µ` in Latin-1, which the crate's own strings refuse.
 fn text(file: &mut Directories, tag: Tag) -> Result<String> {
@@ -66,8 +46,14 @@ fn pages(file: &mut Directories) -> Result<Vec<Page>> {
     Ok(pages)
 }
 
-pub fn read(file: BufReader<File>, role: Role) -> Result<Scan> {
-    let mut file = Decoder::new(file).map_err(explained)?;
+pub fn has_signature(path: &Path) -> Result<bool> {
+    let mut file = raw::open(path)?;
+    let start = file.fill_buf()?;
+    Ok([b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"].iter().any(|mark| start.starts_with(*mark)))
+}
+
+pub fn read(path: &Path, role: Role) -> Result<Scan> {
+    let mut file = Decoder::new(raw::open(path)?).map_err(explained)?;
     let big_endian = file.byte_order() == ByteOrder::BigEndian;
     let orientation = file.find_tag_unsigned(Tag::Orientation).ok().flatten().and_then(Orientation::from_exif);
     let description = Description::parse(&text(&mut file, Tag::ImageDescription)?, &text(&mut file, Tag::Software)?);

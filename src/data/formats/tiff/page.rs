@@ -1,17 +1,36 @@
 //! One page of a TIFF, put together from its strips or tiles.
 
-use std::io::{Read, Seek, SeekFrom};
+use std::fs::File;
+use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-use tiff::decoder::ChunkType;
+use anyhow::{Context, Result, anyhow, ensure};
+use tiff::TiffError;
+use tiff::decoder::{ChunkType, Decoder};
 use tiff::tags::Tag;
 
 use super::codecs::{Chunk, Codec};
-use super::{Directories, YCBCR, explained};
-use crate::data::formats::DAMAGED;
 use crate::data::formats::raw::Element;
-use crate::data::grid::{MAX_PIXELS, checked_count};
+use crate::data::formats::reading::DAMAGED;
+use crate::data::voxels::{MAX_PIXELS, checked_count};
+
+pub type Directories = Decoder<BufReader<File>>;
+
+// The values of PhotometricInterpretation.
+pub const WHITE_IS_ZERO: u16 = 0;
+pub const BLACK_IS_ZERO: u16 = 1;
+pub const RGB: u16 = 2;
+pub const PALETTE: u16 = 3;
+pub const YCBCR: u16 = 6;
+
+pub fn explained(error: TiffError) -> anyhow::Error {
+    match error {
+        TiffError::UnsupportedError(feature) => {
+            anyhow!("this kind of TIFF cannot be read ({feature}); save it as PNG or NIfTI")
+        }
+        other => anyhow!(other).context(DAMAGED),
+    }
+}
 
 /// What the pages of a stack have in common.
 #[derive(Clone, Copy, PartialEq)]

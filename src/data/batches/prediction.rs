@@ -1,0 +1,83 @@
+//! From the logits of each slice back to the scan's own grid.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::data::formats::write::{self, Values};
+use crate::data::voxels::{Axes, Grid, Mask, Size};
+
+/// A mask that is filled one slice at a time, so that a volume's logits are never all in memory.
+pub struct Prediction {
+    pub mask: Mask,
+    /// If asked for: one map for each foreground class, laid out as the mask, where 65535 stands for 1.
+    pub probabilities: Vec<Vec<u16>>,
+    slicing: Axes,
+    size: Size,
+    classes: usize,
+}
+
+impl Prediction {
+    pub(super) fn new(grid: &Grid, slicing: Axes, size: Size, classes: usize, probabilities: bool) -> Self {
+        let probabilities = (0..if probabilities { classes } else { 0 }).map(|_| vec![0; grid.voxels()]).collect();
+        Self {
+            mask: Mask { grid: grid.clone(), classes: vec![0; grid.voxels()] },
+            probabilities,
+            slicing,
+            size,
+            classes,
+        }
+    }
+
+    /// Takes one slice's logits, `[class][y][x]` at [`Slices::size`](crate::data::Slices::size). They are resized
+    /// bilinearly, and each voxel gets the class with the highest logit if that is above 0.
+    pub fn set_slice(&mut self, index: usize, logits: &[f32]) {
+        assert_eq!(logits.len(), self.classes * self.size.pixels(), "logits are [class][y][x] at the slices' size");
+        let (axes, shape) = (self.slicing, self.mask.grid.shape);
+        let [width, height, _] = axes.pick(shape);
+        let columns = taps(self.size.width, width);
+        let (mut blended, mut line) = (vec![0.0; self.size.width], vec![0.0; width]);
+        let (mut best, mut argmax) = (vec![0.0f32; width], vec![0u8; width]);
+        for (y, (upper, lower, share)) in taps(self.size.height, height).into_iter().enumerate() {
+            best.fill(0.0);
+            argmax.fill(0);
+            for (class, plane) in logits.chunks(self.size.pixels()).enumerate() {
+                let row = |at: usize| &plane[at * self.size.width..][..self.size.width];
+                for ((value, &above), &below) in blended.iter_mut().zip(row(upper)).zip(row(lower)) {
+                    *value = blend(above, below, share);
+                }
+                for (value, &(left, right, share)) in line.iter_mut().zip(&columns) {
+                    *value = blend(blended[left], blended[right], share);
+                }
+                for ((best, chosen), &logit) in best.iter_mut().zip(&mut argmax).zip(&line) {
+                    (*best, *chosen) = if logit > *best { (logit, class as u8 + 1) } else { (*best, *chosen) };
+                }
+                if let Some(map) = self.probabilities.get_mut(class) {
+                    for (at, logit) in axes.row(shape, y, index).zip(&line) {
+                        map[at] = (65535.0 / (1.0 + (-logit).exp()) + 0.5) as u16;
+                    }
+                }
+            }
+            axes.row(shape, y, index).zip(&argmax).for_each(|(at, &class)| self.mask.classes[at] = class);
+        }
+    }
+
+    /// Writes `probabilities[index]`: as a 16-bit PNG, or as NIfTI whose values read from 0 to 1, by the ending of `path`.
+    pub fn write_probabilities(&self, index: usize, path: &Path) -> Result<()> {
+        write::write(path, &self.mask.grid, Values::Probabilities(&self.probabilities[index]))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn blend(first: f32, second: f32, share: f32) -> f32 {
+    first * (1.0 - share) + second * share
+}
+
+/// For each new pixel, its two old neighbours and the second's share: PyTorch's bilinear with `align_corners=False`.
+fn taps(from: usize, to: usize) -> Vec<(usize, usize, f32)> {
+    let tap = |at: usize| {
+        let centre = ((at as f64 + 0.5) * from as f64 / to as f64 - 0.5).max(0.0);
+        (centre as usize, (centre as usize + 1).min(from - 1), centre.fract() as f32)
+    };
+    (0..to).map(tap).collect()
+}

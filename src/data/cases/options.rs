@@ -1,0 +1,98 @@
+//! The choices that say how a folder is read, from the command line or a `dataset.toml`.
+
+use serde::{Deserialize, Serialize};
+
+use super::labels::options::LabelOptions;
+use crate::data::voxels::{Modality, Plane, Size};
+
+/// The most that `--downsample` takes.
+pub const MAX_DOWNSAMPLE: f64 = 64.0;
+
+/// How to read a dataset. Whatever is left unset comes from its `dataset.toml`, or else from the data.
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[command(next_help_heading = "Data", about = None, long_about = None)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct DataOptions {
+    /// Take these options from a file, or from the built-in recipe of a public dataset [default: DATA/dataset.toml]
+    #[arg(long, value_name = "NAME|FILE")]
+    pub dataset: Option<String>,
+    /// The size of the resized images, or of a patch [default: from the data]
+    #[arg(long, value_name = "N|WxH")]
+    pub size: Option<Size>,
+    /// Resize whole images, or train on patches of them [default: from the data]
+    #[arg(long)]
+    pub fit: Option<Fit>,
+    /// Make scans this many times smaller before patches are cut [default: from the data]
+    #[arg(long, value_name = "FACTOR")]
+    pub downsample: Option<f64>,
+    /// The plane in which volumes are sliced [default: axial, unless most have thick slices in another]
+    #[arg(long)]
+    pub plane: Option<Plane>,
+    /// Where an image has several kinds of mask, such as one for each observer: the kinds to use
+    #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub masks: Vec<String>,
+    /// Make each kind of mask a class of its own (liver.nii.gz, spleen.nii.gz) instead of joining them
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub class_per_mask: bool,
+    /// Leave out files whose path inside DATA matches this regular expression
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Option<String>,
+    /// Keep a patient's cases on one side of the split: a manifest column, or a regular expression on case names
+    #[arg(long, value_name = "COLUMN|PATTERN")]
+    pub group: Option<String>,
+    /// Make a new split even if the dataset brings one
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resplit: bool,
+    /// What the scans are, which decides how intensities are normalized [default: from the data]
+    #[arg(long)]
+    pub modality: Option<Modality>,
+    /// Whether images may be mirrored [default: unless classes are told apart by their side]
+    #[arg(long, value_name = "true|false")]
+    pub mirror: Option<bool>,
+    /// Also use scans whose values, spacing, orientation or channels are unlike those of the others
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unchecked: bool,
+    #[command(flatten)]
+    pub labels: LabelOptions,
+}
+
+impl DataOptions {
+    /// The papers' way: whole images resized to a square of `side`, unless the user has chosen otherwise.
+    pub fn or_resize_to(self, side: usize) -> Self {
+        self.or(Self { size: Some(Size::square(side)), fit: Some(Fit::Resize), ..Self::default() })
+    }
+
+    /// These options, with whatever they leave unset taken from `other`.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            dataset: self.dataset.or(other.dataset),
+            size: self.size.or(other.size),
+            fit: self.fit.or(other.fit),
+            downsample: self.downsample.or(other.downsample),
+            plane: self.plane.or(other.plane),
+            masks: if self.masks.is_empty() { other.masks } else { self.masks },
+            class_per_mask: self.class_per_mask || other.class_per_mask,
+            exclude: self.exclude.or(other.exclude),
+            group: self.group.or(other.group),
+            resplit: self.resplit || other.resplit,
+            modality: self.modality.or(other.modality),
+            mirror: self.mirror.or(other.mirror),
+            unchecked: self.unchecked || other.unchecked,
+            labels: self.labels.or(other.labels),
+        }
+    }
+}
+
+/// How images meet the network's input size.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fit {
+    /// Each image or slice is resized as a whole
+    Resize,
+    /// Images keep their scale; training cuts patches and prediction slides a window
+    Patches,
+}
