@@ -8,7 +8,7 @@ use std::time::Instant;
 use cublas_sys::{cublasCreate_v2, cublasOperation_t, cublasSgemm_v2, cublasStatus_t};
 use cudarc::driver::{CudaContext, DevicePtr};
 use d2hu::backend::call::{Conv, ConvGradient, Matmul};
-use d2hu::backend::{Call, Device, DeviceChoice, Element, Geometry, LANES, Shape, View};
+use d2hu::backend::{Call, Device, DeviceChoice, Geometry, LANES, Layout, Shape, View};
 use d2hu::engine::plan::{Lifetime, Program};
 
 const RUNS: usize = 20;
@@ -21,7 +21,7 @@ fn matrix(rows: usize, columns: usize, salt: usize) -> Vec<f32> {
 /// Where element `index` of a view, read as a row-major matrix, is stored. A feature map's rows are its channels.
 fn stored_at(view: View, index: usize) -> usize {
     let (channel, pixel) = (index / view.shape.area(), index % view.shape.area());
-    if view.element == Element::Map {
+    if view.layout == Layout::Blocked {
         (channel / LANES * view.shape.area() + pixel) * LANES + channel % LANES
     } else {
         index
@@ -59,27 +59,29 @@ fn compare(
     device: &Device,
     size @ [m, n, k]: [usize; 3],
     transposed: bool,
-    views: [(Element, Shape); 3],
+    views: [(Layout, Shape); 3],
     make: fn([View; 3]) -> Call,
 ) {
     let (mut program, mut backend) = (Program::default(), device.backend().unwrap());
-    let views = views.map(|(element, shape)| program.buffer(element, shape, Lifetime::Persistent));
+    let views = views.map(|(layout, shape)| program.buffer(layout, shape, Lifetime::Persistent));
     program.push(make(views), "product");
     let (plan, factors) = (program.place(&*backend), [matrix(m, k, 0), matrix(k, n, 7)]);
     backend.allocate(plan.bytes).unwrap();
     for (view, values) in views.into_iter().zip(&factors) {
         let mut stored = vec![0.0; values.len()];
         values.iter().enumerate().for_each(|(index, &value)| stored[stored_at(view, index)] = value);
-        backend.store(&plan.layout, view, &stored).unwrap();
+        backend.store(&plan.placement, view, &stored).unwrap();
     }
     let loaded = backend.load(&plan).unwrap();
     let ms = (0..RUNS).map(|_| backend.run_timed(loaded).unwrap()[0]).fold(f64::INFINITY, f64::min);
-    let (found, (wanted, cublas_ms)) =
-        (backend.fetch::<f32>(&plan.layout, views[2]).unwrap(), by_cublas(size, &factors[0], &factors[1], transposed));
+    let (found, (wanted, cublas_ms)) = (
+        backend.fetch::<f32>(&plan.placement, views[2]).unwrap(),
+        by_cublas(size, &factors[0], &factors[1], transposed),
+    );
 
     let name = make(views).name();
     for (index, &wanted) in wanted.iter().enumerate() {
-        let rounded = if views[2].element == Element::Map { half::bf16::from_f32(wanted).to_f32() } else { wanted };
+        let rounded = if views[2].layout == Layout::Blocked { half::bf16::from_f32(wanted).to_f32() } else { wanted };
         assert_eq!(found[stored_at(views[2], index)], rounded, "{name} {size:?} at {index}");
     }
     println!("{name:<13}{m:>6}{n:>8}{k:>8}{ms:>10.4}{cublas_ms:>10.4}{:>8.2}", cublas_ms / ms);
@@ -87,8 +89,8 @@ fn compare(
 
 fn main() {
     let device = Device::open(DeviceChoice::Cuda(0)).unwrap();
-    let map = |rows: usize, columns: usize| (Element::Map, Shape::new(1, rows, columns / 64, 64));
-    let dense = |rows: usize, columns: usize| (Element::Real, Shape::new(1, rows, 1, columns));
+    let map = |rows: usize, columns: usize| (Layout::Blocked, Shape::new(1, rows, columns / 64, 64));
+    let dense = |rows: usize, columns: usize| (Layout::Contiguous, Shape::new(1, rows, 1, columns));
     println!("{:<13}{:>6}{:>8}{:>8}{:>10}{:>10}{:>8}", "call", "m", "n", "k", "ms", "SGEMM ms", "ratio");
     for [outputs, inputs, pixels] in [[32, 32, 1 << 20], [128, 256, 1 << 16], [512, 512, 1 << 14], [40, 240, 1 << 12]] {
         compare(
@@ -108,9 +110,9 @@ fn main() {
                     x,
                     dy,
                     weight: None,
-                    shares: None,
+                    routing: None,
                     d_weight,
-                    d_shares: None,
+                    d_routing: None,
                     geometry: Geometry::same(1),
                 }
                 .into()

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use d2hu::backend::{Device, DeviceChoice, Distortion, Plan};
+use d2hu::backend::{Augmentation, Device, DeviceChoice, Plan};
 use d2hu::engine::{Model, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
@@ -20,7 +20,7 @@ fn fed_model(device: &Device, network: Network, shape: BatchShape, purpose: Purp
     let pixels = shape.batch * shape.height * shape.width;
     let images: Vec<f32> = (0..network.channels * pixels).map(|index| (index as f32).sin()).collect();
     let labels: Vec<u8> = images[..pixels].iter().map(|&value| u8::from(value > 0.5)).collect();
-    model.feed(&images, &labels, &vec![Distortion::NONE; shape.batch]).unwrap();
+    model.feed(&images, &labels, &vec![Augmentation::NONE; shape.batch]).unwrap();
     model
 }
 
@@ -57,12 +57,13 @@ fn bench_network(
     // Small normal numbers in either precision, and a true `finite` flag, so that no kernel takes a short cut.
     let filler = vec![0x3C; 1 << 24];
     for (family, step) in heaviest {
-        for range in step.call.reads().into_iter().flat_map(|view| plan.layout.ranges(view)) {
+        for range in step.call.reads().into_iter().flat_map(|view| plan.placement.ranges(view)) {
             let write = |start: usize| backend.write(start, &filler[..filler.len().min(range.end - start)]);
             range.clone().step_by(filler.len()).try_for_each(write).unwrap();
         }
-        let alone =
-            backend.load(&Plan { steps: vec![step.clone()], layout: plan.layout.clone(), bytes: plan.bytes }).unwrap();
+        let alone = backend
+            .load(&Plan { steps: vec![step.clone()], layout: plan.placement.clone(), bytes: plan.bytes })
+            .unwrap();
         group.throughput(Throughput::Bytes(step.call.bytes(backend.precision()) as u64));
         group.bench_function(family, |bencher| {
             bencher.iter_custom(|runs| {

@@ -5,9 +5,9 @@
 constexpr int BATCH = 8;
 
 // `moments` are observed by `activate`, written by `activate_sums` and read by `activate_gradient`.
-// `out` is the share's gradient for `activate_sums`.
+// `out` is the scale's gradient for `activate_sums`.
 struct ActivateArgs {
-  const float *x, *dy, *share;
+  const float *x, *dy, *scale;
   Normalization norm;
   Moments moments;
   float* out;
@@ -32,10 +32,10 @@ DEVICE void for_values(const ActivateArgs& args, Each each) {
 
 KERNEL(activate_sums, ActivateArgs) {
   const Affine affine = affine_of(args.norm, 0);
-  const float share = args.share ? *args.share : 1;
+  const float scale = args.scale ? *args.scale : 1;
   float sums[4] = {};
   for_values(args, [&](int, float x, float dy) {
-    const float dz = affine.dz(args.activation, x, dy * share);
+    const float dz = affine.dz(args.activation, x, dy * scale);
     sums[0] += dz;
     sums[1] += dz * ((x - affine.mean) * affine.inverse_deviation);
     sums[2] += dy * activated(args.activation, affine.z(x));
@@ -47,15 +47,15 @@ KERNEL(activate_sums, ActivateArgs) {
 
 KERNEL(activate, ActivateArgs) {
   const Affine affine = affine_of(args.norm, 0);
-  const float share = args.share ? *args.share : 1;
+  const float scale = args.scale ? *args.scale : 1;
   for_values(args,
-             [&](int index, float x, float) { args.out[index] = share * activated(args.activation, affine.z(x)); });
+             [&](int index, float x, float) { args.out[index] = scale * activated(args.activation, affine.z(x)); });
   if (args.moments.first && thread_in_grid() == 0) affine.observe(args.norm, args.moments, 0);
 }
 
 KERNEL(activate_gradient, ActivateArgs) {
   Affine affine = affine_of(args.norm, 0);
   if (args.moments.first) affine.take_out(args.norm, pair_at(args.moments, 0));
-  const float share = args.share ? *args.share : 1;
-  for_values(args, [&](int index, float x, float dy) { args.out[index] = affine.dx(args.activation, x, dy * share); });
+  const float scale = args.scale ? *args.scale : 1;
+  for_values(args, [&](int index, float x, float dy) { args.out[index] = affine.dx(args.activation, x, dy * scale); });
 }

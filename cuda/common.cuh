@@ -111,12 +111,12 @@ struct Gating {
   }
 };
 
-// Max pooling's winners have two bits for each lane: which of the 2x2 pixels it took. Returns zeros in the bits of the
+// Max pooling's indices have two bits for each lane: which of the 2x2 pixels it took. Returns zeros in the bits of the
 // lanes that took the pixel (y, x) of its input.
-DEVICE uint32_t lost_by(uint32_t winners, int y, int x) { return winners ^ (y % 2 * 2 + x % 2) * 0x5555; }
+DEVICE uint32_t index_mismatch(uint32_t indices, int y, int x) { return indices ^ (y % 2 * 2 + x % 2) * 0x5555; }
 
-DEVICE Lanes where_won(uint32_t lost, Lanes values) {
-  EACH (i, LANES) values[i] = lost >> 2 * i & 3 ? 0 : values[i];
+DEVICE Lanes where_matching(uint32_t mismatch, Lanes values) {
+  EACH (i, LANES) values[i] = mismatch >> 2 * i & 3 ? 0 : values[i];
   return values;
 }
 

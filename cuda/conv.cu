@@ -11,17 +11,17 @@ constexpr int TILE_ROWS = 2 * WARPS;
 // A unit of work is a run of tiles for one sample, phase and slab of N channels. It leaves one part of the
 // moments for each warp, so their order depends on the shape alone and not on the grid.
 //
-// Where the smallest tile still leaves few units, the grid's y shares out `all_chunks` of input channels, `chunks` to
-// each, and leaves its sums in `shares`. A second launch with no chunks adds those up and does the rest.
+// Split-K: where the smallest tile still leaves few units, each y of the grid takes `chunks` of `all_chunks` of input
+// channels, and leaves its sums in `partials`. A second launch with no chunks adds those up and does the rest.
 struct ConvArgs {
   Source x;
   const uint4* weights;
   const float *bias, *mean_gradient;
   Map addend, out;
   Moments moments;
-  float4* shares;
+  float4* partials;
   Windows windows;
-  int sample_stages, slabs, chunks, all_chunks, share_count, tiles_across, tiles, run, units;
+  int sample_stages, slabs, chunks, all_chunks, splits, tiles_across, tiles, run, units;
   Activation activation;
 };
 
@@ -173,24 +173,24 @@ DEVICE void start_sums(const ConvArgs& args, const Place<N, ACROSS>& place, cons
     }
 }
 
-// Shares lie as the threads hold them: [share][unit][four sums][thread].
+// Split-K partials lie as the threads hold them: [split][unit][four sums][thread].
 template <int COUNT>
-DEVICE float4* share_of(const ConvArgs& args, int share, int unit) {
-  return args.shares + (share * args.units + unit) * (COUNT / 4 * THREADS) + threadIdx.x;
+DEVICE float4* partial_of(const ConvArgs& args, int split, int unit) {
+  return args.partials + (split * args.units + unit) * (COUNT / 4 * THREADS) + threadIdx.x;
 }
 
 template <int COUNT>
-DEVICE void store_share(const ConvArgs& args, int unit, const float (&sums)[COUNT]) {
-  float4* to = share_of<COUNT>(args, blockIdx.y, unit);
+DEVICE void store_partial(const ConvArgs& args, int unit, const float (&sums)[COUNT]) {
+  float4* to = partial_of<COUNT>(args, blockIdx.y, unit);
   EACH (i, COUNT / 4) to[i * THREADS] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
 }
 
 template <int COUNT>
-DEVICE void add_shares(const ConvArgs& args, int unit, float (&sums)[COUNT]) {
+DEVICE void add_partials(const ConvArgs& args, int unit, float (&sums)[COUNT]) {
 #pragma unroll 2
-  for (int share = 0; share < args.share_count; share++)
+  for (int split = 0; split < args.splits; split++)
     EACH (i, COUNT / 4) {
-      const float4 four = share_of<COUNT>(args, share, unit)[i * THREADS];
+      const float4 four = partial_of<COUNT>(args, split, unit)[i * THREADS];
       sums[4 * i] += four.x, sums[4 * i + 1] += four.y, sums[4 * i + 2] += four.z, sums[4 * i + 3] += four.w;
     }
 }
@@ -246,7 +246,7 @@ DEVICE void conv(const ConvArgs& args) {
       float sums[ACROSS][N / 2] = {};
       const Place<N, ACROSS> place(args, unit, tile, chip.warp());
       start_sums(args, place, shifts, sums);
-      if (ACROSS == 1) add_shares(args, index, sums[0]);
+      if (ACROSS == 1) add_partials(args, index, sums[0]);
       chip.begin(sums);
 #pragma unroll 1
       for (int i = 0; i < stages; i++) {
@@ -259,7 +259,7 @@ DEVICE void conv(const ConvArgs& args) {
       }
       chip.drain(sums);
       if (ACROSS == 1 && gridDim.y > 1) {
-        store_share(args, index, sums[0]);
+        store_partial(args, index, sums[0]);
         continue;
       }
       if (args.activation == RELU) activate<RELU>(sums);

@@ -8,9 +8,9 @@ constexpr int MOST_EXPERTS = 8;
 
 // `out` is [sample][phase][slab][window][chunk][place in the stage][width][8] bf16: the stages of conv.cu in their
 // order. A transposed convolution sums over the weight's outputs. A norm's scale goes into the kernels, and its shift
-// to `bias`. `kernels` counts the weight's, which are the experts where there are `shares`.
+// to `bias`. `kernels` counts the weight's, which are the experts where there is `routing`.
 struct PackArgs {
-  const float *weight, *shares;
+  const float *weight, *routing;
   Normalization norm;
   uint4* out;
   float* bias;
@@ -86,7 +86,7 @@ SHARING_KERNEL(pack_weights, Jobs<PackArgs>, 6) {
   if (row.kernel < job.kernels) row.store(row.kernel, row.load(row.kernel));
 }
 
-// The grid's y shares out the samples.
+// The grid's y divides the samples.
 SHARING_KERNEL(mix_weights, PackArgs, 2) {
   const CoreRow row(args, thread_in_grid());
   if (row.kernel > 0) return;
@@ -94,17 +94,17 @@ SHARING_KERNEL(mix_weights, PackArgs, 2) {
   EACH (k, MOST_EXPERTS) experts[k] = row.load(k);
   for (int n = blockIdx.y; n < args.samples; n += gridDim.y) {
     Lanes mixed = {};
-    EACH (k, MOST_EXPERTS) mixed.add(experts[k], k < args.kernels ? args.shares[n * args.kernels + k] : 0);
+    EACH (k, MOST_EXPERTS) mixed.add(experts[k], k < args.kernels ? args.routing[n * args.kernels + k] : 0);
     row.store(n, mixed);
   }
 }
 
-// From each sample's gradient G: d_weight[k] = sum of shares[n][k] * G[n], and d_shares[n][k] = <G[n], weight[k]>,
+// From each sample's gradient G: d_weight[k] = sum of routing[n][k] * G[n], and d_routing[n][k] = <G[n], weight[k]>,
 // the latter in one part for each block. `count` is the values of one expert.
 struct UnmixArgs {
-  const float *gradients, *weight, *shares;
+  const float *gradients, *weight, *routing;
   float* d_weight;
-  SampleSums d_shares;
+  SampleSums d_routing;
   int count, experts, samples;
 };
 
@@ -112,7 +112,7 @@ struct UnmixArgs {
 constexpr int VALUES = 2, SAMPLES = 16, SUMMED_TOGETHER = WARP / MOST_EXPERTS;
 
 SHARING_KERNEL(unmix_gradient, UnmixArgs, 2) {
-  __shared__ Lanes shares[SAMPLES];
+  __shared__ Lanes routing[SAMPLES];
   __shared__ float of_warps[WARPS][SAMPLES * MOST_EXPERTS];
   const int first = blockIdx.x * VALUES * THREADS + threadIdx.x;
   const auto load = [&](const float* values, int plane, int planes, int j) {
@@ -128,16 +128,16 @@ SHARING_KERNEL(unmix_gradient, UnmixArgs, 2) {
       gradients[i / VALUES][i % VALUES] = load(args.gradients, start + i / VALUES, args.samples, i % VALUES);
     // Each of the first threads stands for one sample and one expert.
     const int n = start + threadIdx.x / MOST_EXPERTS, expert = threadIdx.x % MOST_EXPERTS;
-    const bool stands = threadIdx.x < SAMPLES * MOST_EXPERTS,
-               exists = stands && n < args.samples && expert < args.experts;
-    if (stands) shares[n - start][expert] = exists ? args.shares[n * args.experts + expert] : 0;
+    const bool is_assigned = threadIdx.x < SAMPLES * MOST_EXPERTS,
+               exists = is_assigned && n < args.samples && expert < args.experts;
+    if (is_assigned) routing[n - start][expert] = exists ? args.routing[n * args.experts + expert] : 0;
     __syncthreads();
     EACH (group, SAMPLES / SUMMED_TOGETHER) {
       float products[WARP] = {};
       EACH (i, WARP) {
         const int sample = group * SUMMED_TOGETHER + i / MOST_EXPERTS, k = i % MOST_EXPERTS;
         EACH (j, VALUES)
-          sums[k][j] += shares[sample][k] * gradients[sample][j], products[i] += weights[k][j] * gradients[sample][j];
+          sums[k][j] += routing[sample][k] * gradients[sample][j], products[i] += weights[k][j] * gradients[sample][j];
       }
       of_warps[warp_index()][group * WARP + lane_index()] = warp_sums<WARP>(products);
     }
@@ -145,7 +145,7 @@ SHARING_KERNEL(unmix_gradient, UnmixArgs, 2) {
     if (!exists) continue;
     float total = 0;
     EACH (warp, WARPS) total += of_warps[warp][threadIdx.x];
-    args.d_shares.store(n, expert, blockIdx.x, gridDim.x, total);
+    args.d_routing.store(n, expert, blockIdx.x, gridDim.x, total);
   }
   EACH (i, MOST_EXPERTS * VALUES)
     if (i / VALUES < args.experts && first + i % VALUES * THREADS < args.count)

@@ -83,7 +83,7 @@ SHARING_KERNEL(matmul, Jobs<MatmulArgs>, 2) {
   }
 }
 
-KERNEL(remix, RemixArgs) {
+KERNEL(channel_mix, ChannelMixArgs) {
   if (thread_in_grid() < args.count) args.run(thread_in_grid() / args.area, thread_in_grid() % args.area);
 }
 

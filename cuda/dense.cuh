@@ -3,27 +3,27 @@
 
 #include "common.cuh"
 
-constexpr int MOST_REMIX = 4;
+constexpr int MAX_MIXED_CHANNELS = 4;
 
 // Where a pixel's channel lies, in a tensor of `channels`.
 DEVICE size_t channel_at(int sample, int pixel, int area, int channels, int channel) {
   return size_t(sample) * (channels * area) + (channel * area + pixel);
 }
 
-struct RemixArgs {
+struct ChannelMixArgs {
   const float *x, *addend;
   float* out;
   int count, area, inputs, outputs;
-  float weights[MOST_REMIX][MOST_REMIX], constant;
+  float weights[MAX_MIXED_CHANNELS][MAX_MIXED_CHANNELS], constant;
 
   DEVICE void run(int sample, int pixel) const {
-    float values[MOST_REMIX], sums[MOST_REMIX];
-    EACH (i, MOST_REMIX) {
+    float values[MAX_MIXED_CHANNELS], sums[MAX_MIXED_CHANNELS];
+    EACH (i, MAX_MIXED_CHANNELS) {
       values[i] = i < inputs ? x[channel_at(sample, pixel, area, inputs, i)] : 0;
       sums[i] = constant + (addend && i < outputs ? addend[channel_at(sample, pixel, area, outputs, i)] : 0);
     }
-    EACH (i, MOST_REMIX) {
-      EACH (j, MOST_REMIX) sums[i] += weights[i][j] * values[j];
+    EACH (i, MAX_MIXED_CHANNELS) {
+      EACH (j, MAX_MIXED_CHANNELS) sums[i] += weights[i][j] * values[j];
       if (i < outputs) out[channel_at(sample, pixel, area, outputs, i)] = sums[i];
     }
   }

@@ -1,5 +1,5 @@
 // Sums and dot products of gated feature maps: attention, softmax-weighted fusion and their input gradients.
-#include "term.cuh"
+#include "prologue.cuh"
 
 constexpr int MOST_TERMS = 2;
 
@@ -10,7 +10,7 @@ struct Unpooling {
 };
 
 struct CombineArgs {
-  Term terms[MOST_TERMS];
+  Prologue terms[MOST_TERMS];
   Unpooling unpooling;
   Map out;
   SampleSums means;
@@ -68,10 +68,10 @@ struct UnpooledPixels {
 
 template <bool UNPOOLS>
 DEVICE void combine_tile(const CombineArgs& args) {
-  __shared__ StagedTerm staged[MOST_TERMS];
+  __shared__ StagedPrologue staged[MOST_TERMS];
   __shared__ StagedUnpooling lines;
   const Tile tile(args.out, blockIdx.y);
-  const TermPixels terms[MOST_TERMS] = {{args.terms[0], tile}, {args.terms[1], tile}};
+  const ProloguePixels terms[MOST_TERMS] = {{args.terms[0], tile}, {args.terms[1], tile}};
   const UnpooledPixels unpooled(UNPOOLS ? args.unpooling : Unpooling{}, tile);
   EACH (k, MOST_TERMS)
     if (args.terms[k].map.data) staged[k].fill(args.terms[k], tile);
@@ -100,18 +100,18 @@ SHARING_KERNEL(combine, CombineArgs, 3) { combine_tile<false>(args); }
 SHARING_KERNEL(combine_and_unpool, CombineArgs, 2) { combine_tile<true>(args); }
 
 struct DotArgs {
-  Term term;
+  Prologue x;
   Map other;
   SampleSums out;
 };
 
 KERNEL(dot, DotArgs) {
-  __shared__ StagedTerm staged;
-  const Tile tile(args.term.map, blockIdx.y);
-  const TermPixels term(args.term, tile);
+  __shared__ StagedPrologue staged;
+  const Tile tile(args.x.map, blockIdx.y);
+  const ProloguePixels term(args.x, tile);
   uint4 others[TILE_ROWS];
   EACH (j, TILE_ROWS) others[j] = tile.load(args.other, j);
-  staged.fill(args.term, tile);
+  staged.fill(args.x, tile);
   __syncthreads();
   Lanes sums = {};
   EACH (i, LANES) {

@@ -34,7 +34,7 @@ struct MuonArgs {
 
   DEVICE int parts() const { return gridDim.x * gridDim.y; }
   // Nesterov's direction.
-  DEVICE float ahead(float gradient, float velocity) const { return gradient + momentum * (velocity - gradient); }
+  DEVICE float nesterov(float gradient, float velocity) const { return gradient + momentum * (velocity - gradient); }
 };
 
 KERNEL(muon_velocity, MuonArgs) {
@@ -45,7 +45,7 @@ KERNEL(muon_velocity, MuonArgs) {
     EACH (j, BATCH)
       EACH (i, LANES) {
         velocity[j][i] += (1 - args.momentum) * (gradients[j][i] - velocity[j][i]);
-        const float direction = args.ahead(gradients[j][i], velocity[j][i]);
+        const float direction = args.nesterov(gradients[j][i], velocity[j][i]);
         squares += direction * direction;
       }
     args.store(velocity);
@@ -65,7 +65,7 @@ KERNEL(muon_direction, MuonArgs) {
   if (*args.finite != 0) args.load(args.gradients, gradients), args.load(args.flat, velocity);
   EACH (j, BATCH) {
     Lanes out;
-    EACH (i, LANES) out[i] = args.ahead(gradients[j][i], velocity[j][i]) * scale;
+    EACH (i, LANES) out[i] = args.nesterov(gradients[j][i], velocity[j][i]) * scale;
     if (args.holds(j, 0)) *args.map.at(blockIdx.z, blockIdx.y, args.pixel(j)) = pack(out);
   }
 }

@@ -10,7 +10,7 @@
 // that is not null. `channel_sums` writes its parts there.
 struct NormArgs {
   Map x;
-  Blend dy;
+  FusedOperand dy;
   Normalization norm;
   Moments parts, sums, observed;
   Map out;
@@ -49,18 +49,18 @@ DEVICE float2 total_of_parts(const NormArgs& args) {
 }
 
 // Σ dz and Σ dz·x̂ over this block's turns. Without GRADIENT, Σ x and Σ x².
-template <bool GRADIENT, Spread SPREAD = WHOLE>
-DEVICE float2 total_of_pixels(const NormArgs& args, const Blend& blend, Affine* affines) {
+template <bool GRADIENT, Expansion EXPANSION = NONE>
+DEVICE float2 total_of_pixels(const NormArgs& args, const FusedOperand& operand, Affine* affines) {
   __shared__ float of_warps[2 * LANES][WARPS];
   float sums[2 * LANES] = {};
   sweep<REVERSE>(args.x, [&](const Turn& turn, bool is_first) {
     uint4 xs[SLOTS];
     turn.load(args.x, xs);
     if constexpr (GRADIENT) {
-      const BlendPixels<SPREAD> pixels(blend, turn);
+      const FusedPixels<EXPANSION> pixels(operand, turn);
       if (is_first) publish(affines, own_affine(args));
       Lanes dy[SLOTS];
-      pixels.evaluate(blend, turn, dy);
+      pixels.evaluate(operand, turn, dy);
       specialize(args.activation, [&](Activation activation) {
         EACH (i, LANES) {
           const Affine affine = affines[i];
@@ -85,26 +85,26 @@ DEVICE float2 total_of_pixels(const NormArgs& args, const Blend& blend, Affine* 
   return make_float2(first, second * spread);
 }
 
-DEVICE bool speaks_for_channel(const NormArgs& args) { return lane_index() == 0 && own_channel() < args.x.c; }
+DEVICE bool is_channel_leader(const NormArgs& args) { return lane_index() == 0 && own_channel() < args.x.c; }
 
 DEVICE void store_totals(const NormArgs& args, float2 totals) {
-  if (args.sums.first && blockIdx.y == 0 && speaks_for_channel(args))
+  if (args.sums.first && blockIdx.y == 0 && is_channel_leader(args))
     args.sums.first[own_channel()] = totals.x, args.sums.second[own_channel()] = totals.y;
 }
 
-template <bool GRADIENT, Spread SPREAD = WHOLE>
-DEVICE void store_parts(const NormArgs& args, const Blend& blend) {
+template <bool GRADIENT, Expansion EXPANSION = NONE>
+DEVICE void store_parts(const NormArgs& args, const FusedOperand& operand) {
   __shared__ Affine affines[LANES];
-  const float2 totals = total_of_pixels<GRADIENT, SPREAD>(args, blend, affines);
+  const float2 totals = total_of_pixels<GRADIENT, EXPANSION>(args, operand, affines);
   const int index = own_channel() * gridDim.y + blockIdx.y;
-  if (speaks_for_channel(args)) args.sums.first[index] = totals.x, args.sums.second[index] = totals.y;
+  if (is_channel_leader(args)) args.sums.first[index] = totals.x, args.sums.second[index] = totals.y;
 }
 
 // A `dy` that is just its map leaves registers for a third block.
 SWEEPING_KERNEL(channel_moments, NormArgs, 3) { store_parts<false>(args, {}); }
 SWEEPING_KERNEL(channel_sums, NormArgs, 3) { store_parts<true>(args, {args.dy.map}); }
-SWEEPING_KERNEL(channel_sums_of_blend, NormArgs, 2) { store_parts<true>(args, args.dy); }
-SWEEPING_KERNEL(channel_sums_of_repeated, NormArgs, 2) { store_parts<true, REPEATED>(args, args.dy); }
+SWEEPING_KERNEL(channel_sums_of_fused, NormArgs, 2) { store_parts<true>(args, args.dy); }
+SWEEPING_KERNEL(channel_sums_of_broadcast, NormArgs, 2) { store_parts<true, BROADCAST>(args, args.dy); }
 SWEEPING_KERNEL(channel_sums_of_unpooled, NormArgs, 2) { store_parts<true, UNPOOLED>(args, args.dy); }
 
 // `totals()` gives this warp's channel's moments.
@@ -124,7 +124,7 @@ DEVICE void normalize(const NormArgs& args, Totals totals) {
       const Affine affine = affine_from(args.norm, moments, weight, bias);
       publish(affines, affine);
       store_totals(args, moments);
-      if (args.observed.first && blockIdx.y == 0 && speaks_for_channel(args))
+      if (args.observed.first && blockIdx.y == 0 && is_channel_leader(args))
         affine.observe(args.norm, args.observed, own_channel());
     }
     Lanes out[SLOTS];
@@ -149,12 +149,12 @@ SWEEPING_KERNEL(small_norm_forward, NormArgs, 2) {
 }
 
 // `own()` gives this warp's channel's affine, with its drift and tilt.
-template <Spread SPREAD, class Own>
-DEVICE void differentiate(const NormArgs& args, const Blend& dy, Affine* affines, Own own) {
+template <Expansion EXPANSION, class Own>
+DEVICE void differentiate(const NormArgs& args, const FusedOperand& dy, Affine* affines, Own own) {
   sweep<FORWARD>(args.x, [&](const Turn& turn, bool is_first) {
     uint4 xs[SLOTS];
     turn.load(args.x, xs);
-    const BlendPixels<SPREAD> pixels(dy, turn);
+    const FusedPixels<EXPANSION> pixels(dy, turn);
     if (is_first) publish(affines, own());
     Lanes values[SLOTS];
     pixels.evaluate(dy, turn, values);
@@ -174,10 +174,10 @@ DEVICE Affine with_totals(const NormArgs& args, Affine affine, float2 totals) {
   return affine;
 }
 
-template <Spread SPREAD = WHOLE>
-DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
+template <Expansion EXPANSION = NONE>
+DEVICE void differentiate_from_parts(const NormArgs& args, const FusedOperand& dy) {
   __shared__ Affine affines[LANES];
-  differentiate<SPREAD>(args, dy, affines, [&] {
+  differentiate<EXPANSION>(args, dy, affines, [&] {
     const Affine affine = own_affine(args);
     return with_totals(args, affine, total_of_parts(args));
   });
@@ -185,12 +185,12 @@ DEVICE void differentiate_from_parts(const NormArgs& args, const Blend& dy) {
 
 // On sm_80, a third block would make this one spill.
 SWEEPING_KERNEL(norm_gradient, NormArgs, HAS_WGMMA ? 3 : 2) { differentiate_from_parts(args, {args.dy.map}); }
-SWEEPING_KERNEL(norm_gradient_of_blend, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
-SWEEPING_KERNEL(norm_gradient_of_repeated, NormArgs, 2) { differentiate_from_parts<REPEATED>(args, args.dy); }
+SWEEPING_KERNEL(norm_gradient_of_fused, NormArgs, 2) { differentiate_from_parts(args, args.dy); }
+SWEEPING_KERNEL(norm_gradient_of_broadcast, NormArgs, 2) { differentiate_from_parts<BROADCAST>(args, args.dy); }
 SWEEPING_KERNEL(norm_gradient_of_unpooled, NormArgs, 2) { differentiate_from_parts<UNPOOLED>(args, args.dy); }
 
 SWEEPING_KERNEL(small_norm_gradient, NormArgs, 2) {
   __shared__ Affine before[LANES], affines[LANES];
   const float2 totals = total_of_pixels<true>(args, args.dy, before);
-  differentiate<WHOLE>(args, args.dy, affines, [&] { return with_totals(args, before[warp_index()], totals); });
+  differentiate<NONE>(args, args.dy, affines, [&] { return with_totals(args, before[warp_index()], totals); });
 }

@@ -1,7 +1,7 @@
 // Routers, squeeze-excitation and their gradients are chains of tiny steps in which each sample keeps to itself. A
 // launch costs several times such a step, so one block runs a sample's whole chain, with a barrier after each stage.
-// src/backend/cuda/merge.rs joins the stages. The grid is (sample, share of the columns), and only a chain of one
-// product has more than one share.
+// src/backend/cuda/merge.rs joins the stages. The grid is (sample, slice of the columns), and only a chain of one
+// product has more than one slice.
 #include "dense.cuh"
 
 constexpr int CHAIN_THREADS = 512;
@@ -107,27 +107,27 @@ struct Product {
   }
 };
 
-// share * activation(x), or with `dy` its gradient. `area` is the values of a sample.
+// scale * activation(x), or with `dy` its gradient. `area` is the values of a sample.
 struct Pointwise {
-  const float *x, *dy, *share;
+  const float *x, *dy, *scale;
   float* out;
   int area;
   Activation activation;
 
   DEVICE void run(int sample, int pixel) const {
     const int i = sample * area + pixel;
-    out[i] = (share ? *share : 1) * (dy ? dy[i] * slope(activation, x[i]) : activated(activation, x[i]));
+    out[i] = (scale ? *scale : 1) * (dy ? dy[i] * slope(activation, x[i]) : activated(activation, x[i]));
   }
 };
 
-enum Kind : int { END, PRODUCT, POINTWISE, REMIX, SOFTMAX };
+enum Kind : int { END, PRODUCT, POINTWISE, CHANNEL_MIX, SOFTMAX };
 
 struct Stage {
   Kind kind;
   union {
     Product product;
     Pointwise pointwise;
-    RemixArgs remix;
+    ChannelMixArgs channel_mix;
     SoftmaxArgs softmax;
   };
 };
@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(CHAIN_THREADS) per_sample(const __g
     const Stage& stage = args.stages[i];
     if (stage.kind == PRODUCT) stage.product.along_depth ? stage.product.run<true>() : stage.product.run<false>();
     if (stage.kind == POINTWISE) for_own_pixels(stage.pointwise);
-    if (stage.kind == REMIX) for_own_pixels(stage.remix);
+    if (stage.kind == CHANNEL_MIX) for_own_pixels(stage.channel_mix);
     if (stage.kind == SOFTMAX) for_own_pixels(stage.softmax);
   }
 }

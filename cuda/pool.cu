@@ -1,7 +1,7 @@
 // Reduces a feature map along W, H and C from one read: the maxima and means of the four attention views, and the
 // gradients of a gate's planes. A block takes a cube of 32 x 32 pixels and `depth` channel blocks, and leaves one part
 // for each line through it. A second kernel merges the parts.
-#include "term.cuh"
+#include "prologue.cuh"
 
 // A maximum with its first position, and a sum. Values are taken in the order of their positions.
 struct MaxAndSum {
@@ -87,15 +87,15 @@ KERNEL(pool, PoolArgs) {
 }
 
 struct GateGradientArgs {
-  Term dy;
+  Prologue dy;
   Map x;
   Parts<Sum> parts;
 };
 
 SHARING_KERNEL(gate_gradient, GateGradientArgs, 2) {
-  __shared__ StagedTerm staged;
+  __shared__ StagedPrologue staged;
   reduce_cube(args.x, args.parts, [&](const Tile& tile, int end, Lanes(&values)[TILE_ROWS]) {
-    const TermPixels dy(args.dy, tile);
+    const ProloguePixels dy(args.dy, tile);
     uint4 raw[TILE_ROWS];
     EACH (j, TILE_ROWS) raw[j] = tile.load(args.x, j);
     tile.prefetch_next_block(args.x, end), tile.prefetch_next_block(args.dy.map, end);

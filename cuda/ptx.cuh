@@ -1,4 +1,4 @@
-// All inline PTX, and the only header that includes CUDA's own. Each wrapper has a host twin in
+// All inline PTX, and the only header that includes CUDA's own. Each wrapper has a host version in
 // tests/emulator/device.h, which takes this file's place there by defining its include guard.
 //
 // A kernel is `extern "C" __global__ void name(const __grid_constant__ Args args)`: one struct, by value.

@@ -6,7 +6,7 @@ enum Resampling : int { MAX_POOL, AVERAGE_POOL, BILINEAR };
 
 struct ResampleArgs {
   Map x, dy, addend, out;
-  uint32_t* winners;
+  uint32_t* indices;
   Resampling mode;
 };
 
@@ -28,15 +28,15 @@ KERNEL(resample, ResampleArgs) {
       out.add(unpack(plane[source_of(y, k / 2, args.x.h) * args.x.w + source_of(x, k % 2, args.x.w)]),
               (k / 2 ? .25f : .75f) * (k % 2 ? .25f : .75f));
   } else {
-    uint32_t winners = 0;
+    uint32_t indices = 0;
     EACH (k, 4) {
       const Lanes pixel = window_pixel(args.x, y, x, k);
       if (args.mode == AVERAGE_POOL) out.add(pixel, .25f);
       EACH (i, LANES)
         if (args.mode == MAX_POOL && (k == 0 || pixel[i] > out[i]))
-          out[i] = pixel[i], winners = (winners & ~(3u << 2 * i)) | k << 2 * i;
+          out[i] = pixel[i], indices = (indices & ~(3u << 2 * i)) | k << 2 * i;
     }
-    if (args.winners) args.winners[args.out.block_index(blockIdx.z, blockIdx.y, index)] = winners;
+    if (args.indices) args.indices[args.out.block_index(blockIdx.z, blockIdx.y, index)] = indices;
   }
   *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }
@@ -55,9 +55,9 @@ KERNEL(resample_gradient, ResampleArgs) {
     }
   } else {
     const int pooled = y / 2 * args.dy.w + x / 2;
-    const uint32_t lost =
-        args.winners ? lost_by(args.winners[args.dy.block_index(blockIdx.z, blockIdx.y, pooled)], y, x) : 0;
-    out.add(where_won(lost, unpack(dy[pooled])), args.mode == MAX_POOL ? 1 : .25f);
+    const uint32_t mismatch =
+        args.indices ? index_mismatch(args.indices[args.dy.block_index(blockIdx.z, blockIdx.y, pooled)], y, x) : 0;
+    out.add(where_matching(mismatch, unpack(dy[pooled])), args.mode == MAX_POOL ? 1 : .25f);
   }
   *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }

@@ -13,14 +13,14 @@
 constexpr int SLOTS = 4;
 
 // A map that is worked out as it is read: map * scale + mean_gradient / area + addend.
-struct Blend {
+struct FusedOperand {
   Map map, addend;
   const float *scale, *mean_gradient;
-  const uint32_t* winners;
+  const uint32_t* indices;
 };
 
-// How a blend's stored map covers it: `Spread` in src/backend/operand.rs.
-enum Spread { WHOLE, REPEATED, UNPOOLED };
+// How a fused operand's stored map covers it: `Expansion` in src/backend/operand.rs.
+enum Expansion { NONE, BROADCAST, UNPOOLED };
 
 DEVICE int strips_of(const Map& map) { return ceil_div(map.area(), THREADS); }
 
@@ -55,12 +55,14 @@ class Turn {
     EACH (j, SLOTS) raw[j] = map.load_if(inside(j), sample[j], block, pixel(j));
   }
 
-  // Of a map of half the size, and of its winners: what lies under each pixel.
-  DEVICE void load_pooled(const Blend& blend, uint4 (&raw)[SLOTS], uint32_t (&lost)[SLOTS]) const {
+  // Of a map of half the size, and of its indices: what lies under each pixel.
+  DEVICE void load_pooled(const FusedOperand& operand, uint4 (&raw)[SLOTS], uint32_t (&mismatch)[SLOTS]) const {
     EACH (j, SLOTS) {
-      const unsigned y = unsigned(pixel(j)) / shape.w, x = pixel(j) - y * shape.w, pooled = y / 2 * blend.map.w + x / 2;
-      raw[j] = blend.map.load_if(inside(j), sample[j], blockIdx.x, pooled);
-      lost[j] = lost_by(inside(j) ? blend.winners[blend.map.block_index(sample[j], blockIdx.x, pooled)] : 0, y, x);
+      const unsigned y = unsigned(pixel(j)) / shape.w, x = pixel(j) - y * shape.w,
+                     pooled = y / 2 * operand.map.w + x / 2;
+      raw[j] = operand.map.load_if(inside(j), sample[j], blockIdx.x, pooled);
+      mismatch[j] =
+          index_mismatch(inside(j) ? operand.indices[operand.map.block_index(sample[j], blockIdx.x, pooled)] : 0, y, x);
     }
   }
 
@@ -86,40 +88,40 @@ class Turn {
   }
 };
 
-// A turn's pixels of a blend, from when their loads start. Each spread is a kernel of its own, since at these few bytes
-// to a pixel, the instructions for what it does not use would slow it.
-template <Spread SPREAD = WHOLE>
-struct BlendPixels {
+// A turn's pixels of a fused operand, from when their loads start. Each expansion is a kernel of its own, since at
+// these few bytes to a pixel, the instructions for what it does not use would slow it.
+template <Expansion EXPANSION = NONE>
+struct FusedPixels {
   uint4 map[SLOTS], addend[SLOTS];
-  uint32_t lost[SLOTS];
+  uint32_t mismatch[SLOTS];
   float scale = 1, mean_gradient = 0;
 
-  DEVICE BlendPixels(const Blend& blend, const Turn& turn) {
-    if (SPREAD == WHOLE) {
-      scale = turn.per_channel(blend.scale, 1), mean_gradient = turn.per_channel(blend.mean_gradient, 0);
-      turn.load(blend.map, map);
+  DEVICE FusedPixels(const FusedOperand& operand, const Turn& turn) {
+    if (EXPANSION == NONE) {
+      scale = turn.per_channel(operand.scale, 1), mean_gradient = turn.per_channel(operand.mean_gradient, 0);
+      turn.load(operand.map, map);
     }
-    if (SPREAD == REPEATED) scale = turn.of_all_samples(blend.scale), turn.load(blend.map, map, 0);
-    if (SPREAD == UNPOOLED) turn.load_pooled(blend, map, lost);
-    turn.load(blend.addend, addend);
+    if (EXPANSION == BROADCAST) scale = turn.of_all_samples(operand.scale), turn.load(operand.map, map, 0);
+    if (EXPANSION == UNPOOLED) turn.load_pooled(operand, map, mismatch);
+    turn.load(operand.addend, addend);
   }
 
   // Zeros where there is no pixel.
-  DEVICE void evaluate(const Blend& blend, const Turn& turn, Lanes (&out)[SLOTS]) const {
-    EACH (j, SLOTS) out[j] = SPREAD == UNPOOLED ? where_won(lost[j], unpack(map[j])) : unpack(map[j]);
-    if (SPREAD == REPEATED)
+  DEVICE void evaluate(const FusedOperand& operand, const Turn& turn, Lanes (&out)[SLOTS]) const {
+    EACH (j, SLOTS) out[j] = EXPANSION == UNPOOLED ? where_matching(mismatch[j], unpack(map[j])) : unpack(map[j]);
+    if (EXPANSION == BROADCAST)
       EACH (i, LANES) {
         const float factor = shuffle(scale, i);
         EACH (j, SLOTS) out[j][i] = lane_of(map[j], 0) * factor;
       }
-    if (SPREAD == WHOLE && (blend.scale || blend.mean_gradient)) {
-      const float shift = __fdividef(mean_gradient, blend.map.area());
+    if (EXPANSION == NONE && (operand.scale || operand.mean_gradient)) {
+      const float shift = __fdividef(mean_gradient, operand.map.area());
       EACH (k, SLOTS * LANES) {
         const float value = out[k / LANES][k % LANES] * shuffle(scale, k) + shuffle(shift, k);
         out[k / LANES][k % LANES] = turn.inside(k / LANES) ? value : 0;
       }
     }
-    if (blend.addend.data)
+    if (operand.addend.data)
       EACH (j, SLOTS) out[j].add(unpack(addend[j]));
   }
 };

@@ -3,15 +3,15 @@
 
 constexpr float GAMMA_RANGE = 3;
 
-// src/backend/distortion.rs explains the fields.
-struct Distortion {
+// src/backend/augmentation.rs explains the fields.
+struct Augmentation {
   float affine[2][3], bend[2][4][4], blur, gamma, gain[LANES], shift[LANES], noise, seed;
 };
 
 struct WarpArgs {
   const float* images;
   const uint8_t* labels;
-  const Distortion* warps;
+  const Augmentation* warps;
   Map out;
   uint8_t* out_labels;
 };
@@ -25,10 +25,10 @@ DEVICE float curve(const float* points, float t) {
 
 // One coordinate of where an output pixel is read. Operations are fused in a fixed order, so that every backend picks
 // the same nearest pixel.
-DEVICE float source(const Distortion& distortion, int axis, float x, float y, int h, int w) {
-  const float *row = distortion.affine[axis], centre[2] = {.5f * (w - 1), .5f * (h - 1)};
+DEVICE float source(const Augmentation& augmentation, int axis, float x, float y, int h, int w) {
+  const float *row = augmentation.affine[axis], centre[2] = {.5f * (w - 1), .5f * (h - 1)};
   float across[4];
-  EACH (i, 4) across[i] = curve(distortion.bend[axis][i], (x + .5f) / w);
+  EACH (i, 4) across[i] = curve(augmentation.bend[axis][i], (x + .5f) / w);
   return fmaf(row[0], x - centre[0], fmaf(row[1], y - centre[1], row[2] + centre[axis])) + curve(across, (y + .5f) / h);
 }
 
@@ -53,24 +53,25 @@ KERNEL(warp, WarpArgs) {
   };
 
   if (args.warps) {
-    const Distortion& distortion = args.warps[n];
-    const float x = source(distortion, 0, pixel % w, pixel / w, h, w),
-                y = source(distortion, 1, pixel % w, pixel / w, h, w);
-    const int samples = distortion.blur == 0 ? 1 : 4;
+    const Augmentation& augmentation = args.warps[n];
+    const float x = source(augmentation, 0, pixel % w, pixel / w, h, w),
+                y = source(augmentation, 1, pixel % w, pixel / w, h, w);
+    const int samples = augmentation.blur == 0 ? 1 : 4;
     for (int sample = 0; sample < samples; sample++) {
-      const float u = sample % 2 ? x + distortion.blur : x - distortion.blur,
-                  v = sample / 2 ? y + distortion.blur : y - distortion.blur;
-      const float left = floorf(u), top = floorf(v), share = samples == 1 ? 1 : .25f;
+      const float u = sample % 2 ? x + augmentation.blur : x - augmentation.blur,
+                  v = sample / 2 ? y + augmentation.blur : y - augmentation.blur;
+      const float left = floorf(u), top = floorf(v), weight = samples == 1 ? 1 : .25f;
       EACH (k, 4)
         gather(index_of(left + k % 2, top + k / 2),
-               (k % 2 ? u - left : left + 1 - u) * (k / 2 ? v - top : top + 1 - v) * share);
+               (k % 2 ? u - left : left + 1 - u) * (k / 2 ? v - top : top + 1 - v) * weight);
     }
     EACH (i, LANES)
       if (i < channels) {
-        if (distortion.gamma != 1 && fabsf(out[i]) < GAMMA_RANGE)
-          out[i] = powf((out[i] + GAMMA_RANGE) / (2 * GAMMA_RANGE), distortion.gamma) * (2 * GAMMA_RANGE) - GAMMA_RANGE;
-        out[i] = out[i] * distortion.gain[i] + distortion.shift[i] +
-                 noise(distortion.seed, (first + i) * area + pixel) * distortion.noise;
+        if (augmentation.gamma != 1 && fabsf(out[i]) < GAMMA_RANGE)
+          out[i] =
+              powf((out[i] + GAMMA_RANGE) / (2 * GAMMA_RANGE), augmentation.gamma) * (2 * GAMMA_RANGE) - GAMMA_RANGE;
+        out[i] = out[i] * augmentation.gain[i] + augmentation.shift[i] +
+                 noise(augmentation.seed, (first + i) * area + pixel) * augmentation.noise;
       }
     const int nearest = index_of(floorf(x + .5f), floorf(y + .5f));
     if (args.out_labels && blockIdx.y == 0)

@@ -3,7 +3,7 @@
 //!     cargo run --release --example own_network
 
 use anyhow::Result;
-use d2hu::backend::{Device, DeviceChoice, Distortion, Geometry, Resampling, Shape};
+use d2hu::backend::{Augmentation, Device, DeviceChoice, Geometry, Resampling, Shape};
 use d2hu::engine::{Blueprint, Graph, Objective, Optimizer, Scope, Tensor};
 use d2hu::nets::layers::{conv_bn, pointwise};
 use rand::{RngExt, SeedableRng};
@@ -46,7 +46,7 @@ fn main() -> Result<()> {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     for step in 1..=200 {
         let (images, labels) = discs(&mut random);
-        let outcome = model.step(&images, &labels, &[Distortion::NONE; BATCH.n], 1e-2)?;
+        let outcome = model.step(&images, &labels, &[Augmentation::NONE; BATCH.n], 1e-2)?;
         if step % 40 == 0 {
             println!("step {step}: loss {:.3}", outcome.loss);
         }

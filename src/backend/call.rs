@@ -4,8 +4,8 @@
 
 use super::operand::Operand;
 use super::{
-    Activation, Blend, Gating, Geometry, Matrix, Moments, Normalization, Planes, Precision, Resampling, Smoothing,
-    Term, Unpooling, View,
+    Activation, FusedOperand, Gating, Geometry, Matrix, Moments, Normalization, Planes, Precision, Prologue,
+    Resampling, Smoothing, Unpooling, View,
 };
 
 macro_rules! calls {
@@ -60,8 +60,8 @@ macro_rules! calls {
     };
 }
 
-/// The most channels that a [`Remix`] takes or gives.
-pub const MAX_REMIX: usize = 4;
+/// The most channels that a [`ChannelMix`] takes or gives.
+pub const MAX_MIXED_CHANNELS: usize = 4;
 /// The most terms in a [`Combine`].
 pub const MAX_TERMS: usize = 2;
 /// The most experts in a dynamic kernel.
@@ -84,7 +84,7 @@ pub const H100_BYTES_PER_SECOND: f64 = 3.0e12;
 pub const H100_FLOPS: f64 = 798e12;
 
 calls! {
-    /// Turns dense images into a feature map. `warps` holds a [`Distortion`](super::Distortion) for each sample, under
+    /// Turns dense images into a feature map. `warps` holds an [`Augmentation`](super::Augmentation) for each sample, under
     /// which images are sampled bilinearly and labels from the nearest pixel.
     Warp {
         reads { images: View, labels: Option<View>, warps: Option<View> }
@@ -97,24 +97,24 @@ calls! {
         writes { out: View }
     }
 
-    /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `shares`, `[N, experts]`.
-    /// Without shares, `weight` has one kernel for all samples, or one for each.
+    /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `routing`, `[N, experts]`.
+    /// Without routing, `weight` has one kernel for all samples, or one for each.
     /// When `transposed`, it is that convolution's adjoint, from `out` channels to `in`. `mean_gradient` is as in
-    /// a [`Term`], and `moments` are the result's sums, where it gives no `means`. In inference, a `norm` with running statistics may take the
+    /// a [`Prologue`], and `moments` are the result's sums, where it gives no `means`. In inference, a `norm` with running statistics may take the
     /// place of the bias, and ReLU or SiLU may follow the addend.
     Conv {
         reads {
-            x: View, weight: View, shares: Option<View>, bias: Option<View>,
+            x: View, weight: View, routing: Option<View>, bias: Option<View>,
             norm: Option<Normalization>, mean_gradient: Option<View>, addend: Option<View>,
         }
         writes { out: View, moments: Option<Moments>, means: Option<View> }
         with { geometry: Geometry, transposed: bool, activation: Activation }
     }
 
-    /// The gradients of a [`Conv`]'s weight and shares. Only the latter needs the `weight` itself.
+    /// The gradients of a [`Conv`]'s weight and routing. Only the latter needs the `weight` itself.
     ConvGradient {
-        reads { x: View, dy: View, weight: Option<View>, shares: Option<View> }
-        writes { d_weight: View, d_shares: Option<View> }
+        reads { x: View, dy: View, weight: Option<View>, routing: Option<View> }
+        writes { d_weight: View, d_routing: Option<View> }
         with { geometry: Geometry }
     }
 
@@ -163,22 +163,22 @@ calls! {
 
     /// [`ChannelSums`], and then the [`NormGradient`] from them.
     BatchNormGradient {
-        reads { x: View, dy: Blend, norm: Normalization }
+        reads { x: View, dy: FusedOperand, norm: Normalization }
         writes { out: View, sums: Moments }
         with { activation: Activation }
     }
 
-    /// Halves or doubles a feature map. A max pooling's `winners`, `[N, C / 8, H, W]` as the result, hold two bits for
+    /// Halves or doubles a feature map. A max pooling's `indices`, `[N, C / 8, H, W]` as the result, hold two bits for
     /// each channel of a block: which of the 2×2 pixels was taken, in reading order.
     Resample {
         reads { x: View }
-        writes { out: View, winners: Option<View> }
+        writes { out: View, indices: Option<View> }
         with { mode: Resampling }
     }
 
-    /// The gradient of a [`Resample`]. Only max pooling has `winners`.
+    /// The gradient of a [`Resample`]. Only max pooling has `indices`.
     ResampleGradient {
-        reads { winners: Option<View>, dy: View, addend: Option<View> }
+        reads { indices: Option<View>, dy: View, addend: Option<View> }
         writes { out: View }
         with { mode: Resampling }
     }
@@ -192,20 +192,20 @@ calls! {
     /// The sum of up to [`MAX_TERMS`] terms and of `unpooling`. With nothing to add, it writes zeros.
     /// It has no `means` beside an `unpooling`.
     Combine {
-        reads { terms: Vec<Term>, unpooling: Option<Unpooling> }
+        reads { terms: Vec<Prologue>, unpooling: Option<Unpooling> }
         writes { out: View, means: Option<View> }
     }
 
-    /// `[N, C]`: `factor` times the sum over pixels of `term * other`.
+    /// `[N, C]`: `factor` times the sum over pixels of `x * other`.
     Dot {
-        reads { term: Term, other: Option<View> }
+        reads { x: Prologue, other: Option<View> }
         writes { out: View }
         with { factor: f64 }
     }
 
     /// The gradients of a gate's planes: `dy * x`, summed over the axes that each plane lacks.
     GateGradient {
-        reads { dy: Term, x: View }
+        reads { dy: Prologue, x: View }
         writes { out: Planes<View> }
     }
 
@@ -216,10 +216,10 @@ calls! {
     }
 
     /// Mixes the few channels of a dense tensor: `out[n, i] = constant + Σ weights[i][j] * x[n, j]`.
-    Remix {
+    ChannelMix {
         reads { x: Option<View>, addend: Option<View> }
         writes { out: View }
-        with { weights: [[f64; MAX_REMIX]; MAX_REMIX], constant: f64 }
+        with { weights: [[f64; MAX_MIXED_CHANNELS]; MAX_MIXED_CHANNELS], constant: f64 }
     }
 
     /// Softmax across the channels of a dense tensor.
@@ -247,23 +247,23 @@ calls! {
         writes { d_weight: View }
     }
 
-    /// [`ChannelSums`] for an [`Activate`]. `d_share` is the gradient of its share.
+    /// [`ChannelSums`] for an [`Activate`]. `d_scale` is the gradient of its scale.
     ActivateSums {
-        reads { x: View, dy: View, norm: Option<Normalization>, share: Option<View> }
-        writes { sums: Moments, d_share: Option<View> }
+        reads { x: View, dy: View, norm: Option<Normalization>, scale: Option<View> }
+        writes { sums: Moments, d_scale: Option<View> }
         with { activation: Activation }
     }
 
-    /// [`Norm`] for a dense tensor, all of which is one channel: `share * activation(norm(x))`.
+    /// [`Norm`] for a dense tensor, all of which is one channel: `scale * activation(norm(x))`.
     Activate {
-        reads { x: View, norm: Option<Normalization>, share: Option<View> }
+        reads { x: View, norm: Option<Normalization>, scale: Option<View> }
         writes { out: View, observed: Option<Moments> }
         with { activation: Activation }
     }
 
     /// [`NormGradient`] for an [`Activate`].
     ActivateGradient {
-        reads { x: View, dy: View, norm: Option<Normalization>, share: Option<View>, sums: Option<Moments> }
+        reads { x: View, dy: View, norm: Option<Normalization>, scale: Option<View>, sums: Option<Moments> }
         writes { out: View }
         with { activation: Activation }
     }
@@ -296,7 +296,7 @@ calls! {
     }
 
     /// Sets `finite` to 1 and counts the step if the loss, gradients and statistics are all finite, else to 0.
-    Verdict {
+    FiniteCheck {
         reads { loss: View, gradients: View, observed: View }
         writes { finite: View, steps: View }
     }
@@ -332,7 +332,7 @@ calls! {
     }
 
     /// Moves a `running` average toward `observed`, if the step is `finite`.
-    Commit {
+    UpdateRunning {
         reads { observed: View, finite: View, steps: View }
         writes { running: View }
         with { smoothing: Smoothing }
@@ -356,11 +356,11 @@ impl AllReduce {
 impl Conv {
     /// A convolution with nothing before or after it.
     pub fn plain([x, weight, out]: [View; 3], geometry: Geometry, transposed: bool) -> Self {
-        let (shares, bias, norm, mean_gradient, addend, moments, means) = Default::default();
+        let (routing, bias, norm, mean_gradient, addend, moments, means) = Default::default();
         Self {
             x,
             weight,
-            shares,
+            routing,
             bias,
             norm,
             mean_gradient,
@@ -376,14 +376,14 @@ impl Conv {
 
     /// How many different kernels the samples get: one, or one each.
     pub fn kernels(&self) -> usize {
-        if self.shares.is_some() { self.x.shape.n } else { self.weight.shape.n }
+        if self.routing.is_some() { self.x.shape.n } else { self.weight.shape.n }
     }
 }
 
 impl ConvGradient {
     /// As [`Conv::kernels`].
     pub fn kernels(&self) -> usize {
-        if self.shares.is_some() { self.x.shape.n } else { self.d_weight.shape.n }
+        if self.routing.is_some() { self.x.shape.n } else { self.d_weight.shape.n }
     }
 }
 
@@ -416,7 +416,7 @@ impl ChannelSums {
 
 impl Combine {
     /// Just the sum of `terms`.
-    pub fn sum(terms: Vec<Term>, out: View) -> Self {
+    pub fn sum(terms: Vec<Prologue>, out: View) -> Self {
         Self { terms, unpooling: None, out, means: None }
     }
 }
@@ -424,7 +424,7 @@ impl Combine {
 impl Dot {
     /// The means of a feature map over its pixels.
     pub fn means(map: View, out: View) -> Self {
-        Self { term: map.into(), other: None, out, factor: map.shape.mean_factor() }
+        Self { x: map.into(), other: None, out, factor: map.shape.mean_factor() }
     }
 }
 
@@ -435,16 +435,16 @@ impl Matmul {
     }
 }
 
-impl Remix {
+impl ChannelMix {
     /// Fills `out` with 1.
     pub fn ones(out: View) -> Self {
-        Self { x: None, addend: None, out, weights: [[0.0; MAX_REMIX]; MAX_REMIX], constant: 1.0 }
+        Self { x: None, addend: None, out, weights: [[0.0; MAX_MIXED_CHANNELS]; MAX_MIXED_CHANNELS], constant: 1.0 }
     }
 
     /// `x + addend`, or a copy of `x`.
     pub fn sum(x: View, addend: Option<View>, out: View) -> Self {
         let flat = |view: View| view.part(0, super::Shape::new(out.shape.n, 1, 1, view.shape.count() / out.shape.n));
-        let mut weights = [[0.0; MAX_REMIX]; MAX_REMIX];
+        let mut weights = [[0.0; MAX_MIXED_CHANNELS]; MAX_MIXED_CHANNELS];
         weights[0][0] = 1.0;
         Self { x: Some(flat(x)), addend: addend.map(flat), out: flat(out), weights, constant: 0.0 }
     }
@@ -465,9 +465,9 @@ impl Call {
     pub fn updates(&self) -> Vec<View> {
         match self {
             Self::AllReduce(call) if call.parts.is_empty() => call.sums.clone(),
-            Self::Verdict(call) => vec![call.steps],
+            Self::FiniteCheck(call) => vec![call.steps],
             Self::Momentum(call) => vec![call.velocity],
-            Self::Adam(_) | Self::MuonUpdate(_) | Self::Commit(_) => self.writes(),
+            Self::Adam(_) | Self::MuonUpdate(_) | Self::UpdateRunning(_) => self.writes(),
             _ => Vec::new(),
         }
     }
@@ -507,12 +507,12 @@ impl Call {
         match self {
             Self::BatchNorm(call) => views.push(call.x),
             Self::BatchNormGradient(call) => {
-                views.extend([call.x, call.dy.map].into_iter().chain(call.dy.winners).chain(call.dy.addend))
+                views.extend([call.x, call.dy.map].into_iter().chain(call.dy.indices).chain(call.dy.addend))
             }
             _ => {}
         }
-        let every = if let Self::Commit(call) = self { call.smoothing.every } else { 1 };
-        views.into_iter().map(|view| view.stored_len() * precision.bytes(view.element)).sum::<usize>() / every
+        let every = if let Self::UpdateRunning(call) = self { call.smoothing.every } else { 1 };
+        views.into_iter().map(|view| view.stored_len() * precision.bytes(view.layout)).sum::<usize>() / every
     }
 
     /// The least time that the call can take on an H100, by its bytes or by its arithmetic.

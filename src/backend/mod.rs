@@ -1,14 +1,14 @@
 //! The list of kernel calls, and the two backends that run it. Nothing here knows of graphs or networks.
 
+mod augmentation;
 pub mod call;
 mod collective;
 pub mod cpu;
 pub mod cuda;
 mod device;
-mod distortion;
 mod geometry;
+mod in_process;
 mod operand;
-mod stand_in;
 mod transfer;
 mod view;
 
@@ -16,18 +16,19 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+pub use augmentation::Augmentation;
 pub use call::Call;
 pub use collective::{Collective, Rank};
 pub use device::{Device, DeviceChoice, Gpus};
-pub use distortion::Distortion;
 pub use geometry::Geometry;
+pub use in_process::InProcess;
 pub use operand::{
-    Activation, Blend, Gating, Matrix, Moments, Normalization, Planes, Resampling, Smoothing, Spread, Term, Unpooling,
+    Activation, Expansion, FusedOperand, Gating, Matrix, Moments, Normalization, Planes, Prologue, Resampling,
+    Smoothing, Unpooling,
 };
-pub use stand_in::StandIn;
 pub(crate) use transfer::copy_in_parallel;
 pub use transfer::{Number, Pending, Reading};
-pub use view::{Element, IGNORED, LANES, Layout, Precision, Shape, View};
+pub use view::{IGNORED, LANES, Layout, Placement, Precision, Shape, View};
 
 /// How much of its call a step does. A convolution first packs its kernel into its scratch, so where the kernel does
 /// not change, that can be done once, by another plan.
@@ -60,7 +61,7 @@ pub struct Plan {
     /// The calls, in an order that is valid to run.
     pub steps: Vec<Step>,
     /// Where the buffers lie.
-    pub layout: Layout,
+    pub placement: Placement,
     /// The memory that the plan needs, from address 0.
     pub bytes: usize,
 }

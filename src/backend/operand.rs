@@ -59,12 +59,12 @@ pub enum Resampling {
     Bilinear,
 }
 
-/// How a running average follows its values. Step `t` has the share `pace / t`, but at least `least` and at most all.
+/// How a running average follows its values. Step `t` has the momentum `pace / t`, but at least `least` and at most 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Smoothing {
-    /// With 1, and no least share, all steps count alike.
+    /// With 1, and no least momentum, all steps count alike.
     pub pace: usize,
-    /// What the share settles at.
+    /// What the momentum settles at.
     pub least: f64,
     /// After the first `pace` steps, only the multiples of this count.
     pub every: usize,
@@ -125,7 +125,7 @@ impl<T> Planes<T> {
 
 /// A feature map that is worked out as it is read: `(map * scale + mean_gradient / (H * W)) * gate`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Term {
+pub struct Prologue {
     /// The stored map.
     pub map: View,
     /// `[N, C]`.
@@ -135,15 +135,15 @@ pub struct Term {
     /// The sum of the planes that are present, each repeated along the axes that it lacks.
     pub gate: Option<Planes<Option<View>>>,
 }
-operand!(Term: map, scale, mean_gradient, gate);
+operand!(Prologue: map, scale, mean_gradient, gate);
 
-impl From<View> for Term {
+impl From<View> for Prologue {
     fn from(map: View) -> Self {
         Self { map, scale: None, mean_gradient: None, gate: None }
     }
 }
 
-impl Term {
+impl Prologue {
     /// Whether it is just its map.
     pub fn is_plain(self) -> bool {
         self == self.map.into()
@@ -152,57 +152,57 @@ impl Term {
 
 /// A sum of feature maps that no gate multiplies: `map * scale + mean_gradient / (H * W) + addend`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Blend {
-    /// The stored map, which may be smaller than the sum: see [`Spread`].
+pub struct FusedOperand {
+    /// The stored map, which may be smaller than the sum: see [`Expansion`].
     pub map: View,
     /// Those of a max pooling, if `map` is the gradient of its result.
-    pub winners: Option<View>,
-    /// As in a [`Term`].
+    pub indices: Option<View>,
+    /// As in a [`Prologue`].
     pub scale: Option<View>,
-    /// As in a [`Term`].
+    /// As in a [`Prologue`].
     pub mean_gradient: Option<View>,
     /// Another map.
     pub addend: Option<View>,
 }
-operand!(Blend: map, winners, scale, mean_gradient, addend);
+operand!(FusedOperand: map, indices, scale, mean_gradient, addend);
 
-impl From<View> for Blend {
+impl From<View> for FusedOperand {
     fn from(map: View) -> Self {
-        Self { map, winners: None, scale: None, mean_gradient: None, addend: None }
+        Self { map, indices: None, scale: None, mean_gradient: None, addend: None }
     }
 }
 
-impl Blend {
-    /// The sum of `terms`, if a blend can say that.
-    pub fn of(terms: &[Term]) -> Option<Self> {
+impl FusedOperand {
+    /// The sum of `terms`, if a fused operand can say that.
+    pub fn of(terms: &[Prologue]) -> Option<Self> {
         let (term, addend) = match *terms {
             [term] => (term, None),
             [term, plain] | [plain, term] if plain.is_plain() => (term, Some(plain.map)),
             _ => return None,
         };
-        let Term { map, scale, mean_gradient, gate } = term;
-        gate.is_none().then_some(Self { map, winners: None, scale, mean_gradient, addend })
+        let Prologue { map, scale, mean_gradient, gate } = term;
+        gate.is_none().then_some(Self { map, indices: None, scale, mean_gradient, addend })
     }
 
     /// How the stored map covers a sum of `shape`.
-    pub fn spread(self, shape: Shape) -> Spread {
-        match self.winners {
-            Some(_) => Spread::Unpooled,
-            None if self.map.shape.c < shape.c => Spread::Repeated,
-            None => Spread::Whole,
+    pub fn expansion(self, shape: Shape) -> Expansion {
+        match self.indices {
+            Some(_) => Expansion::Unpooled,
+            None if self.map.shape.c < shape.c => Expansion::Broadcast,
+            None => Expansion::None,
         }
     }
 }
 
-/// How a [`Blend`]'s stored map covers it. Only a whole one has a mean gradient.
+/// How a [`FusedOperand`]'s stored map covers it. Only one with no expansion has a mean gradient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Spread {
+pub enum Expansion {
     /// Value for value.
-    Whole,
+    None,
     /// Its one channel stands for all, times a scale that is one row for all samples. That is the gradient of a 1×1
     /// convolution to one channel.
-    Repeated,
-    /// Each value goes to the winner among its 2×2 pixels, with no scale.
+    Broadcast,
+    /// Each value goes to the maximum of its 2×2 pixels, with no scale.
     Unpooled,
 }
 

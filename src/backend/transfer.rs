@@ -8,7 +8,7 @@ use half::bf16;
 use num_traits::AsPrimitive;
 use rayon::prelude::*;
 
-use super::{Backend, Element, Layout, Precision, View};
+use super::{Backend, Layout, Placement, Precision, View};
 
 /// A number that can be stored in a tensor, or fetched from one, whatever the backend's precision.
 pub trait Number: bytemuck::Pod + AsPrimitive<f64> + Send + Sync {
@@ -67,8 +67,8 @@ impl<T> Pending<T> {
 /// Evaluates `$body` with `$stored` as the Rust type of a view's elements.
 macro_rules! with_stored_type {
     ($precision:expr, $view:expr, $stored:ident => $body:expr) => {
-        with_stored_type!(($view.element, $precision.bytes($view.element)), $stored, $body,
-            (Element::Label, _) => u8, (Element::Index, _) => u32, (_, 2) => bf16, (_, 4) => f32, _ => f64)
+        with_stored_type!(($view.layout, $precision.bytes($view.layout)), $stored, $body,
+            (Layout::Label, _) => u8, (Layout::Index, _) => u32, (_, 2) => bf16, (_, 4) => f32, _ => f64)
     };
     ($kind:expr, $stored:ident, $body:expr, $($pattern:pat => $type:ty),+) => {
         match $kind {
@@ -87,36 +87,36 @@ fn convert<From: Number, To: Number>(values: &[From]) -> Cow<'_, [To]> {
 
 impl dyn Backend + '_ {
     /// Fills a view with `values`, in their stored order.
-    pub fn store<T: Number>(&mut self, layout: &Layout, view: View, values: &[T]) -> Result<()> {
+    pub fn store<T: Number>(&mut self, placement: &Placement, view: View, values: &[T]) -> Result<()> {
         assert_eq!(values.len(), view.stored_len(), "values for a tensor of {:?}", view.shape);
-        with_stored_type!(layout.precision, view, Stored => {
+        with_stored_type!(placement.precision, view, Stored => {
             let values = convert::<T, Stored>(values);
             let mut rest: &[u8] = bytemuck::cast_slice(&values);
-            layout.ranges(view).try_for_each(|range| {
+            placement.ranges(view).try_for_each(|range| {
                 self.write(range.start, rest.split_off(..range.len()).expect("the lengths were compared"))
             })
         })
     }
 
     /// A view's values, in their stored order.
-    pub fn fetch<T: Number>(&mut self, layout: &Layout, view: View) -> Result<Vec<T>> {
+    pub fn fetch<T: Number>(&mut self, placement: &Placement, view: View) -> Result<Vec<T>> {
         let mut values = bytemuck::zeroed_vec(view.stored_len());
-        self.fetch_into(layout, view, &mut values)?;
+        self.fetch_into(placement, view, &mut values)?;
         Ok(values)
     }
 
     /// [`fetch`](Self::fetch) into the caller's memory.
-    pub fn fetch_into<T: Number>(&mut self, layout: &Layout, view: View, values: &mut [T]) -> Result<()> {
-        fill(layout.precision, view, values, |mut rest| {
-            layout.ranges(view).try_for_each(|range| self.read(range.start, next_part(&mut rest, range.len())))
+    pub fn fetch_into<T: Number>(&mut self, placement: &Placement, view: View, values: &mut [T]) -> Result<()> {
+        fill(placement.precision, view, values, |mut rest| {
+            placement.ranges(view).try_for_each(|range| self.read(range.start, next_part(&mut rest, range.len())))
         })
     }
 
     /// [`fetch`](Self::fetch) without the wait.
-    pub fn start_fetch<T: Number>(&mut self, layout: &Layout, view: View) -> Result<Pending<Vec<T>>> {
-        let readings = layout.ranges(view).map(|range| self.start_read(range.start, range.len()));
-        let (readings, stored) = (readings.collect::<Result<Vec<_>>>()?, layout.precision);
-        let lengths: Vec<_> = layout.ranges(view).map(|range| range.len()).collect();
+    pub fn start_fetch<T: Number>(&mut self, placement: &Placement, view: View) -> Result<Pending<Vec<T>>> {
+        let readings = placement.ranges(view).map(|range| self.start_read(range.start, range.len()));
+        let (readings, stored) = (readings.collect::<Result<Vec<_>>>()?, placement.precision);
+        let lengths: Vec<_> = placement.ranges(view).map(|range| range.len()).collect();
         Ok(Pending::new(move || {
             let mut values = bytemuck::zeroed_vec(view.stored_len());
             fill(stored, view, &mut values, |mut rest| {

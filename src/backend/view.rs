@@ -1,4 +1,4 @@
-//! How a kernel call names memory: a [`View`] of a buffer, and the [`Layout`] that gives buffers addresses.
+//! How a kernel call names memory: a [`View`] of a buffer, and the [`Placement`] that gives buffers addresses.
 
 use std::ops::Range;
 
@@ -61,13 +61,13 @@ impl Shape {
     }
 }
 
-/// What a tensor holds, which also decides its order in memory.
+/// A tensor's order in memory, which also decides the type of its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
+pub enum Layout {
     /// A feature map, `[N][C/8][H][W][8]`, whose padding channels are zero. bf16 on a GPU.
-    Map,
+    Blocked,
     /// Dense `[N][C][H][W]` numbers. fp32 on a GPU.
-    Real,
+    Contiguous,
     /// Dense `u32` positions of maxima.
     Index,
     /// Dense `u8` class indices.
@@ -77,23 +77,23 @@ pub enum Element {
 /// The bytes that a backend spends on each kind of number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Precision {
-    /// Of an [`Element::Map`].
-    pub map: usize,
-    /// Of an [`Element::Real`].
-    pub real: usize,
+    /// Of a [`Layout::Blocked`].
+    pub blocked: usize,
+    /// Of a [`Layout::Contiguous`].
+    pub contiguous: usize,
 }
 
 impl Precision {
     /// bf16 feature maps, and fp32 for all else.
-    pub const GPU: Self = Self { map: 2, real: 4 };
+    pub const GPU: Self = Self { blocked: 2, contiguous: 4 };
 
     /// The size of one element.
-    pub fn bytes(self, element: Element) -> usize {
-        match element {
-            Element::Map => self.map,
-            Element::Real => self.real,
-            Element::Index => 4,
-            Element::Label => 1,
+    pub fn bytes(self, layout: Layout) -> usize {
+        match layout {
+            Layout::Blocked => self.blocked,
+            Layout::Contiguous => self.contiguous,
+            Layout::Index => 4,
+            Layout::Label => 1,
         }
     }
 }
@@ -101,10 +101,10 @@ impl Precision {
 /// A tensor's place within a buffer. Only feature maps and their means are ever strided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
-    /// The buffer's index in its [`Layout`].
+    /// The buffer's index in its [`Placement`].
     pub buffer: usize,
-    /// What the buffer holds.
-    pub element: Element,
+    /// The buffer's order and type.
+    pub layout: Layout,
     /// The tensor's axes.
     pub shape: Shape,
     /// Elements before the first one.
@@ -115,14 +115,14 @@ pub struct View {
 
 impl View {
     /// A tensor that fills `buffer`.
-    pub fn whole(buffer: usize, element: Element, shape: Shape) -> Self {
-        let view = Self { buffer, element, shape, offset: 0, stride: 0 };
+    pub fn whole(buffer: usize, layout: Layout, shape: Shape) -> Self {
+        let view = Self { buffer, layout, shape, offset: 0, stride: 0 };
         Self { stride: view.sample_len(), ..view }
     }
 
     /// Stored elements of one sample.
     pub fn sample_len(self) -> usize {
-        let channels = if self.element == Element::Map { self.shape.blocks() * LANES } else { self.shape.c };
+        let channels = if self.layout == Layout::Blocked { self.shape.blocks() * LANES } else { self.shape.c };
         channels * self.shape.area()
     }
 
@@ -147,29 +147,29 @@ impl View {
 
     /// The values of a dense tensor from `start` on, as a tensor of `shape`.
     pub fn part(self, start: usize, shape: Shape) -> Self {
-        assert!(self.element != Element::Map && start + shape.count() <= self.shape.count());
-        Self { offset: self.offset + start, ..Self::whole(self.buffer, self.element, shape) }
+        assert!(self.layout != Layout::Blocked && start + shape.count() <= self.shape.count());
+        Self { offset: self.offset + start, ..Self::whole(self.buffer, self.layout, shape) }
     }
 }
 
 /// Where each buffer lies in a backend's one block of memory.
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct Placement {
     /// The sizes of elements.
     pub precision: Precision,
     /// The byte address of each buffer.
     pub addresses: Vec<usize>,
 }
 
-impl Layout {
+impl Placement {
     /// The address of a view's first element.
     pub fn address(&self, view: View) -> usize {
-        self.addresses[view.buffer] + view.offset * self.precision.bytes(view.element)
+        self.addresses[view.buffer] + view.offset * self.precision.bytes(view.layout)
     }
 
     /// The bytes that a view covers: one range, or one for each sample of a channel slice.
     pub fn ranges(&self, view: View) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (start, size) = (self.address(view), self.precision.bytes(view.element));
+        let (start, size) = (self.address(view), self.precision.bytes(view.layout));
         let contiguous = view.stride == view.sample_len();
         let (count, len) = if contiguous { (1, view.stored_len()) } else { (view.shape.n, view.sample_len()) };
         (0..count).map(move |n| start + n * view.stride * size).map(move |at| at..at + len * size)

@@ -52,7 +52,7 @@ mod refusal;
 mod voxels;
 
 pub use crate::backend::IGNORED;
-pub use batches::{Augment, Augmentation, Batch, Domain, Given, Prediction, Preprocessing, Sampler, Slices};
+pub use batches::{Augment, Augmenter, Batch, Domain, Given, Prediction, Preprocessing, Sampler, Slices};
 pub(crate) use cases::Undrawn;
 pub use cases::{
     DataOptions, Fit, LabelMode, LabelOptions, LabelRule, LeftOut, MAX_DOWNSAMPLE, MaskSet, NoPairs, RECIPES, Source,

@@ -10,8 +10,8 @@ use super::TensorId;
 use super::lowering::Lowering;
 use super::ops::sum_call;
 use super::plan::BACKWARD;
-use crate::backend::call::{Combine, Remix};
-use crate::backend::{Call, Term, View};
+use crate::backend::call::{ChannelMix, Combine};
+use crate::backend::{Call, Prologue, View};
 
 /// A [`Lowering`] that also knows each tensor's gradient so far.
 pub(super) struct Backward<'a, 'g> {
@@ -23,14 +23,14 @@ pub(super) struct Backward<'a, 'g> {
 pub(super) fn backward(lowering: &mut Lowering, loss: TensorId, flat: View) {
     let graph = lowering.graph;
     let mut pass = Backward { lowering, gradients: vec![None; graph.tensors.len()] };
-    pass.contribute(loss, Remix::ones);
+    pass.contribute(loss, ChannelMix::ones);
     for node in graph.nodes.iter().rev() {
         pass.label = format!("{}{BACKWARD}", node.label);
         node.op.backward(&mut pass);
     }
     for parameter in graph.parameters.iter().filter(|parameter| parameter.trained) {
         if let Some(gradient) = pass.gradient(parameter.tensor) {
-            pass.emit(Remix::sum(gradient, None, flat.part(parameter.offset, parameter.shape)));
+            pass.emit(ChannelMix::sum(gradient, None, flat.part(parameter.offset, parameter.shape)));
         }
     }
 }
@@ -69,7 +69,7 @@ impl Backward<'_, '_> {
 
     /// Adds the gradient of a feature map's mean, `[N, C]`, without making a full map of it.
     pub fn accumulate_from_mean(&mut self, id: TensorId, mean_gradient: View) {
-        let term = Term { mean_gradient: Some(mean_gradient), ..self.gradient_or_zeros(id).into() };
+        let term = Prologue { mean_gradient: Some(mean_gradient), ..self.gradient_or_zeros(id).into() };
         self.gradients[id.0] = None;
         self.contribute(id, |out| Combine::sum(vec![term], out));
     }

@@ -2,8 +2,8 @@
 
 use super::lowering::{Lowering, State, TrainingState};
 use super::plan::{Lifetime, Program};
-use crate::backend::call::{Commit, Remix, Verdict};
-use crate::backend::{Element, Shape, Smoothing, View};
+use crate::backend::call::{ChannelMix, FiniteCheck, UpdateRunning};
+use crate::backend::{Layout, Shape, Smoothing, View};
 
 /// The average reaches back over about the last eighth of the steps so far, however many those are. Neighbouring
 /// steps differ little, so reading the weights after each of them would be wasted.
@@ -22,10 +22,11 @@ pub(super) struct Average {
 impl Average {
     /// Makes the average start anew, as a mean of one term: the weights and statistics that `state` has.
     pub fn restart(self, state: &State, mut program: Program) -> Program {
-        let one = program.buffer(Element::Real, Shape::SCALAR, Lifetime::Temporary);
-        program.push(Remix::ones(one), "average");
+        let one = program.buffer(Layout::Contiguous, Shape::SCALAR, Lifetime::Temporary);
+        program.push(ChannelMix::ones(one), "average");
         for (observed, running) in [(state.weights, self.weights), (state.running, self.running)] {
-            program.push(Commit { observed, finite: one, steps: one, running, smoothing: PLAIN_MEAN }, "average");
+            program
+                .push(UpdateRunning { observed, finite: one, steps: one, running, smoothing: PLAIN_MEAN }, "average");
         }
         program
     }
@@ -34,15 +35,15 @@ impl Average {
     pub fn follow(self, pass: &mut Lowering, weights: View, training: TrainingState) {
         let TrainingState { finite, steps, .. } = training;
         pass.label = "optimizer/average".into();
-        pass.emit(Commit { observed: weights, finite, steps, running: self.weights, smoothing: OF_WEIGHTS });
+        pass.emit(UpdateRunning { observed: weights, finite, steps, running: self.weights, smoothing: OF_WEIGHTS });
     }
 
     /// Ends a forward pass through the averaged weights, whose statistics count if they are finite.
     pub fn observe(self, pass: &mut Lowering, training: TrainingState) {
         let (TrainingState { observed, finite, rate, .. }, steps) = (training, self.batches);
-        pass.label = "calibration".into();
+        pass.label = "update_bn".into();
         // Any finite scalar stands in for the loss, so that no head is computed.
-        pass.emit(Verdict { loss: rate, gradients: observed, observed, finite, steps });
-        pass.emit(Commit { observed, finite, steps, running: self.running, smoothing: PLAIN_MEAN });
+        pass.emit(FiniteCheck { loss: rate, gradients: observed, observed, finite, steps });
+        pass.emit(UpdateRunning { observed, finite, steps, running: self.running, smoothing: PLAIN_MEAN });
     }
 }

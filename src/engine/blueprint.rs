@@ -6,7 +6,7 @@ use super::autograd::backward;
 use super::lowering::{Lowering, State};
 use super::plan::{Program, RECOMPUTED};
 use super::{Model, Optimizer, Recording, TensorId};
-use crate::backend::{Backend, Element, Plan, Step, View};
+use crate::backend::{Backend, Layout, Plan, Step, View};
 
 /// What a training step does.
 #[derive(Clone, Debug)]
@@ -53,7 +53,7 @@ pub struct Blueprint {
     pub(super) setup: Option<Plan>,
     pub(super) training: Option<Pass>,
     /// For a model that averages its weights: takes a batch's statistics under the average.
-    pub(super) calibration: Option<Pass>,
+    pub(super) update_bn: Option<Pass>,
 }
 
 impl Blueprint {
@@ -69,7 +69,7 @@ impl Blueprint {
     }
 
     /// As [`Blueprint::new`], for a model that predicts with an average of its weights over about the last eighth of
-    /// its steps. [`Model::calibrate`] gives those weights their batch-norm statistics.
+    /// its steps. [`Model::update_bn`] gives those weights their batch-norm statistics.
     pub fn averaging(graph: Recording, outputs: &[TensorId], objective: Objective, backend: Box<dyn Backend>) -> Self {
         Self::compile(graph, outputs, Some(&objective), true, backend)
     }
@@ -104,12 +104,12 @@ impl Blueprint {
             let is_shard = graph.whole_batch.is_some();
             placed((if is_shard { program.with_summed(training.gradients) } else { program }, results))
         });
-        let calibration = state.average.zip(state.training).map(|(average, training)| {
+        let update_bn = state.average.zip(state.training).map(|(average, training)| {
             let mut lowering = forward(&state.predicting(), Some(training));
             average.observe(&mut lowering, training);
             placed(fused(lowering, &[]))
         });
-        Self { graph, backend, state, inference, prediction, setup, training, calibration }
+        Self { graph, backend, state, inference, prediction, setup, training, update_bn }
     }
 
     /// Fits the model into `bytes` if it can, by packing its buffers tightly and by computing some feature maps again in
@@ -120,7 +120,7 @@ impl Blueprint {
         if let Some(training) = self.training.as_mut().filter(|pass| pass.plan.bytes > bytes) {
             training.plan = training.program.place_within(backend, bytes);
         }
-        for pass in self.calibration.iter_mut().chain(&mut self.prediction).filter(|pass| pass.plan.bytes > bytes) {
+        for pass in self.update_bn.iter_mut().chain(&mut self.prediction).filter(|pass| pass.plan.bytes > bytes) {
             pass.plan = pass.program.place_sparing(backend, bytes);
         }
         if self.inference.plan.bytes > bytes {
@@ -144,7 +144,7 @@ impl Blueprint {
     pub(crate) fn bytes(&self) -> usize {
         self.training
             .iter()
-            .chain(&self.calibration)
+            .chain(&self.update_bn)
             .chain(&self.prediction)
             .map(|pass| pass.plan.bytes)
             .fold(self.inference.plan.bytes, usize::max)
@@ -178,7 +178,7 @@ impl Blueprint {
 fn fused(mut lowering: Lowering, wanted: &[TensorId]) -> (Program, Vec<(TensorId, View)>) {
     let results: Vec<_> = wanted.iter().map(|&id| (id, lowering.value(id))).collect();
     for &(_, view) in &results {
-        assert!(view.element != Element::Map, "a feature map must be made dense to be an output");
+        assert!(view.layout != Layout::Blocked, "a feature map must be made dense to be an output");
         lowering.program.keep(view);
     }
     (lowering.program.fused(), results)

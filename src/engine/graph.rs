@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::ops::{BceDice, Op};
 use super::{Init, Parameter, Tensor, TensorId};
-use crate::backend::{Element, Shape};
+use crate::backend::{Layout, Shape};
 
 /// Parameters start at multiples of this many values, so that kernels can load them 16 bytes at a time.
 const PARAMETER_ALIGNMENT: usize = 4;
@@ -22,7 +22,7 @@ pub struct Node {
 #[derive(Clone, Debug, Default)]
 pub struct Recording {
     /// The kind and shape of each [`TensorId`].
-    pub tensors: Vec<(Element, Shape)>,
+    pub tensors: Vec<(Layout, Shape)>,
     /// The ops, each after those that it reads from.
     pub nodes: Vec<Node>,
     /// The weights and running statistics.
@@ -73,8 +73,8 @@ impl Graph {
     }
 
     /// A dense tensor that the caller fills, with [`Model::set`](super::Model::set).
-    pub fn input(&self, element: Element, shape: Shape) -> Tensor<'_> {
-        let tensor = self.tensor(element, shape);
+    pub fn input(&self, layout: Layout, shape: Shape) -> Tensor<'_> {
+        let tensor = self.tensor(layout, shape);
         self.recording.borrow_mut().inputs.push(tensor.id);
         tensor
     }
@@ -93,11 +93,11 @@ impl Graph {
         recording
     }
 
-    pub(super) fn tensor(&self, element: Element, shape: Shape) -> Tensor<'_> {
+    pub(super) fn tensor(&self, layout: Layout, shape: Shape) -> Tensor<'_> {
         assert!(shape.count() > 0, "a tensor of {shape:?} is empty");
         let tensors = &mut self.recording.borrow_mut().tensors;
-        tensors.push((element, shape));
-        Tensor { graph: self, id: TensorId(tensors.len() - 1), shape, element }
+        tensors.push((layout, shape));
+        Tensor { graph: self, id: TensorId(tensors.len() - 1), shape, layout }
     }
 
     pub(super) fn record(&self, op: impl Into<Op>) {
@@ -146,7 +146,7 @@ impl<'g> Scope<'g> {
     }
 
     fn declare(&self, name: &str, dims: &[usize], shape: Shape, init: Init, adjust: fn(&mut Parameter)) -> Tensor<'g> {
-        let (tensor, name) = (self.graph.tensor(Element::Real, shape), self.at(name).path);
+        let (tensor, name) = (self.graph.tensor(Layout::Contiguous, shape), self.at(name).path);
         let mut recording = self.graph.recording.borrow_mut();
         assert!(recording.parameters.iter().all(|other| other.name != name), "{name} is declared twice");
         let mut parameter = Parameter {

@@ -6,7 +6,7 @@ use super::average::Average;
 use super::plan::{Lifetime, Program};
 use super::{Optimizer, Parameter, Recording, TensorId};
 use crate::backend::call::AllReduce;
-use crate::backend::{Call, Element, Moments, Shape, View};
+use crate::backend::{Call, Layout, Moments, Shape, View};
 
 /// The buffers that outlive a run. Every plan of a model has them at the same addresses.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl State {
         let input =
             |&id: &TensorId| (id, program.buffer(graph.tensors[id.0].0, graph.tensors[id.0].1, Lifetime::Persistent));
         let inputs = graph.inputs.iter().map(input).collect();
-        let mut vector = |len| program.buffer(Element::Real, Shape::vector(len), Lifetime::Persistent);
+        let mut vector = |len| program.buffer(Layout::Contiguous, Shape::vector(len), Lifetime::Persistent);
         let (weights, statistics) = (graph.flat_len(true), graph.flat_len(false));
         Self {
             inputs,
@@ -124,8 +124,8 @@ impl<'a> Lowering<'a> {
 
     /// A new buffer of a tensor's kind and shape.
     pub fn fresh(&mut self, id: TensorId) -> View {
-        let (element, shape) = self.graph.tensors[id.0];
-        self.program.buffer(element, shape, Lifetime::Temporary)
+        let (layout, shape) = self.graph.tensors[id.0];
+        self.program.buffer(layout, shape, Lifetime::Temporary)
     }
 
     /// A new buffer for a tensor's value.
@@ -137,8 +137,8 @@ impl<'a> Lowering<'a> {
 
     /// A new buffer that the op which computes `id` keeps for its gradient. It is no tensor of the graph, since one
     /// more of those would change the first weights that a seed gives.
-    pub fn create_aside(&mut self, id: TensorId, element: Element, shape: Shape) -> View {
-        let view = self.program.buffer(element, shape, Lifetime::Temporary);
+    pub fn create_aside(&mut self, id: TensorId, layout: Layout, shape: Shape) -> View {
+        let view = self.program.buffer(layout, shape, Lifetime::Temporary);
         self.asides.insert(id.0, view);
         view
     }
@@ -152,7 +152,7 @@ impl<'a> Lowering<'a> {
         if self.training.is_none() || self.graph.whole_batch.is_none() {
             return parts;
         }
-        let sums = parts.map(|part| self.program.buffer(Element::Real, part.shape, Lifetime::Temporary));
+        let sums = parts.map(|part| self.program.buffer(Layout::Contiguous, part.shape, Lifetime::Temporary));
         self.emit(AllReduce { parts: parts.into(), sums: sums.into() });
         sums
     }

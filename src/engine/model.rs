@@ -7,7 +7,7 @@ use super::flat::Flat;
 use super::lowering::{State, TrainingState};
 use super::ops::Op;
 use super::{Array, Arrays, Blueprint, Snapshot, TensorId};
-use crate::backend::{Backend, Distortion, Layout, Loaded, Number, Pending, Plan, Shape, View};
+use crate::backend::{Augmentation, Backend, Loaded, Number, Pending, Placement, Plan, Shape, View};
 
 const FIRST_MOMENT: &str = "adam.first.";
 const SECOND_MOMENT: &str = "adam.second.";
@@ -30,7 +30,7 @@ pub struct Model {
     prediction: Option<Loaded>,
     setup: Option<Loaded>,
     training: Option<Loaded>,
-    calibration: Option<Loaded>,
+    update_bn: Option<Loaded>,
     /// The plans share their memory, so only the last one's results can be read.
     trained_last: bool,
 }
@@ -38,17 +38,17 @@ pub struct Model {
 impl Model {
     pub(super) fn new(mut blueprint: Blueprint, seed: u64) -> Result<Self> {
         let bytes = blueprint.bytes();
-        let Blueprint { backend, inference, prediction, setup, training, calibration, .. } = &mut blueprint;
+        let Blueprint { backend, inference, prediction, setup, training, update_bn, .. } = &mut blueprint;
         backend.allocate(bytes)?;
         let inference = backend.load(&inference.plan)?;
         let mut load = |plan: Option<&Plan>| plan.map(|plan| backend.load(plan)).transpose();
-        let [prediction, training, calibration] =
-            [prediction, training, calibration].map(|pass| load(pass.as_ref().map(|pass| &pass.plan)));
-        let (setup, prediction, training, calibration) = (load(setup.as_ref())?, prediction?, training?, calibration?);
-        let mut model = Self { inference, prediction, setup, training, calibration, trained_last: false, blueprint };
+        let [prediction, training, update_bn] =
+            [prediction, training, update_bn].map(|pass| load(pass.as_ref().map(|pass| &pass.plan)));
+        let (setup, prediction, training, update_bn) = (load(setup.as_ref())?, prediction?, training?, update_bn?);
+        let mut model = Self { inference, prediction, setup, training, update_bn, trained_last: false, blueprint };
         for flat in homes(&model.blueprint.state) {
             let Blueprint { backend, graph, inference, .. } = &mut model.blueprint;
-            let store = |view, values: &[f32]| backend.store(&inference.plan.layout, view, values);
+            let store = |view, values: &[f32]| backend.store(&inference.plan.placement, view, values);
             flat.build(graph, |parameter, start, values| parameter.initialize(seed, start, values), store)?;
         }
         model.set_up()?;
@@ -75,7 +75,7 @@ impl Model {
 
     /// Queues the next batch: images `[N, C, H, W]`, labels `[N, H, W]`, and each sample's warp.
     /// On a GPU this overlaps a step that is running.
-    pub fn feed<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[Distortion]) -> Result<()> {
+    pub fn feed<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[Augmentation]) -> Result<()> {
         let [images_input, labels_input, warps_input] = self.batch_inputs()?;
         self.set(images_input, images)?;
         self.set(labels_input, labels)?;
@@ -104,7 +104,13 @@ impl Model {
     }
 
     /// [`Model::feed`], [`Model::start_step`] and [`Model::finish_step`] in one.
-    pub fn step<T: Number>(&mut self, images: &[T], labels: &[u8], warps: &[Distortion], rate: f64) -> Result<Outcome> {
+    pub fn step<T: Number>(
+        &mut self,
+        images: &[T],
+        labels: &[u8],
+        warps: &[Augmentation],
+        rate: f64,
+    ) -> Result<Outcome> {
         self.feed(images, labels, warps)?;
         self.start_step(rate)?;
         self.finish_step()
@@ -113,9 +119,9 @@ impl Model {
     /// Starts a pass that gives the averaged weights their batch-norm statistics: the mean of those of the batches
     /// that were fed for these passes, from the one with `index` 0 on. It overwrites the last run's results.
     /// Only for a [`Blueprint::averaging`].
-    pub fn calibrate(&mut self, index: usize) -> Result<()> {
+    pub fn update_bn(&mut self, index: usize) -> Result<()> {
         let (average, plan) =
-            self.blueprint.state.average.zip(self.calibration).context("this model does not average its weights")?;
+            self.blueprint.state.average.zip(self.update_bn).context("this model does not average its weights")?;
         if index == 0 {
             self.store(average.batches, &[0.0])?;
         }
@@ -156,7 +162,7 @@ impl Model {
         let Blueprint { backend, inference, prediction, .. } = &mut self.blueprint;
         let Pass { plan, results, .. } = prediction.as_ref().unwrap_or(inference);
         backend.run(self.prediction.unwrap_or(self.inference))?;
-        backend.start_fetch(&plan.layout, leading(results.first().context("the model has no output")?.1))
+        backend.start_fetch(&plan.placement, leading(results.first().context("the model has no output")?.1))
     }
 
     /// The loss of the last step or inference, against the labels that were last fed. Only for a model that trains.
@@ -218,8 +224,8 @@ impl Model {
         let flats: Vec<_> = homes(&state).into_iter().chain(moments.into_iter().flatten()).collect();
         into.reset(flats.iter().map(|flat| flat.view).chain(steps).map(View::stored_len).sum());
         let Blueprint { backend, graph, inference: Pass { plan, .. }, .. } = &mut self.blueprint;
-        flats.iter().try_for_each(|flat| backend.fetch_into(&plan.layout, flat.view, into.add_flat(flat, graph)))?;
-        steps.map_or(Ok(()), |steps| backend.fetch_into(&plan.layout, steps, into.add_scalar(STEPS)))
+        flats.iter().try_for_each(|flat| backend.fetch_into(&plan.placement, flat.view, into.add_flat(flat, graph)))?;
+        steps.map_or(Ok(()), |steps| backend.fetch_into(&plan.placement, steps, into.add_scalar(STEPS)))
     }
 
     fn set_up(&mut self) -> Result<()> {
@@ -256,26 +262,26 @@ impl Model {
     }
 
     fn result<T: Number>(&mut self, view: View) -> Result<Vec<T>> {
-        let (backend, layout) = self.last_memory();
-        backend.fetch(layout, view)
+        let (backend, placement) = self.last_memory();
+        backend.fetch(placement, view)
     }
 
     fn start_result<T: Number>(&mut self, view: View) -> Result<Pending<Vec<T>>> {
-        let (backend, layout) = self.last_memory();
-        backend.start_fetch(layout, view)
+        let (backend, placement) = self.last_memory();
+        backend.start_fetch(placement, view)
     }
 
-    fn last_memory(&mut self) -> (&mut dyn Backend, &Layout) {
+    fn last_memory(&mut self) -> (&mut dyn Backend, &Placement) {
         let Blueprint { backend, inference, training, .. } = &mut self.blueprint;
-        (&mut **backend, &training.as_ref().filter(|_| self.trained_last).unwrap_or(inference).plan.layout)
+        (&mut **backend, &training.as_ref().filter(|_| self.trained_last).unwrap_or(inference).plan.placement)
     }
 
     fn store<T: Number>(&mut self, persistent: View, values: &[T]) -> Result<()> {
-        self.blueprint.backend.store(&self.blueprint.inference.plan.layout, persistent, values)
+        self.blueprint.backend.store(&self.blueprint.inference.plan.placement, persistent, values)
     }
 
     fn fetch<T: Number>(&mut self, persistent: View) -> Result<Vec<T>> {
-        self.blueprint.backend.fetch(&self.blueprint.inference.plan.layout, persistent)
+        self.blueprint.backend.fetch(&self.blueprint.inference.plan.placement, persistent)
     }
 
     fn optimizer_flats(&self) -> Result<Vec<Flat>> {
@@ -298,7 +304,7 @@ impl Model {
     fn restore<T: Number>(&mut self, flats: &[Flat], arrays: &Arrays<T>) -> Result<()> {
         flats.iter().try_for_each(|flat| flat.check(&self.blueprint.graph, arrays))?;
         let Blueprint { backend, graph, inference, .. } = &mut self.blueprint;
-        let mut store = |view, values: &[T]| backend.store(&inference.plan.layout, view, values);
+        let mut store = |view, values: &[T]| backend.store(&inference.plan.placement, view, values);
         flats.iter().try_for_each(|flat| flat.join(graph, arrays, &mut store))
     }
 }

@@ -3,10 +3,10 @@
 use super::lowering::{Lowering, State, TrainingState};
 use super::plan::Lifetime;
 use super::{Parameter, Recording};
-use crate::backend::call::{self, Adam, Commit, Momentum, MuonUpdate, Polynomial, Verdict};
-use crate::backend::{Element, Geometry, Moments, Shape, Smoothing, View};
+use crate::backend::call::{self, Adam, FiniteCheck, Momentum, MuonUpdate, Polynomial, UpdateRunning};
+use crate::backend::{Geometry, Layout, Moments, Shape, Smoothing, View};
 
-/// With PyTorch's constant share of 0.1, the first variance of 1 would linger and spoil a short run.
+/// With PyTorch's constant momentum of 0.1, the first variance of 1 would linger and spoil a short run.
 const OF_STATISTICS: Smoothing = Smoothing { pace: 1, least: 0.1, every: 1 };
 /// Each Newton-Schulz step multiplies a matrix X by this polynomial of X·Xᵀ.
 const NEWTON_SCHULZ: [f64; 3] = [3.4445, -4.775, 2.0315];
@@ -50,8 +50,8 @@ impl Optimizer {
     pub(super) fn emit(self, pass: &mut Lowering, state: &State, training: TrainingState, loss: View) {
         let TrainingState { gradients, moments, observed, rate, steps, finite } = training;
         pass.label = "optimizer".into();
-        pass.emit(Verdict { loss, gradients, observed, finite, steps });
-        pass.emit(Commit { observed, finite, steps, running: state.running, smoothing: OF_STATISTICS });
+        pass.emit(FiniteCheck { loss, gradients, observed, finite, steps });
+        pass.emit(UpdateRunning { observed, finite, steps, running: state.running, smoothing: OF_STATISTICS });
 
         let (weight_decay, decoupled) = match self {
             Self::Adam { weight_decay } => (weight_decay, false),
@@ -92,7 +92,7 @@ impl Optimizer {
 fn matrices(pass: &mut Lowering, count: usize, [rows, columns]: [usize; 2]) -> View {
     // Tensor-core tiles are 16 pixels wide.
     let width = 1 << columns.trailing_zeros().min(4);
-    pass.program.buffer(Element::Map, Shape::new(count, rows, columns / width, width), Lifetime::Temporary)
+    pass.program.buffer(Layout::Blocked, Shape::new(count, rows, columns / width, width), Lifetime::Temporary)
 }
 
 /// Updates matrices of one size together. The products run on the convolution kernels: X·Xᵀ is a 1×1 convolution's
@@ -102,11 +102,11 @@ fn muon(pass: &mut Lowering, [gradients, velocity, weights]: [View; 3], training
     let (short, long, transposed) = (rows.min(columns), rows.max(columns), rows > columns);
     let (geometry, finite) = (Geometry::same(1), training.finite);
     let square = |pass: &mut Lowering| {
-        pass.program.buffer(Element::Real, Shape::new(count, short, 1, short), Lifetime::Temporary)
+        pass.program.buffer(Layout::Contiguous, Shape::new(count, short, 1, short), Lifetime::Temporary)
     };
     let times_own_transpose = |pass: &mut Lowering, x: View| {
         let d_weight = square(pass);
-        pass.emit(call::ConvGradient { x, dy: x, weight: None, shares: None, d_weight, d_shares: None, geometry });
+        pass.emit(call::ConvGradient { x, dy: x, weight: None, routing: None, d_weight, d_routing: None, geometry });
         d_weight
     };
 

@@ -1,7 +1,7 @@
 //! Symbolic tensors. Their methods are in [`super::ops`], each beside the op that it records.
 
 use super::Graph;
-use crate::backend::{Element, Shape};
+use crate::backend::{Layout, Shape};
 
 /// A tensor's index in its [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,7 +18,7 @@ pub struct Tensor<'g> {
     /// The four axes.
     pub shape: Shape,
     /// Whether it is a feature map or dense.
-    pub element: Element,
+    pub layout: Layout,
 }
 
 impl<'g> Tensor<'g> {
@@ -28,22 +28,22 @@ impl<'g> Tensor<'g> {
     }
 
     pub(super) fn is_map(self) -> bool {
-        self.element == Element::Map
+        self.layout == Layout::Blocked
     }
 
     /// A new tensor of the same kind, for an op to compute.
     pub(super) fn similar(self, shape: Shape) -> Self {
-        self.graph.tensor(self.element, shape)
+        self.graph.tensor(self.layout, shape)
     }
 
     /// A new dense tensor, for an op to compute.
     pub(super) fn dense(self, shape: Shape) -> Self {
-        self.graph.tensor(Element::Real, shape)
+        self.graph.tensor(Layout::Contiguous, shape)
     }
 
     #[track_caller]
-    pub(super) fn expect(self, element: Element) -> TensorId {
-        assert_eq!(self.element, element, "a tensor of {:?} is of the wrong kind", self.shape);
+    pub(super) fn expect(self, layout: Layout) -> TensorId {
+        assert_eq!(self.layout, layout, "a tensor of {:?} is of the wrong kind", self.shape);
         self.id
     }
 
@@ -51,6 +51,6 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub(super) fn expect_values(self, count: usize) -> TensorId {
         assert_eq!(self.shape.count(), count, "a tensor of {:?} has the wrong size", self.shape);
-        self.expect(Element::Real)
+        self.expect(Layout::Contiguous)
     }
 }

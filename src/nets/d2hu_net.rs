@@ -112,7 +112,7 @@ impl D2huNet {
 fn up<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
     let kernel = scope.kernel(1, [x.shape.c, channels], 4);
     let bias = Some(scope.parameter("bias", &[channels], Init::FanIn(kernel.shape.area())));
-    x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, shares: None })
+    x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, routing: None })
 }
 
 /// Eq. 1, then batch norm and ReLU, of `x` after the 1×1 convolution `before`. Both the convolution and the router's
@@ -127,10 +127,10 @@ fn dynamic_conv_bn<'g, const PARTS: usize>(
     let mean = x.mean();
     let mean = before.map_or(mean, |matrix| mean.linear(Activation::Identity, matrix, None));
     let scores = mlp(&scope.at("router"), mean, (x.shape.c / 4).max(LEAST_ROUTER_WIDTH), experts);
-    let shares = Some(scores.reshaped([x.shape.n, experts, 1, 1]).softmax());
+    let routing = Some(scores.reshaped([x.shape.n, experts, 1, 1]).softmax());
     let experts = scope.kernel(experts, [channels, x.shape.c], 3);
     let experts = before.map_or(experts, |matrix| experts.matmul(matrix));
-    let y = x.conv(experts, Geometry::same(3), ConvOptions { shares, ..ConvOptions::default() });
+    let y = x.conv(experts, Geometry::same(3), ConvOptions { routing, ..ConvOptions::default() });
     y.normalized(Some(BatchNorm::new(&scope.at("bn"), y, BATCH_NORM_EPSILON)), Activation::Relu)
 }
 
@@ -148,7 +148,7 @@ fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, outputs: usize, experts: usize) -> 
     // Adding exchange(f1 + f2 + f3 + f4) to every group, then merging, is the one matrix M·(I + J⊗E).
     let exchange = scope.at("exchange").kernel(1, [quarter; 2], 1);
     let merge = scope.at("merge").kernel(1, [channels; 2], 1).reshaped([channels, 4, 1, quarter]);
-    let mixing = (merge + merge.remixed(4, |_, _| 1.0).matmul(exchange)).reshaped([1, channels, 1, channels]);
+    let mixing = (merge + merge.channel_mix(4, |_, _| 1.0).matmul(exchange)).reshaped([1, channels, 1, channels]);
     let (x, before) = if x.whole_batch() * x.shape.area() > FOLD_ABOVE * channels {
         (groups, Some(mixing))
     } else {
@@ -160,10 +160,10 @@ fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, outputs: usize, experts: usize) -> 
 
 /// Eq. 5-12. Rotating, pooling and rotating back is pooling along that axis, so nothing rotates.
 fn four_view_attention<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> Tensor<'g> {
-    let shares = scope.parameter("view_logits", &[4], Init::Constant(0.0)).reshaped([1, 4, 1, 1]).softmax();
+    let weights = scope.parameter("view_logits", &[4], Init::Constant(0.0)).reshaped([1, 4, 1, 1]).softmax();
     let pooled = x.max_and_mean();
     let gate = |view: usize, scores: Tensor<'g>, norm| {
-        Some(scores.activate(norm, Activation::Sigmoid, Some(shares.channel(view))))
+        Some(scores.activate(norm, Activation::Sigmoid, Some(weights.channel(view))))
     };
     let plane_gate = |view: usize, name: &str, plane: Tensor<'g>| {
         let scores = plane.plane_conv(&scope.at(name).at("conv"));
@@ -182,6 +182,6 @@ fn msaf<'g>(scope: &Scope<'g>, skip: Tensor<'g>, guide: Tensor<'g>) -> Tensor<'g
     let (skip, guide) = (four_view_attention(&scope.at("skip"), skip), four_view_attention(&scope.at("guide"), guide));
     let (samples, channels) = (skip.shape.n, skip.shape.c);
     let scores = mlp(&scope.at("select"), skip.mean() + guide.mean(), channels / 2, 2 * channels);
-    let shares = scores.reshaped([samples, 2, 1, channels]).softmax();
-    skip.scaled(shares.channel(0)) + guide.scaled(shares.channel(1))
+    let weights = scores.reshaped([samples, 2, 1, channels]).softmax();
+    skip.scaled(weights.channel(0)) + guide.scaled(weights.channel(1))
 }

@@ -77,7 +77,7 @@ fn tam_gates<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
 /// The triple attention module: the mean of its three gates.
 fn tam<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> Tensor<'g> {
     let [se, channel, spatial] = tam_gates(scope, x);
-    let third = |gate: Tensor<'g>| gate.remixed(1, |_, _| 1.0 / 3.0);
+    let third = |gate: Tensor<'g>| gate.channel_mix(1, |_, _| 1.0 / 3.0);
     x.gated(Planes { channels: Some(third(se + channel)), ..by_pixel(third(spatial)) })
 }
 

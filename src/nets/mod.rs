@@ -13,7 +13,7 @@ pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
 
 use crate::backend::call::MAX_EXPERTS;
-use crate::backend::{Backend, Element, IGNORED, LANES, Rank, Shape};
+use crate::backend::{Backend, IGNORED, LANES, Layout, Rank, Shape};
 use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
 
 /// The limits below keep one sample of any feature map, and every grid of a kernel, within 32-bit indices.
@@ -135,7 +135,7 @@ impl Network {
         let fits = graph.tensors.iter().all(|(_, shape)| shape.count() / shape.n < MAX_SAMPLE_LEN);
         ensure!(fits, "a layer would hold over 2^31 values for one image: choose a smaller size or width");
         let fits =
-            graph.tensors.iter().all(|&(element, shape)| element == Element::Map || shape.count() < MAX_SAMPLE_LEN);
+            graph.tensors.iter().all(|&(layout, shape)| layout == Layout::Blocked || shape.count() < MAX_SAMPLE_LEN);
         ensure!(fits, "a batch's images or logits would hold over 2^31 values: choose a smaller batch or size");
         Ok(Traced { graph, heads, loss })
     }

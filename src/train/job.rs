@@ -15,7 +15,7 @@ use super::start::Start;
 use super::{Options, Team, timeline};
 use crate::backend::Device;
 use crate::checkpoint::{Checkpoint, LAST};
-use crate::data::{Augmentation, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
+use crate::data::{Augmenter, Dataset, Preprocessing, Sampler, Size, Split, write_demo};
 use crate::messages::{Usage, usage};
 use crate::nets::{Architecture, BatchShape, Network};
 use crate::predict::Workload;
@@ -157,7 +157,7 @@ impl Job {
 
     pub fn sampler(&self, split: &Split, preprocessing: &Preprocessing) -> Result<Sampler> {
         let mut sampler = Sampler::new(&self.dataset, &split.train, preprocessing, self.recipe.batch)?;
-        sampler.augmentation = Augmentation::new(self.recipe.augment, preprocessing);
+        sampler.augmenter = Augmenter::new(self.recipe.augment, preprocessing);
         sampler.samples = self.device.samples(self.recipe.batch);
         Ok(sampler)
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::backend::Distortion;
+use crate::backend::Augmentation;
 use crate::engine::Model;
 use crate::nets::Purpose;
 use crate::predict::Workload;
@@ -24,7 +24,7 @@ impl Stopwatch {
         let images: Vec<f32> =
             (0..pixels * workload.network.channels).map(|_| random.random_range(-2.0..2.0)).collect();
         let labels: Vec<u8> = images[..pixels].iter().map(|&value| u8::from(value > 0.5)).collect();
-        model.feed(&images, &labels, &vec![Distortion::NONE; batch])?;
+        model.feed(&images, &labels, &vec![Augmentation::NONE; batch])?;
         let mut stopwatch = Self { model, trains: workload.purpose != Purpose::Infer };
         stopwatch.step()?;
         Ok(stopwatch)

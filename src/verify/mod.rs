@@ -1,23 +1,23 @@
 //! Judging a backend by the CPU's results, for the kernel tests and for `d2hu doctor`.
 
+mod reference;
 mod self_test;
 mod trial;
-mod twin;
 
 use std::fmt;
 
 use anyhow::{Context, Result};
 
 use crate::backend::{Backend, Call, Loaded, Plan, Precision, Step, View};
+use reference::Values;
+pub use reference::is_padding;
 pub use self_test::{Findings, self_test};
 pub use trial::Trial;
-use twin::Values;
-pub use twin::is_padding;
 
 /// NaN as bf16 and as f32, and out of range as an index.
 pub const POISON: u8 = 0xff;
 
-/// A backend that runs calls alone, and compares each with its CPU twin.
+/// A backend that runs calls alone, and compares each with its CPU reference.
 pub struct Checked {
     inner: Box<dyn Backend>,
     plans: Vec<(Loaded, Plan)>,
@@ -40,9 +40,9 @@ impl Checked {
 
 /// The step at which a [`Checked`] run failed, as the context of its error.
 #[derive(Debug)]
-struct Culprit(Step);
+struct FailedStep(Step);
 
-impl fmt::Display for Culprit {
+impl fmt::Display for FailedStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {:?}", self.0.label, self.0.call)
     }
@@ -51,7 +51,8 @@ impl fmt::Display for Culprit {
 /// Runs some of a plan's steps to their end, so that a fault in them is not laid on the next.
 fn run_steps(backend: &mut dyn Backend, plan: &Plan, steps: &[Step]) -> Result<()> {
     if !steps.is_empty() {
-        let loaded = backend.load(&Plan { steps: steps.to_vec(), layout: plan.layout.clone(), bytes: plan.bytes })?;
+        let loaded =
+            backend.load(&Plan { steps: steps.to_vec(), placement: plan.placement.clone(), bytes: plan.bytes })?;
         backend.run(loaded)?;
     }
     backend.read(0, &mut [0])
@@ -59,17 +60,17 @@ fn run_steps(backend: &mut dyn Backend, plan: &Plan, steps: &[Step]) -> Result<(
 
 /// Runs one step of a plan that `backend` has the memory for.
 pub fn check_step(backend: &mut dyn Backend, plan: &Plan, step: &Step) -> Result<()> {
-    let (layout, call) = (&plan.layout, &step.call);
+    let (placement, call) = (&plan.placement, &step.call);
     let fetch = |backend: &mut dyn Backend, views: Vec<View>| -> Result<Values> {
-        views.into_iter().map(|view| backend.fetch(layout, view)).collect()
+        views.into_iter().map(|view| backend.fetch(placement, view)).collect()
     };
     let fresh = call.writes().into_iter().filter(|view| !call.updates().contains(view));
     let inputs = fetch(backend, [call.reads(), call.updates()].concat())?;
-    for range in fresh.flat_map(|view| layout.ranges(view)).chain([step.scratch.clone()]) {
+    for range in fresh.flat_map(|view| placement.ranges(view)).chain([step.scratch.clone()]) {
         backend.write(range.start, &vec![POISON; range.len()])?;
     }
     run_steps(backend, plan, std::slice::from_ref(step))?;
-    twin::check(call, &inputs, &fetch(backend, call.writes())?)
+    reference::check(call, &inputs, &fetch(backend, call.writes())?)
 }
 
 impl Backend for Checked {
@@ -104,7 +105,7 @@ impl Backend for Checked {
         for (at, step) in plan.steps.iter().enumerate() {
             if (self.choose)(inner, step) {
                 run_steps(inner, plan, &plan.steps[done..at])?;
-                check_step(inner, plan, step).with_context(|| Culprit(step.clone()))?;
+                check_step(inner, plan, step).with_context(|| FailedStep(step.clone()))?;
                 done = at + 1;
             }
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Error, Result, ensure};
 
-use super::{Checked, Culprit, Trial};
+use super::{Checked, FailedStep, Trial};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Precision, Step};
 
@@ -41,14 +41,14 @@ pub fn self_test(new_backend: impl Fn() -> Result<Box<dyn Backend>>) -> Result<F
     for trial in [Trial::D2HU, Trial::DOUBLE_UNET_PLUS] {
         let run = || {
             let (backend, shared) = (new_backend()?, findings.clone());
-            // The CPU backend is its own twin, so only its loss can be judged.
-            let has_twin = backend.precision() == Precision::GPU;
-            let choose = move |backend: &dyn Backend, step: &Step| has_twin && lock(&shared).sample(backend, step);
+            // The CPU backend is the reference itself, so only its loss can be judged.
+            let is_gpu = backend.precision() == Precision::GPU;
+            let choose = move |backend: &dyn Backend, step: &Step| is_gpu && lock(&shared).sample(backend, step);
             let (mut model, loss) = trial.step(Box::new(Checked::choosing(backend, choose)))?;
             let weights = model.weights::<f32>()?;
             model.logits(&trial.images())?;
             // Only a whole graph has its launches overlap and start early, as they do in training.
-            let agrees = !has_twin || trial.step(new_backend()?)?.0.weights::<f32>()? == weights;
+            let agrees = !is_gpu || trial.step(new_backend()?)?.0.weights::<f32>()? == weights;
             ensure!(agrees, "a step as one graph gives other weights than its calls do one by one");
             anyhow::Ok((trial.name, loss, trial.compare_loss(loss, Box::new(Cpu::<f64>::default()))?))
         };
@@ -64,7 +64,7 @@ fn lock(findings: &Mutex<Findings>) -> std::sync::MutexGuard<'_, Findings> {
 
 /// Leaves out the call's operands, which mean nothing to a user.
 fn name_the_family(error: Error) -> Error {
-    let Some(Culprit(step)) = error.downcast_ref() else { return error };
+    let Some(FailedStep(step)) = error.downcast_ref() else { return error };
     let causes: Vec<_> = error.chain().skip(1).map(ToString::to_string).collect();
     Error::msg(format!("the {} kernels failed in {}: {}", step.call.name(), step.label, causes.join(": ")))
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::backend::{Backend, Distortion};
+use crate::backend::{Augmentation, Backend};
 use crate::engine::{Model, Optimizer};
 use crate::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
@@ -58,7 +58,7 @@ impl Trial {
         let labels: Vec<u8> = (0..pixels).map(|_| random.random_range(0..3)).collect();
         // The shifts keep every pixel off the middle between two labels, where rounding would choose.
         let warps = [[0.8, -0.4, 0.05, 0.4, 0.8, 0.05], [-0.9, 0.1, 0.05, 0.1, 0.9, 0.05]]
-            .map(|affine| Distortion { affine, ..Distortion::NONE });
+            .map(|affine| Augmentation { affine, ..Augmentation::NONE });
         let outcome = model.step(&images, &labels, &warps[..self.batch], 1e-3)?;
         ensure!(outcome.applied, "a step's loss or gradients are not finite");
         Ok((model, outcome.loss))

@@ -1,12 +1,12 @@
 //! From a dataset to batches, and from logits to masks.
 
-use d2hu::backend::Distortion;
+use d2hu::backend::Augmentation;
 use d2hu::data::*;
 
 use crate::folder::*;
 
-const PAPER: Augmentation =
-    Augmentation { rotation: std::f32::consts::PI, flip: true, shape: None, intensity: 0.0, colour: false };
+const PAPER: Augmenter =
+    Augmenter { rotation: std::f32::consts::PI, flip: true, shape: None, intensity: 0.0, colour: false };
 
 #[test]
 fn the_demo_gives_batches_and_its_truth_comes_back() {
@@ -67,10 +67,10 @@ fn batches_are_a_pure_function_and_an_epoch_sees_each_case_once() {
 #[test]
 fn warps_turn_flip_and_enlarge_within_their_ranges() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
-    for (augmentation, flips, half_turns) in
-        [(PAPER, 400..600, 400..600), (Augmentation { rotation: 0.5, flip: false, ..PAPER }, 0..1, 0..1)]
+    for (augmenter, flips, half_turns) in
+        [(PAPER, 400..600, 400..600), (Augmenter { rotation: 0.5, flip: false, ..PAPER }, 0..1, 0..1)]
     {
-        let warps: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random).affine).collect();
+        let warps: Vec<_> = (0..1000).map(|_| augmenter.draw(&mut random).affine).collect();
         assert!(flips.contains(&warps.iter().filter(|[a, b, _, c, d, _]| a * d - b * c < 0.0).count()));
         assert!(half_turns.contains(&warps.iter().filter(|warp| warp[4] < 0.0).count()));
         for [a, b, tx, c, d, ty] in warps {
@@ -238,7 +238,7 @@ fn mirroring_is_off_where_classes_keep_to_their_sides() {
             );
         }
         let (dataset, preprocessing) = folder.prepare(&[]);
-        assert_eq!(Sampler::new(&dataset, &[0], &preprocessing, 1).unwrap().augmentation.flip, mirror);
+        assert_eq!(Sampler::new(&dataset, &[0], &preprocessing, 1).unwrap().augmenter.flip, mirror);
         assert_eq!(folder.prepare(&["--mirror", &(!mirror).to_string()]).1.mirror, !mirror);
     }
 }
@@ -254,8 +254,8 @@ fn options_survive_a_config_file() {
 #[test]
 fn shape_augmentation_shrinks_shifts_and_bends_some_samples() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
-    let augmentation = Augmentation { shape: Some(100.0), ..PAPER };
-    let drawn: Vec<_> = (0..1000).map(|_| augmentation.draw(&mut random)).collect();
+    let augmenter = Augmenter { shape: Some(100.0), ..PAPER };
+    let drawn: Vec<_> = (0..1000).map(|_| augmenter.draw(&mut random)).collect();
     let steps: Vec<f32> = drawn.iter().map(|warp| warp.affine[0].hypot(warp.affine[3])).collect();
     assert!(steps.iter().all(|step| (0.7999..1.35).contains(step)) && steps.iter().any(|&step| step > 1.2));
     assert!(drawn.iter().all(|warp| warp.affine[2].abs().max(warp.affine[5].abs()) <= 10.0));
@@ -268,8 +268,8 @@ fn intensities_change_in_some_samples_and_only_colours_change_apart() {
     let mut random = <rand_chacha::ChaCha8Rng as rand::SeedableRng>::seed_from_u64(0);
     for (colour, tinted) in [(false, 0..1), (true, 430..570)] {
         let drawn: Vec<_> =
-            (0..1000).map(|_| Augmentation { intensity: 1.0, colour, ..PAPER }.draw(&mut random)).collect();
-        let count = |changed: fn(&Distortion) -> bool| drawn.iter().filter(|warp| changed(warp)).count();
+            (0..1000).map(|_| Augmenter { intensity: 1.0, colour, ..PAPER }.draw(&mut random)).collect();
+        let count = |changed: fn(&Augmentation) -> bool| drawn.iter().filter(|warp| changed(warp)).count();
         assert!(tinted.contains(&count(|warp| warp.gain[0] != warp.gain[2])));
         assert!((430..570).contains(&count(|warp| warp.gamma != 1.0)));
         assert!([count(|warp| warp.blur > 0.0), count(|warp| warp.noise > 0.0)].iter().all(|n| (100..200).contains(n)));

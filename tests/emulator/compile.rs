@@ -43,7 +43,7 @@ pub fn files_in(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
 pub fn runtime() -> Result<PathBuf> {
     let folder = project_path("tests/emulator/runtime");
     let sources = files_in(&folder, "cpp")?;
-    let inputs = [sources.clone(), files_in(&folder, "h")?, vec![project_path("tests/emulator/twins.h")]].concat();
+    let inputs = [sources.clone(), files_in(&folder, "h")?, vec![project_path("tests/emulator/intrinsics.h")]].concat();
     cached("runtime", &inputs, |library| {
         run(compiler().args(RUNTIME_FLAGS).args(&sources).arg("-o").arg(library)).map(drop)
     })

@@ -8,7 +8,7 @@
 
 #include <type_traits>
 
-#include "twins.h"
+#include "intrinsics.h"
 
 // compile.rs finds the kernels by these marks in the preprocessor's output.
 // clang-format off

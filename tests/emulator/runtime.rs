@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use super::compile;
 
-/// `Kernel` in twins.h.
+/// `Kernel` in intrinsics.h.
 #[repr(C)]
 pub struct Entry {
     name: *const c_char,

@@ -2,7 +2,7 @@
 
 use d2hu::backend::call::{Conv, ConvGradient};
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Backend, Call, Element, Geometry, LANES, Shape, View};
+use d2hu::backend::{Backend, Call, Geometry, LANES, Layout, Shape, View};
 use d2hu::engine::plan::{Lifetime, Program};
 use rayon::ThreadPoolBuilder;
 
@@ -38,11 +38,11 @@ impl Case {
         let y = Shape::new(x.n, c, geometry.output_side(x.h), geometry.output_side(x.w));
         let weight = Shape::new(kernels, c, geometry.size.pow(2), x.c);
         let mut program = Program::default();
-        let views = [(Element::Map, x), (Element::Real, weight), (Element::Map, y)]
-            .map(|(element, shape)| program.buffer(element, shape, Lifetime::Persistent));
+        let views = [(Layout::Blocked, x), (Layout::Contiguous, weight), (Layout::Blocked, y)]
+            .map(|(layout, shape)| program.buffer(layout, shape, Lifetime::Persistent));
         let values = views.map(|view| {
             let mut values = generate(&format!("{view:?}"), view.stored_len());
-            for (index, value) in values.iter_mut().enumerate().filter(|_| view.element == Element::Map) {
+            for (index, value) in values.iter_mut().enumerate().filter(|_| view.layout == Layout::Blocked) {
                 let channel = index % view.sample_len() / (LANES * view.shape.area()) * LANES + index % LANES;
                 *value *= f64::from(channel < view.shape.c);
             }
@@ -81,18 +81,20 @@ impl Case {
         let call: Call = match wanted {
             X => Conv::plain([y, weight, x], geometry, true).into(),
             Y => Conv::plain([x, weight, y], geometry, false).into(),
-            _ => {
-                ConvGradient { x, dy: y, weight: None, shares: None, d_weight: weight, d_shares: None, geometry }.into()
-            }
+            _ => ConvGradient { x, dy: y, weight: None, routing: None, d_weight: weight, d_routing: None, geometry }
+                .into(),
         };
         program.push(call, "convolution");
         let cpu: &mut dyn Backend = &mut Cpu::<T>::default();
         let plan = program.place(cpu);
         cpu.allocate(plan.bytes).unwrap();
-        self.views.iter().zip(&self.values).for_each(|(&view, values)| cpu.store(&plan.layout, view, values).unwrap());
+        self.views
+            .iter()
+            .zip(&self.values)
+            .for_each(|(&view, values)| cpu.store(&plan.placement, view, values).unwrap());
         let loaded = cpu.load(&plan).unwrap();
         cpu.run(loaded).unwrap();
-        cpu.fetch(&plan.layout, self.views[wanted]).unwrap()
+        cpu.fetch(&plan.placement, self.views[wanted]).unwrap()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Checks autograd and fusion by finite differences, on graphs that the two networks do not contain.
 
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Activation, Distortion, Geometry, IGNORED, Planes, Resampling, Shape};
+use d2hu::backend::{Activation, Augmentation, Geometry, IGNORED, Planes, Resampling, Shape};
 use d2hu::engine::ops::ConvOptions;
 use d2hu::engine::{Blueprint, Graph, Init, Model, Objective, Optimizer, Scope, Tensor};
 use d2hu::nets::layers::{conv, mlp, pointwise};
@@ -24,7 +24,7 @@ fn stepped<T: Float>(shape: Shape, network: impl for<'g> Fn(&Scope<'g>, Tensor<'
     };
     let mut model =
         Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<T>::default())).build(1).unwrap();
-    model.step(&vec![0.0; size.count()], &labels, &vec![Distortion::NONE; size.n], 0.0).unwrap();
+    model.step(&vec![0.0; size.count()], &labels, &vec![Augmentation::NONE; size.n], 0.0).unwrap();
     model
 }
 
@@ -70,12 +70,12 @@ fn convolutions_of_every_geometry() {
     for geometry in plain.chain([Geometry::halving(1, 0), Geometry::halving(2, 0), Geometry::halving(4, 1), lopsided]) {
         for transposed in [false, true] {
             check(ODD, |net, x| {
-                let shares = Some(mlp(&net.at("router"), x.mean(), 6, 3));
+                let routing = Some(mlp(&net.at("router"), x.mean(), 6, 3));
                 let kernel = net.kernel(3, if transposed { [x.shape.c, 5] } else { [5, x.shape.c] }, geometry.size);
                 x.conv(
                     kernel,
                     geometry,
-                    ConvOptions { shares, bias: Some(net.parameter("bias", &[5], Init::FanIn(1))), transposed },
+                    ConvOptions { routing, bias: Some(net.parameter("bias", &[5], Init::FanIn(1))), transposed },
                 )
             });
         }
@@ -115,7 +115,7 @@ fn resampling() {
 #[test]
 fn gates_in_every_order() {
     fn by_planes(x: Tensor) -> Tensor {
-        x.gated(x.max_and_mean().map(|plane| Some(plane.remixed(1, |_, j| 0.5 + j as f64))))
+        x.gated(x.max_and_mean().map(|plane| Some(plane.channel_mix(1, |_, j| 0.5 + j as f64))))
     }
     check(ODD, |_, x| by_planes(by_planes(x)));
     check(ODD, |_, x| {

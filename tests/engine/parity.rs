@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use d2hu::backend::cpu::Cpu;
-use d2hu::backend::{Distortion, Element, Shape};
+use d2hu::backend::{Augmentation, Layout, Shape};
 use d2hu::engine::{Blueprint, Graph, Model, Objective, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose, Traced};
 
@@ -69,7 +69,7 @@ fn train_with(
 
     set_first_values(&mut model);
 
-    let (pixels, warps, mut results) = (batch * height * width, vec![Distortion::NONE; batch], Results::new());
+    let (pixels, warps, mut results) = (batch * height * width, vec![Augmentation::NONE; batch], Results::new());
     for step in 0..3 {
         let images = generate(&format!("images {step}"), pixels * channels);
         let outcome =
@@ -168,22 +168,22 @@ fn averaged_weights_and_their_statistics() {
     let purpose = Purpose::TrainAveraging(Optimizer::Adam { weight_decay: 0.0 });
     let mut model = network.blueprint(shape, purpose, Box::new(Cpu::<f64>::default())).unwrap().build(0).unwrap();
     set_first_values(&mut model);
-    let (pixels, warps) = (2 * 64 * 64, [Distortion::NONE; 2]);
+    let (pixels, warps) = (2 * 64 * 64, [Augmentation::NONE; 2]);
     let feed =
         |model: &mut Model, name: &str| model.feed(&generate(name, 3 * pixels), &vec![0; pixels], &warps).unwrap();
     for step in 1..=82 {
         let labels = generate_labels(&format!("labels {step}"), pixels, 1);
         model.step(&generate(&format!("images {step}"), 3 * pixels), &labels, &warps, 3e-5).unwrap();
-        // A calibration on the way must leave no trace in the training, or in the next calibration.
-        (step == 70).then(|| model.calibrate(0).unwrap());
+        // An `update_bn` on the way must leave no trace in the training, or in the next one.
+        (step == 70).then(|| model.update_bn(0).unwrap());
     }
     for index in 0..3 {
         feed(&mut model, &format!("calibration {index}"));
-        model.calibrate(index).unwrap();
+        model.update_bn(index).unwrap();
     }
     // Nor may a batch that is not finite.
     model.feed(&vec![f64::NAN; 3 * pixels], &vec![0; pixels], &warps).unwrap();
-    model.calibrate(3).unwrap();
+    model.update_bn(3).unwrap();
 
     let mut results: Results =
         model.inference_weights().unwrap().into_iter().map(|(name, a)| (name, a.values)).collect();
@@ -221,25 +221,28 @@ fn parameter_counts_are_the_references() {
 }
 
 #[test]
-fn distortions_are_the_references() {
+fn augmentations_are_the_references() {
     let (shape, graph) = (Shape::new(4, 11, 20, 28), Graph::default());
     let (images, labels) = graph.batch(shape);
-    let logits = graph.input(Element::Real, labels.shape);
+    let logits = graph.input(Layout::Contiguous, labels.shape);
     let (images, loss, logits) = (images.to_dense().id, logits.to_map().bce_dice(labels, 1.0).id, logits.id);
     let objective = Objective { loss, optimizer: Optimizer::Adam { weight_decay: 0.0 }, watched: vec![images] };
     let mut model =
         Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 
     let pixels = shape.n * shape.area();
-    let distortion = |(n, values): (usize, &[f64])| {
-        let mut drawn: Distortion =
+    let augmentation = |(n, values): (usize, &[f64])| {
+        let mut drawn: Augmentation =
             bytemuck::cast_slice(&values.iter().map(|&value| value as f32).collect::<Vec<_>>())[0];
         (drawn.affine[2], drawn.affine[5]) = (4.0 * drawn.affine[2], 4.0 * drawn.affine[5]);
-        let plain = Distortion { affine: drawn.affine, ..Distortion::NONE };
-        if n == 0 { plain } else { Distortion { gamma: drawn.gamma.abs(), seed: 1000.0 * n as f32, ..drawn } }
+        let plain = Augmentation { affine: drawn.affine, ..Augmentation::NONE };
+        if n == 0 { plain } else { Augmentation { gamma: drawn.gamma.abs(), seed: 1000.0 * n as f32, ..drawn } }
     };
-    let warps: Vec<_> =
-        generate("warps", shape.n * Distortion::LEN).chunks(Distortion::LEN).enumerate().map(distortion).collect();
+    let warps: Vec<_> = generate("warps", shape.n * Augmentation::LEN)
+        .chunks(Augmentation::LEN)
+        .enumerate()
+        .map(augmentation)
+        .collect();
     model.set(logits, &generate("logits", pixels)).unwrap();
     let outcome =
         model.step(&generate("images", shape.count()), &generate_labels("labels", pixels, 1), &warps, 0.0).unwrap();

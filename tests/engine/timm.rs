@@ -4,7 +4,7 @@ use std::env;
 use std::process::Command;
 
 use d2hu::backend::cpu::Cpu;
-use d2hu::backend::{Element, Shape};
+use d2hu::backend::{Layout, Shape};
 use d2hu::engine::{Array, Arrays, Blueprint, Graph};
 use d2hu::nets::EfficientNet;
 use safetensors::SafeTensors;
@@ -30,7 +30,7 @@ fn compare(name: &str, encoder: EfficientNet) {
         .collect();
 
     let graph = Graph::default();
-    let image = graph.input(Element::Real, Shape::new(1, 3, 96, 128));
+    let image = graph.input(Layout::Contiguous, Shape::new(1, 3, 96, 128));
     let features: Vec<_> =
         encoder.features(&graph.root(), image.to_map()).into_iter().map(|map| map.to_dense().id).collect();
     let image = image.id;

@@ -1,7 +1,7 @@
 //! What a model promises from one step to the next.
 
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Call, Distortion, IGNORED, Spread};
+use d2hu::backend::{Augmentation, Call, Expansion, IGNORED};
 use d2hu::engine::{Blueprint, Model, Optimizer, Snapshot};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
@@ -25,8 +25,9 @@ fn model<T: Float>(architecture: Architecture, seed: u64) -> Model {
 }
 
 fn step(model: &mut Model, batch: &str) -> f64 {
-    let outcome =
-        model.step(&generate(batch, PIXELS), &generate_labels(batch, PIXELS, 1), &[Distortion::NONE; 2], 1e-3).unwrap();
+    let outcome = model
+        .step(&generate(batch, PIXELS), &generate_labels(batch, PIXELS, 1), &[Augmentation::NONE; 2], 1e-3)
+        .unwrap();
     assert!(outcome.applied);
     outcome.loss
 }
@@ -118,7 +119,7 @@ fn poison_a_step(purpose: Purpose) {
     for poison in [f64::NAN, f64::INFINITY, 1e30] {
         let mut images = generate("a", PIXELS);
         images[100] = poison;
-        assert!(!hit.step(&images, &[0; PIXELS], &[Distortion::NONE; 2], 1e-3).unwrap().applied, "{poison}");
+        assert!(!hit.step(&images, &[0; PIXELS], &[Augmentation::NONE; 2], 1e-3).unwrap().applied, "{poison}");
     }
     assert_eq!(step(&mut hit, "b"), step(&mut spared, "b"));
     assert!(hit.weights::<f32>().unwrap() == spared.weights().unwrap());
@@ -128,7 +129,7 @@ fn poison_a_step(purpose: Purpose) {
 #[test]
 fn ignored_pixels_give_no_gradient() {
     let mut model = model::<f32>(D2HU, 0);
-    let outcome = model.step(&generate("a", PIXELS), &[IGNORED; PIXELS], &[Distortion::NONE; 2], 1e-3).unwrap();
+    let outcome = model.step(&generate("a", PIXELS), &[IGNORED; PIXELS], &[Augmentation::NONE; 2], 1e-3).unwrap();
     // With nothing to count, each of the six heads has a cross-entropy of 0 and a Dice of 0.
     assert_eq!((outcome.loss, outcome.applied), (6.0, true));
     assert!(model.gradients::<f32>().unwrap().values().all(|array| array.values.iter().all(|&value| value == 0.0)));
@@ -139,7 +140,7 @@ fn ignored_pixels_give_no_gradient() {
 fn f32_agrees_with_f64() {
     for architecture in [D2HU, DOUBLE] {
         let [narrow, wide] = [model::<f32>(architecture, 0), model::<f64>(architecture, 0)].map(|mut model| {
-            model.feed(&generate("a", PIXELS), &[0; PIXELS], &[Distortion::NONE; 2]).unwrap();
+            model.feed(&generate("a", PIXELS), &[0; PIXELS], &[Augmentation::NONE; 2]).unwrap();
             (model.infer().unwrap(), step(&mut model, "a"))
         });
         assert_close("the logits", &narrow.0, &wide.0, 1e-5);
@@ -188,12 +189,12 @@ fn the_planner_joins_a_norms_gradient_and_takes_means_where_maps_are_written() {
 #[test]
 fn the_gradients_of_heads_and_poolings_are_never_stored() {
     let model = model::<f32>(D2HU, 0);
-    let spreads = model.blueprint().plan().steps.iter().filter_map(|step| match &step.call {
-        Call::BatchNormGradient(call) => Some(call.dy.spread(call.x.shape)),
+    let expansions = model.blueprint().plan().steps.iter().filter_map(|step| match &step.call {
+        Call::BatchNormGradient(call) => Some(call.dy.expansion(call.x.shape)),
         _ => None,
     });
-    let count = |wanted| spreads.clone().filter(|&spread| spread == wanted).count();
-    assert_eq!([Spread::Repeated, Spread::Unpooled].map(count), [6, 5]);
+    let count = |wanted| expansions.clone().filter(|&expansion| expansion == wanted).count();
+    assert_eq!([Expansion::Broadcast, Expansion::Unpooled].map(count), [6, 5]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use d2hu::backend::{Activation, Element, IGNORED, LANES, Moments, Normalization, Planes, Shape, Term, View};
+use d2hu::backend::{Activation, IGNORED, LANES, Layout, Moments, Normalization, Planes, Prologue, Shape, View};
 use d2hu::engine::plan::{Lifetime, Program};
 use d2hu::verify::is_padding;
 use rand::{RngExt, SeedableRng};
@@ -94,27 +94,27 @@ impl Case {
     }
 
     /// A buffer of its own, behind a guard.
-    pub fn buffer(&mut self, element: Element, shape: Shape) -> View {
+    pub fn buffer(&mut self, layout: Layout, shape: Shape) -> View {
         self.guard();
-        self.program.buffer(element, shape, Lifetime::Persistent)
+        self.program.buffer(layout, shape, Lifetime::Persistent)
     }
 
     /// Bytes that belong to no view.
     pub fn guard(&mut self) {
-        self.program.buffer(Element::Label, Shape::vector(256), Lifetime::Persistent);
+        self.program.buffer(Layout::Label, Shape::vector(256), Lifetime::Persistent);
     }
 
     /// A feature map to write: often a slice of a wider one.
     pub fn map_out(&mut self, shape: Shape) -> View {
         let (before, after) = self.one_of(&[(0, 0), (0, 0), (LANES, 0), (0, 3), (2 * LANES, LANES)]);
         let after = if shape.c.is_multiple_of(LANES) { after } else { 0 };
-        self.buffer(Element::Map, Shape { c: before + shape.c + after, ..shape }).channels(before..before + shape.c)
+        self.buffer(Layout::Blocked, Shape { c: before + shape.c + after, ..shape }).channels(before..before + shape.c)
     }
 
     /// A dense tensor to write. Among the flat parameters, it is aligned to four values and no more.
     pub fn out(&mut self, shape: Shape) -> View {
         let offset = 4 * self.random.random_range(0..2);
-        self.buffer(Element::Real, Shape::vector(offset + shape.count())).part(offset, shape)
+        self.buffer(Layout::Contiguous, Shape::vector(offset + shape.count())).part(offset, shape)
     }
 
     /// Makes a view an input. A feature map's padding is zero.
@@ -173,7 +173,7 @@ impl Case {
 
     /// All background, all one class, all ignored, or a mixture.
     pub fn labels(&mut self, shape: Shape, classes: usize) -> View {
-        let (view, kind) = (self.buffer(Element::Label, Shape { c: 1, ..shape }), self.pick(0..=5));
+        let (view, kind) = (self.buffer(Layout::Label, Shape { c: 1, ..shape }), self.pick(0..=5));
         self.fill(view, |random| match kind {
             0 => 0.0,
             1 => 1.0,
@@ -231,7 +231,7 @@ impl Case {
     /// Where the maxima of a feature map were. A channel's is also that of its row.
     pub fn positions(&mut self, shape: Shape) -> Planes<View> {
         let Planes { channels, rows, columns, pixels } =
-            planes(shape, 1).map(|plane| self.buffer(Element::Index, plane));
+            planes(shape, 1).map(|plane| self.buffer(Layout::Index, plane));
         for (view, pooled) in [(pixels, shape.c), (columns, shape.h), (rows, shape.w)] {
             self.fill(view, |random| random.random_range(0..pooled) as f64);
         }
@@ -245,13 +245,13 @@ impl Case {
     }
 
     /// Of a max pooling whose result has `shape`.
-    pub fn winners(&mut self, shape: Shape) -> View {
-        let view = self.buffer(Element::Index, Shape { c: shape.blocks(), ..shape });
+    pub fn indices(&mut self, shape: Shape) -> View {
+        let view = self.buffer(Layout::Index, Shape { c: shape.blocks(), ..shape });
         self.fill(view, |random| random.random::<u16>().into())
     }
 
-    pub fn term(&mut self, shape: Shape) -> Term {
-        Term {
+    pub fn prologue(&mut self, shape: Shape) -> Prologue {
+        Prologue {
             map: self.map(shape),
             scale: self.maybe(|c| c.per_channel(shape)),
             mean_gradient: self.maybe(|c| c.mean_gradient(shape)),

@@ -59,13 +59,13 @@ fn for_each_case(line: &Line, cases: u32, seed: u64, test: impl Fn(&Case, u64) -
     }
 }
 
-/// The call agrees with its twin, touches nothing but its outputs, and gives the same bits under another seed.
+/// The call agrees with its CPU reference, touches nothing but its outputs, and gives the same bits under another seed.
 fn check(target: Target, case: &Case, seed: u64) -> Result<()> {
     let (mut backend, plan) = set_up(target, case, seed)?;
     let (step, before) = (&plan.steps[0], memory(&mut *backend, &plan)?);
     check_step(&mut *backend, &plan, step)?;
     let (mut after, mut outputs) = (memory(&mut *backend, &plan)?, vec![]);
-    for range in step.call.writes().into_iter().flat_map(|view| plan.layout.ranges(view)) {
+    for range in step.call.writes().into_iter().flat_map(|view| plan.placement.ranges(view)) {
         outputs.push(after[range.clone()].to_vec());
         after[range.clone()].copy_from_slice(&before[range]);
     }
@@ -80,7 +80,7 @@ fn check(target: Target, case: &Case, seed: u64) -> Result<()> {
     let loaded = backend.load(&plan)?;
     backend.run(loaded).context("on the second run")?;
     let again = memory(&mut *backend, &plan)?;
-    let ranges = step.call.writes().into_iter().flat_map(|view| plan.layout.ranges(view));
+    let ranges = step.call.writes().into_iter().flat_map(|view| plan.placement.ranges(view));
     ensure!(ranges.map(|range| &again[range]).eq(&outputs), "a second run gave other bits");
     Ok(())
 }
@@ -91,7 +91,7 @@ fn set_up(target: Target, case: &Case, seed: u64) -> Result<(Box<dyn Backend>, P
     let plan = case.program.place(&*backend);
     backend.allocate(plan.bytes)?;
     backend.write(0, &vec![POISON; plan.bytes])?;
-    case.inputs.iter().try_for_each(|(view, values)| backend.store(&plan.layout, *view, values))?;
+    case.inputs.iter().try_for_each(|(view, values)| backend.store(&plan.placement, *view, values))?;
     Ok((backend, plan))
 }
 

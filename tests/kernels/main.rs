@@ -1,4 +1,4 @@
-//! The CUDA kernels against their CPU twins: always in the emulator, and on a GPU where there is one.
+//! The CUDA kernels against their CPU references: always in the emulator, and on a GPU where there is one.
 #![cfg(target_os = "linux")]
 
 /// Makes four tests of a function of a [`target::Target`].

@@ -14,7 +14,7 @@ struct Expected {
     classes: Vec<BTreeMap<String, f64>>,
 }
 
-/// The twin of `labels` in expected.py.
+/// The same as `labels` in expected.py.
 fn labels([depth, height, width]: [usize; 3], shift: i64) -> Vec<u8> {
     let label = |index: usize| {
         let [z, y, x] = [index / (height * width), index / width % height, index % width].map(|i| i as i64);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 
 use anyhow::Result;
 use clap::Parser;
-use d2hu::backend::{Collective, StandIn};
+use d2hu::backend::{Collective, InProcess};
 use d2hu::train::{Company, Options, Outcome, train, train_among};
 use tempfile::TempDir;
 
@@ -37,7 +37,7 @@ fn options(folder: &TempDir, flags: &str) -> Options {
     Options { data: Some(folder.path().join("data")), ..Flags::parse_from(flags.split(' ')).options }
 }
 
-fn run_as(end: Arc<StandIn>, folder: &TempDir, name: &str, flags: &str) -> Result<Option<Outcome>> {
+fn run_as(end: Arc<InProcess>, folder: &TempDir, name: &str, flags: &str) -> Result<Option<Outcome>> {
     // The others are given nothing that they could use.
     let (options, out) = match end.rank().index {
         0 => (options(folder, flags), name),
@@ -96,7 +96,7 @@ fn a_refusal_on_rank_0_ends_the_others() {
 
 #[test]
 fn a_lost_rank_fails_the_run() {
-    let (folder, first) = (workplace(), StandIn::group(2).remove(0));
+    let (folder, first) = (workplace(), InProcess::group(2).remove(0));
     let error = run_as(first, &folder, "run", "--batch 2 --epochs 1").err().unwrap();
     assert!(error.to_string().contains("is lost"), "{error:#}");
 }

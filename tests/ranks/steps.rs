@@ -2,7 +2,7 @@
 
 use d2hu::backend::cpu::Cpu;
 use d2hu::backend::cuda::Cuda;
-use d2hu::backend::{Backend, Call, Collective, Distortion, IGNORED, Rank, StandIn};
+use d2hu::backend::{Augmentation, Backend, Call, Collective, IGNORED, InProcess, Rank};
 use d2hu::engine::{Arrays, Blueprint, Optimizer, Outcome};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 use rand::{RngExt, SeedableRng};
@@ -42,7 +42,7 @@ fn step(blueprint: Blueprint, rank: Rank, batch: usize, last: f64) -> Stepped {
     let label = |at: usize| if at % area < 500 * (at / area) { IGNORED } else { random.random_range(0..3) };
     let labels: Vec<u8> = (0..batch * area).map(label).collect();
     let (own, mut model) = (rank.samples(batch), blueprint.build(1).unwrap());
-    let (pixels, warps) = (own.start * area..own.end * area, vec![Distortion::NONE; own.len()]);
+    let (pixels, warps) = (own.start * area..own.end * area, vec![Augmentation::NONE; own.len()]);
     let outcome = model.step(&images[pixels.clone()], &labels[pixels], &warps, 1e-3).unwrap();
     Stepped { outcome, gradients: model.gradients().unwrap(), weights: model.weights().unwrap() }
 }
@@ -103,7 +103,7 @@ fn all_ranks_skip_a_step_that_is_not_finite_on_one() {
 
 #[test]
 fn fewer_samples_than_ranks_are_refused() {
-    let refusal = blueprint(D2HU, 2, StandIn::group(3).remove(0).around(cpu())).err().unwrap();
+    let refusal = blueprint(D2HU, 2, InProcess::group(3).remove(0).around(cpu())).err().unwrap();
     assert_eq!(refusal.to_string(), "a batch of 2 cannot be shared among 3 ranks");
 }
 
@@ -112,7 +112,7 @@ fn fewer_samples_than_ranks_are_refused() {
 fn at_full_size_uneven_ranks_make_the_same_sums_during_the_backward_pass() {
     let double = Architecture::DoubleUnetPlus(DoubleUnetPlus::default());
     for (architecture, batch, side) in [(Architecture::D2hu(D2huNet::default()), 16, 512), (double, 4, 256)] {
-        let sums_of = |end: std::sync::Arc<StandIn>| {
+        let sums_of = |end: std::sync::Arc<InProcess>| {
             let (network, shape) =
                 (Network { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
             let blueprint = network.blueprint(shape, TRAIN, end.around(Box::new(Cuda::planning_for_h100()))).unwrap();
@@ -124,7 +124,7 @@ fn at_full_size_uneven_ranks_make_the_same_sums_during_the_backward_pass() {
             });
             (sums.collect::<Vec<_>>(), blueprint.footprint().parameters)
         };
-        let ranks: Vec<_> = StandIn::group(3).into_iter().map(sums_of).collect();
+        let ranks: Vec<_> = InProcess::group(3).into_iter().map(sums_of).collect();
         assert!(ranks.iter().all(|other| *other == ranks[0]));
         let (sums, parameters) = &ranks[0];
         let tally = |sums: &[(bool, Vec<usize>)], bucket: bool| {

@@ -25,8 +25,8 @@ class DynamicConvBn(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         n, cin, h, w = x.shape
-        shares = self.router(x.mean((2, 3))).softmax(1)
-        kernels = (shares @ self.weight.flatten(1)).view(n, -1, cin, 3, 3)
+        routing = self.router(x.mean((2, 3))).softmax(1)
+        kernels = (routing @ self.weight.flatten(1)).view(n, -1, cin, 3, 3)
         if self.per_sample_calls:
             y = torch.cat([F.conv2d(image, kernel, padding=1) for image, kernel in zip(x.split(1), kernels)])
         else:
@@ -78,7 +78,7 @@ class FourViewAttention(nn.Module):
             self.channel_width(max_and_mean(x, 2))[:, 0, :, None, :],
             self.spatial(max_and_mean(x, 1)),
         ]
-        c, ch, cw, hw = (share * gate.sigmoid() for share, gate in zip(self.view_logits.softmax(0), gates))
+        c, ch, cw, hw = (weight * gate.sigmoid() for weight, gate in zip(self.view_logits.softmax(0), gates))
         return x * (c + ch + cw + hw)
 
 
@@ -93,8 +93,8 @@ class Msaf(nn.Module):
 
     def forward(self, skip: Tensor, guide: Tensor) -> Tensor:
         skip, guide = self.skip(skip), self.guide(guide)
-        shares = self.select((skip + guide).mean((2, 3))).unflatten(1, (2, -1, 1, 1)).softmax(1).to(skip.dtype)
-        return shares[:, 0] * skip + shares[:, 1] * guide
+        weights = self.select((skip + guide).mean((2, 3))).unflatten(1, (2, -1, 1, 1)).softmax(1).to(skip.dtype)
+        return weights[:, 0] * skip + weights[:, 1] * guide
 
 
 class Halving(ConvBn):

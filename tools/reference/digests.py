@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from augmentation import Augmentation, augment
 from d2hu_net import D2huNet
-from distortion import Distortion, distort
 from double_unet_plus import DoubleUnetPlus
 from layers import BatchNorm, supervised_loss
 from muon import Muon
@@ -91,16 +91,16 @@ def averaged(net: D2huNet, shape: Shape) -> Results:
     yield "inference", average.eval()(generate("images", shape))[0]
 
 
-def distorted(shape: Shape) -> Results:
+def augmented(shape: Shape) -> Results:
     """Images and labels through every kind of augmentation. The first sample has only an affine warp."""
     images, labels = generate("images", shape), labels_for("labels", shape, 1)
     for n, values in enumerate(generate("warps", (shape[0], 58)).float().double()):
         affine, bend, (blur, gamma), gain, shift, (noise, _) = values.split([6, 32, 2, 8, 8, 2])
-        plain = Distortion(affine.view(2, 3) * torch.tensor([1, 1, 4]))
-        full = Distortion(
+        plain = Augmentation(affine.view(2, 3) * torch.tensor([1, 1, 4]))
+        full = Augmentation(
             plain.affine, bend.view(2, 4, 4), float(blur), abs(float(gamma)), gain, shift, float(noise), 1000 * n
         )
-        images[n], labels[n] = distort(images[n], labels[n], full if n else plain)
+        images[n], labels[n] = augment(images[n], labels[n], full if n else plain)
     yield "images", images
     yield "loss", supervised_loss([generate("logits", labels.shape)], labels, 1.0)
 
@@ -127,7 +127,7 @@ def main() -> None:
         "muon-d2hu": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1, muon=True),
         "muon-double-unet-plus": train_and_infer(DoubleUnetPlus(backbone=0), small, 1, muon=True),
         "averaged": averaged(D2huNet(3, 1, 32, 32, dml=False, shallow=False), small),
-        "warp": distorted((4, 11, 20, 28)),
+        "warp": augmented((4, 11, 20, 28)),
         "names": (
             (f"b{variant}", value) for variant in range(8) for _, value in shapes(DoubleUnetPlus(backbone=variant))
         ),

@@ -37,7 +37,7 @@ fn forward_packing<T: Float>(call: &Conv) -> Packing<T> {
 /// Each of the packing's samples takes an equal run of the bands.
 fn gradient_packing<T: Float>(call: &ConvGradient) -> (Packing<T>, Bands) {
     let mut packing = Packing::new(call.x, call.dy, call.geometry, call.kernels());
-    let joins_samples = call.shares.is_none() && call.kernels() == 1;
+    let joins_samples = call.routing.is_none() && call.kernels() == 1;
     let cut = Cut { pixels: BAND_PIXELS, joins_samples, winograd: packing.winograd };
     let bands = Bands::new(call.geometry, false, [call.x.shape, call.dy.shape], cut);
     if joins_samples {
@@ -85,9 +85,9 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     let Conv { addend, activation, moments, means, .. } = *call;
     let epilogue = Epilogue { out: call.out, addend, activation, moments, means };
     let count = packing.slabs.div_ceil(slabs_at_once) * bands.count();
-    let tallies = tasks(count, bands.pass_len() * blocks * packing.taps * slabs_at_once, |task| {
+    let partials = tasks(count, bands.pass_len() * blocks * packing.taps * slabs_at_once, |task| {
         let (band, slabs) = (bands.get(task % bands.count()), task / bands.count() * slabs_at_once..packing.slabs);
-        let (quads, mut tallies) = (bands.quads(&band), Vec::new());
+        let (quads, mut partials) = (bands.quads(&band), Vec::new());
         with_buffers([blocks_at_once * block_len, slabs_at_once * sums_len], |x, sums| {
             for first in (0..blocks).step_by(blocks_at_once) {
                 let blocks = first..blocks.min(first + blocks_at_once);
@@ -113,13 +113,13 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
                     let shift = shift + vector(call.bias, 0);
                     let affine = |n| (scale, shift + vector(call.mean_gradient, n) * T::of(out.area()).recip());
                     let sums = (&sums[lane_block..], spacing);
-                    epilogue.store(memory, (&bands, &band, block), sums, affine, &mut tallies);
+                    epilogue.store(memory, (&bands, &band, block), sums, affine, &mut partials);
                 }
             }
         });
-        tallies
+        partials
     });
-    epilogue.finish(memory, tallies);
+    epilogue.finish(memory, partials);
 }
 
 pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {

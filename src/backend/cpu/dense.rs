@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, over_values, tasks};
-use crate::backend::call::{Matmul, Remix, Softmax, SoftmaxGradient};
+use crate::backend::call::{ChannelMix, Matmul, Softmax, SoftmaxGradient};
 use crate::backend::{Activation, Gating, LANES, Matrix, Shape, View};
 
 fn activated<'a, T: Float>(memory: &'a Memory<T>, matrix: Matrix) -> Cow<'a, [T]> {
@@ -67,7 +67,7 @@ pub fn finish_gating<T: Float>(scores: View, gating: Option<Gating>, memory: &Me
     });
 }
 
-pub fn remix<T: Float>(call: &Remix, memory: &Memory<T>) {
+pub fn channel_mix<T: Float>(call: &ChannelMix, memory: &Memory<T>) {
     let (shape, out) = (call.out.shape, memory.dense_mut(call.out));
     match call.addend {
         Some(addend) => {

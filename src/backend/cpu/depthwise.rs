@@ -25,8 +25,8 @@ pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
     let epilogue = Epilogue { out, addend, activation, moments, means };
     let bands = Bands::new(call.geometry, call.transposed, [call.x.shape, out.shape], CUT);
     let groups = bands.count().div_ceil(BANDS_PER_TASK);
-    let tallies = tasks(out.shape.blocks() * groups, bands.sums_len() * call.weight.shape.h, |task| {
-        let (block, mut tallies) = (task / groups, Vec::new());
+    let partials = tasks(out.shape.blocks() * groups, bands.sums_len() * call.weight.shape.h, |task| {
+        let (block, mut partials) = (task / groups, Vec::new());
         let affine = folded(memory, call.norm, out, block);
         let weights: Vec<_> =
             (0..call.weight.shape.h).map(|tap| [memory.block_of(call.weight, out.shape.c, tap, block); QUAD]).collect();
@@ -46,12 +46,12 @@ pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
                         }
                     });
                 }
-                epilogue.store(memory, (&bands, &band, block), (sums, 1), |_| affine, &mut tallies);
+                epilogue.store(memory, (&bands, &band, block), (sums, 1), |_| affine, &mut partials);
             }
         });
-        tallies
+        partials
     });
-    epilogue.finish(memory, tallies);
+    epilogue.finish(memory, partials);
 }
 
 pub fn gradient<T: Float>(call: &DepthwiseGradient, memory: &Memory<T>) {

@@ -6,7 +6,7 @@ use super::memory::{Memory, Rows};
 use crate::backend::{Activation, LANES, Moments, View};
 
 /// The sums of some results of one sample and block, and of their squares.
-pub struct Tally {
+pub struct Partial {
     n: usize,
     block: usize,
     totals: Totals<2>,
@@ -28,7 +28,7 @@ impl Epilogue {
         (bands, band, block): (&Bands, &Band, usize),
         (sums, spacing): (&[Lanes<T>], usize),
         affine: impl Fn(usize) -> (Lanes<T>, Lanes<T>),
-        tallies: &mut Vec<Tally>,
+        partials: &mut Vec<Partial>,
     ) {
         for (sample, n) in band.samples.clone().enumerate() {
             let (at, (scale, shift)) = (Rows { n, block, rows: band.rows.clone() }, affine(n));
@@ -54,19 +54,19 @@ impl Epilogue {
                         #[inline(always)]
                         |i| [out[i], out[i] * out[i]],
                     );
-                    tallies.push(Tally { n, block, totals });
+                    partials.push(Partial { n, block, totals });
                 }
             });
         }
     }
 
-    /// Stores the moments or the means, from what each task tallied.
-    pub fn finish<T: Float>(&self, memory: &Memory<T>, tallies: Vec<Vec<Tally>>) {
+    /// Stores the moments or the means, from what each task summed.
+    pub fn finish<T: Float>(&self, memory: &Memory<T>, partials: Vec<Vec<Partial>>) {
         let (shape, by_sample) = (self.out.shape, self.means.is_some());
         let mut totals = vec![Totals::default(); shape.blocks() * if by_sample { shape.n } else { 1 }];
-        for tally in tallies.into_iter().flatten() {
-            let first = if by_sample { tally.n * shape.blocks() } else { 0 };
-            totals[first + tally.block].add(tally.totals.0);
+        for partial in partials.into_iter().flatten() {
+            let first = if by_sample { partial.n * shape.blocks() } else { 0 };
+            totals[first + partial.block].add(partial.totals.0);
         }
         if let Some(moments) = self.moments {
             memory.store_moments(moments, &totals);

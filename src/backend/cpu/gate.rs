@@ -4,11 +4,11 @@ use super::lanes::{Float, Lanes, Totals};
 use super::memory::{Memory, Rows, over_rows, tasks};
 use super::pool::unpool;
 use crate::backend::call::{Combine, Dot, GateGradient};
-use crate::backend::{LANES, Shape, Term, View};
+use crate::backend::{LANES, Prologue, Shape, View};
 
-/// Calls `each(y, values)` with a term's values along each of some rows.
+/// Calls `each(y, values)` with a prologue's values along each of some rows.
 #[inline(always)]
-fn evaluate<T: Float>(memory: &Memory<T>, term: &Term, at: &Rows, mut each: impl FnMut(usize, &[Lanes<T>])) {
+fn evaluate<T: Float>(memory: &Memory<T>, term: &Prologue, at: &Rows, mut each: impl FnMut(usize, &[Lanes<T>])) {
     let (Shape { c, h, w, .. }, n) = (term.map.shape, at.n);
     let vector = |view: Option<View>| view.map_or(Lanes::default(), |view| memory.block_of(view, c, n, at.block));
     let along = |view: Option<View>, len: usize, i: usize| {
@@ -64,12 +64,12 @@ pub fn combine<T: Float>(call: &Combine, memory: &Memory<T>) {
 }
 
 pub fn dot<T: Float>(call: &Dot, memory: &Memory<T>) {
-    let shape = call.term.map.shape;
+    let shape = call.x.map.shape;
     let parts = over_rows(shape, |at| {
         let (other, mut totals) = (call.other.map(|other| memory.plane(other, at.n, at.block)), Totals::default());
         vectorized!(evaluate(
             memory,
-            &call.term,
+            &call.x,
             at,
             #[inline(always)]
             |y, values| {

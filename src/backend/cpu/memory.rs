@@ -8,14 +8,14 @@ use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::lanes::{Float, Lanes, Totals};
-use crate::backend::{LANES, Layout, Moments, Shape, Step, View};
+use crate::backend::{LANES, Moments, Placement, Shape, Step, View};
 
 /// Pixel blocks that are worth a task of their own.
 pub const TASK_PIXELS: usize = 4096;
 
 /// Checks what [`Memory`] relies on: all in bounds, and nothing that a step writes is otherwise used by it.
-pub fn check_disjoint(step: &Step, layout: &Layout, bytes: usize) -> Result<()> {
-    let ranges = |views: Vec<View>| views.into_iter().flat_map(|view| layout.ranges(view));
+pub fn check_disjoint(step: &Step, placement: &Placement, bytes: usize) -> Result<()> {
+    let ranges = |views: Vec<View>| views.into_iter().flat_map(|view| placement.ranges(view));
     let written = ranges(step.call.writes()).chain([step.scratch.clone()]).map(|range| (range, true));
     let mut all: Vec<_> = written.chain(ranges(step.call.reads()).map(|range| (range, false))).collect();
     all.retain(|(range, _)| !range.is_empty());
@@ -41,7 +41,7 @@ pub fn check_disjoint(step: &Step, layout: &Layout, bytes: usize) -> Result<()> 
 /// a part again once it is done with it.
 pub struct Memory<'a, T> {
     base: *mut u8,
-    layout: &'a Layout,
+    placement: &'a Placement,
     scratch: Range<usize>,
     borrow: PhantomData<&'a mut [T]>,
 }
@@ -58,16 +58,16 @@ pub struct Rows {
 
 #[allow(clippy::mut_from_ref, reason = "outputs are disjoint, see the type's contract")]
 impl<'a, T: Float> Memory<'a, T> {
-    pub fn new(bytes: &'a mut [u8], layout: &'a Layout, step: &Step) -> Self {
-        Self { base: bytes.as_mut_ptr(), layout, scratch: step.scratch.clone(), borrow: PhantomData }
+    pub fn new(bytes: &'a mut [u8], placement: &'a Placement, step: &Step) -> Self {
+        Self { base: bytes.as_mut_ptr(), placement, scratch: step.scratch.clone(), borrow: PhantomData }
     }
 
     /// Elements `range` of sample `n`, counted in `E`s.
     #[inline(always)]
     fn locate<E>(&self, view: View, n: usize, range: Range<usize>, samples: usize) -> *mut [E] {
-        let size = self.layout.precision.bytes(view.element);
+        let size = self.placement.precision.bytes(view.layout);
         assert!(n + samples <= view.shape.n && range.end * size_of::<E>() <= samples * view.sample_len() * size);
-        let start = self.base.wrapping_add(self.layout.address(view) + n * view.stride * size).cast::<E>();
+        let start = self.base.wrapping_add(self.placement.address(view) + n * view.stride * size).cast::<E>();
         assert!(start.is_aligned());
         std::ptr::slice_from_raw_parts_mut(start.wrapping_add(range.start), range.len())
     }

@@ -75,7 +75,7 @@ impl<T: Float> Cpu<T> {
         // Running on a worker saves each call a hand-over to the pool and back.
         rayon::scope(|_| {
             for step in &plan.steps {
-                let memory = Memory::<T>::new(bytes, &plan.layout, step);
+                let memory = Memory::<T>::new(bytes, &plan.placement, step);
                 each(&|| execute(step, &memory));
             }
         });
@@ -102,7 +102,7 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::Dot(call) => gate::dot(call, memory),
         Call::GateGradient(call) => gate::gradient(call, memory),
         Call::Matmul(call) => dense::matmul(call, memory),
-        Call::Remix(call) => dense::remix(call, memory),
+        Call::ChannelMix(call) => dense::channel_mix(call, memory),
         Call::Softmax(call) => dense::softmax(call, memory),
         Call::SoftmaxGradient(call) => dense::softmax_gradient(call, memory),
         Call::PlaneConv(call) => plane_conv::plane_conv(call, memory),
@@ -114,12 +114,12 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
         Call::LossValue(call) => loss::value(call, memory),
         Call::LossGradient(call) => loss::gradient(call, memory),
         Call::AllReduce(_) => unreachable!("a plan is cut at its all-reduces before it comes here"),
-        Call::Verdict(call) => optimizer::verdict(call, memory),
+        Call::FiniteCheck(call) => optimizer::finite_check(call, memory),
         Call::Adam(call) => optimizer::adam(call, memory),
         Call::Momentum(call) => muon::momentum(call, memory),
         Call::Polynomial(call) => muon::polynomial(call, memory),
         Call::MuonUpdate(call) => muon::update(call, memory),
-        Call::Commit(call) => optimizer::commit(call, memory),
+        Call::UpdateRunning(call) => optimizer::update_running(call, memory),
     }
     // A convolution's epilogue gives its own means.
     if !matches!(step.call, Call::Conv(_) | Call::Depthwise(_))
@@ -131,7 +131,7 @@ fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
 
 impl<T: Float> Backend for Cpu<T> {
     fn precision(&self) -> Precision {
-        Precision { map: size_of::<T>(), real: size_of::<T>() }
+        Precision { blocked: size_of::<T>(), contiguous: size_of::<T>() }
     }
 
     fn overlaps_calls(&self) -> bool {
@@ -158,7 +158,7 @@ impl<T: Float> Backend for Cpu<T> {
 
     fn load(&mut self, plan: &Plan) -> Result<Loaded> {
         let bytes = self.bytes().len();
-        plan.steps.iter().try_for_each(|step| memory::check_disjoint(step, &plan.layout, bytes))?;
+        plan.steps.iter().try_for_each(|step| memory::check_disjoint(step, &plan.placement, bytes))?;
         self.plans.push(plan.clone());
         Ok(Loaded(self.plans.len() - 1))
     }

@@ -19,7 +19,7 @@ pub fn momentum<T: Float>(call: &Momentum, memory: &Memory<T>) {
             &memory.dense(call.gradients)[n * len..][..len],
             memory.part_mut::<T>(call.velocity, n * len..(n + 1) * len),
         );
-        let ahead =
+        let nesterov =
             |gradient: T, velocity: T| if finite { gradient + decay * (velocity - gradient) } else { T::zero() };
         vectorized!({
             let mut squares = Lanes::<f64>::default();
@@ -27,7 +27,7 @@ pub fn momentum<T: Float>(call: &Momentum, memory: &Memory<T>) {
                 let (gradient, earlier) = (Lanes::load(gradients), Lanes::load(velocity));
                 let moved = earlier + (gradient - earlier) * (T::one() - decay);
                 moved.store(velocity);
-                squares += Lanes::from_fn(|lane| ahead(gradient[lane], moved[lane]).as_().powi(2));
+                squares += Lanes::from_fn(|lane| nesterov(gradient[lane], moved[lane]).as_().powi(2));
             }
             let scale = T::from_f64((squares.sum().sqrt() + MUON_EPSILON).recip());
             for block in 0..shape.blocks() {
@@ -35,9 +35,9 @@ pub fn momentum<T: Float>(call: &Momentum, memory: &Memory<T>) {
                     memory.rows_mut(call.out, &Rows { n, block, rows: 0..shape.h }).iter_mut().enumerate()
                 {
                     let at = |channel: usize| channel * channel_step + pixel * pixel_step;
-                    *out =
-                        Lanes::of_block(block, shape.c, |channel| ahead(gradients[at(channel)], velocity[at(channel)]))
-                            * scale;
+                    *out = Lanes::of_block(block, shape.c, |channel| {
+                        nesterov(gradients[at(channel)], velocity[at(channel)])
+                    }) * scale;
                 }
             }
         });

@@ -2,11 +2,11 @@
 
 use super::lanes::{Float, Lanes, Totals, activate_all};
 use super::memory::{Memory, Rows, over_values, sum_by_block};
-use super::resample::to_winners;
+use super::resample::max_unpool;
 use crate::backend::call::{
     Activate, ActivateGradient, ActivateSums, BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient,
 };
-use crate::backend::{Activation, Blend, LANES, Moments, Normalization, Spread, View};
+use crate::backend::{Activation, Expansion, FusedOperand, LANES, Moments, Normalization, View};
 
 /// A norm and its activation for eight lanes. Without a norm, `x̂ = z = x`.
 #[derive(Clone, Copy)]
@@ -151,32 +151,33 @@ pub fn batch_norm<T: Float>(call: &BatchNorm, memory: &Memory<T>) {
     norm(&call.norm(), memory);
 }
 
-/// Fills `out` with a blend's map, where that is smaller than the blend.
+/// Fills `out` with a fused operand's map, where that is smaller than the operand.
 #[inline(always)]
-fn spread_out<T: Float>(memory: &Memory<T>, blend: Blend, at: &Rows, out: &mut [Lanes<T>]) {
-    if let Some(winners) = blend.winners {
-        return to_winners(memory, [blend.map, winners], at, out);
+fn expand<T: Float>(memory: &Memory<T>, operand: FusedOperand, at: &Rows, out: &mut [Lanes<T>]) {
+    if let Some(indices) = operand.indices {
+        return max_unpool(memory, [operand.map, indices], at, out);
     }
-    let only = memory.rows(blend.map, &Rows { n: at.n, block: 0, rows: at.rows.clone() });
+    let only = memory.rows(operand.map, &Rows { n: at.n, block: 0, rows: at.rows.clone() });
     out.iter_mut().zip(only).for_each(|(out, pixel)| *out = Lanes::splat(pixel[0]));
 }
 
-/// The first pass leaves dz in the output, so that the blend and the activation's slope are worked out once.
+/// The first pass leaves dz in the output, so that the operand and the activation's slope are worked out once.
 pub fn batch_norm_gradient<T: Float>(call: &BatchNormGradient, memory: &Memory<T>) {
-    let (&BatchNormGradient { dy: blend, norm, sums, activation, .. }, shape) = (call, call.x.shape);
+    let (&BatchNormGradient { dy: operand, norm, sums, activation, .. }, shape) = (call, call.x.shape);
     let affines = block_affines(memory, call.x, (Some(norm), None), activation);
-    let spread = blend.spread(shape);
+    let expansion = operand.expansion(shape);
     let totals = sum_by_block(shape, |at| {
         let row = |view: View, n: usize| memory.block_of(view, shape.c, n, at.block);
-        let scaled_sample = if spread == Spread::Repeated { 0 } else { at.n };
-        let scale = blend.scale.map_or(Lanes::splat(T::one()), |scale| row(scale, scaled_sample));
-        let shift = blend.mean_gradient.map_or(Lanes::default(), |view| row(view, at.n)) * T::of(shape.area()).recip();
+        let scaled_sample = if expansion == Expansion::Broadcast { 0 } else { at.n };
+        let scale = operand.scale.map_or(Lanes::splat(T::one()), |scale| row(scale, scaled_sample));
+        let shift =
+            operand.mean_gradient.map_or(Lanes::default(), |view| row(view, at.n)) * T::of(shape.area()).recip();
         let (x, out) = (memory.rows(call.x, at), memory.rows_mut(call.out, at));
-        let stored = (spread == Spread::Whole).then(|| memory.rows(blend.map, at));
+        let stored = (expansion == Expansion::None).then(|| memory.rows(operand.map, at));
         if stored.is_none() {
-            vectorized!(spread_out(memory, blend, at, out));
+            vectorized!(expand(memory, operand, at, out));
         }
-        let (addend, affine) = (blend.addend.map(|view| memory.rows(view, at)), affines[at.block]);
+        let (addend, affine) = (operand.addend.map(|view| memory.rows(view, at)), affines[at.block]);
         let mut totals = Totals::default();
         vectorized!(totals.add_all(
             x.len(),
@@ -234,12 +235,12 @@ pub fn norm_gradient<T: Float>(call: &NormGradient, memory: &Memory<T>) {
     });
 }
 
-fn share_of<T: Float>(memory: &Memory<T>, share: Option<View>) -> T {
-    share.map_or(T::one(), |share| memory.dense(share)[0])
+fn scale_of<T: Float>(memory: &Memory<T>, scale: Option<View>) -> T {
+    scale.map_or(T::one(), |scale| memory.dense(scale)[0])
 }
 
 pub fn activate_sums<T: Float>(call: &ActivateSums, memory: &Memory<T>) {
-    let (affine, share) = (Affine::of_plane(memory, (call.norm, None), call.activation), share_of(memory, call.share));
+    let (affine, scale) = (Affine::of_plane(memory, (call.norm, None), call.activation), scale_of(memory, call.scale));
     let parts = over_values(call.x.shape.count(), |range| {
         let (x, dy) = (&memory.dense(call.x)[range.clone()], &memory.dense(call.dy)[range]);
         let mut totals = Totals::default();
@@ -248,25 +249,25 @@ pub fn activate_sums<T: Float>(call: &ActivateSums, memory: &Memory<T>) {
             #[inline(always)]
             |i| {
                 let (x, dy) = (Lanes::load(&x[i * LANES..]), Lanes::load(&dy[i * LANES..]));
-                let [dz, product] = affine.terms(x, dy * share);
+                let [dz, product] = affine.terms(x, dy * scale);
                 [dz, product, dy * affine.apply(x)]
             }
         ));
         totals
     });
     let totals = parts.into_iter().sum::<Totals<3>>().0;
-    for (view, total) in [call.sums.first, call.sums.second].into_iter().chain(call.d_share).zip(totals) {
+    for (view, total) in [call.sums.first, call.sums.second].into_iter().chain(call.d_scale).zip(totals) {
         memory.dense_mut(view)[0] = T::from_f64(total.sum());
     }
 }
 
 pub fn activate<T: Float>(call: &Activate, memory: &Memory<T>) {
-    let (affine, share) = (Affine::of_plane(memory, (call.norm, None), call.activation), share_of(memory, call.share));
+    let (affine, scale) = (Affine::of_plane(memory, (call.norm, None), call.activation), scale_of(memory, call.scale));
     over_values(call.x.shape.count(), |range| {
         let (x, out) = (&memory.dense(call.x)[range.clone()], memory.part_mut(call.out, range));
         vectorized!({
             for (out, x) in out.chunks_mut(LANES).zip(x.chunks(LANES)) {
-                (affine.apply(Lanes::load(x)) * share).store(out);
+                (affine.apply(Lanes::load(x)) * scale).store(out);
             }
         });
     });
@@ -275,14 +276,14 @@ pub fn activate<T: Float>(call: &Activate, memory: &Memory<T>) {
 
 pub fn activate_gradient<T: Float>(call: &ActivateGradient, memory: &Memory<T>) {
     let affine = Affine::of_plane(memory, (call.norm, call.sums), call.activation);
-    let share = share_of(memory, call.share);
+    let scale = scale_of(memory, call.scale);
     over_values(call.x.shape.count(), |range| {
         let (x, dy) = (&memory.dense(call.x)[range.clone()], &memory.dense(call.dy)[range.clone()]);
         vectorized!({
             for ((out, x), dy) in
                 memory.part_mut(call.out, range).chunks_mut(LANES).zip(x.chunks(LANES)).zip(dy.chunks(LANES))
             {
-                affine.gradient(Lanes::load(x), Lanes::load(dy) * share).store(out);
+                affine.gradient(Lanes::load(x), Lanes::load(dy) * scale).store(out);
             }
         });
     });

@@ -2,10 +2,10 @@
 
 use super::lanes::Float;
 use super::memory::{Memory, over_values};
-use crate::backend::call::{ADAM, Adam, Commit, Verdict};
+use crate::backend::call::{ADAM, Adam, FiniteCheck, UpdateRunning};
 use crate::backend::{Smoothing, View};
 
-pub fn verdict<T: Float>(call: &Verdict, memory: &Memory<T>) {
+pub fn finite_check<T: Float>(call: &FiniteCheck, memory: &Memory<T>) {
     // Adam squares the gradients, so their squares must be finite too.
     let all_finite = |view: View| {
         let parts = over_values(view.shape.count(), |range| {
@@ -28,7 +28,7 @@ pub fn adam<T: Float>(call: &Adam, memory: &Memory<T>) {
     let (first_decay, second_decay, epsilon) = ADAM;
     let rate = T::from_f64(memory.dense(call.rate)[0].as_() / (1.0 - first_decay.powf(step)));
     let correction = T::from_f64((1.0 - second_decay.powf(step)).sqrt().recip());
-    let [first_share, second_share, epsilon, decay] =
+    let [first_rate, second_rate, epsilon, decay] =
         [1.0 - first_decay, 1.0 - second_decay, epsilon, call.decays()[0]].map(T::from_f64);
     let kept = T::one() - memory.dense(call.rate)[0] * T::from_f64(call.decays()[1]);
     over_values(call.weights.shape.count(), |range| {
@@ -39,27 +39,29 @@ pub fn adam<T: Float>(call: &Adam, memory: &Memory<T>) {
                 weights.iter_mut().zip(first).zip(second).zip(&memory.dense(call.gradients)[range])
             {
                 let gradient = gradient + decay * *weight;
-                *first += first_share * (gradient - *first);
-                *second += second_share * (gradient * gradient - *second);
+                *first += first_rate * (gradient - *first);
+                *second += second_rate * (gradient * gradient - *second);
                 *weight = *weight * kept - rate * *first / (second.sqrt() * correction + epsilon);
             }
         });
     });
 }
 
-pub fn commit<T: Float>(call: &Commit, memory: &Memory<T>) {
+pub fn update_running<T: Float>(call: &UpdateRunning, memory: &Memory<T>) {
     let Smoothing { pace, least, every } = call.smoothing;
     let counts = |&step: &f64| step as usize <= pace || (step as usize).is_multiple_of(every);
     let Some(step) = applied_step(memory, call.finite, call.steps).filter(counts) else { return };
-    let share = T::from_f64((pace as f64 / step).clamp(least, 1.0));
+    let momentum = T::from_f64((pace as f64 / step).clamp(least, 1.0));
     over_values(call.running.shape.count(), |range| {
         let (running, observed) =
             (memory.part_mut::<T>(call.running, range.clone()), &memory.dense(call.observed)[range]);
         // What an average held before it starts anew may not be finite.
-        if share == T::one() {
+        if momentum == T::one() {
             return running.copy_from_slice(observed);
         }
         let pairs = running.iter_mut().zip(observed);
-        vectorized!(pairs.for_each(|(running, &observed)| *running = *running * (T::one() - share) + observed * share));
+        vectorized!(
+            pairs.for_each(|(running, &observed)| *running = *running * (T::one() - momentum) + observed * momentum)
+        );
     });
 }

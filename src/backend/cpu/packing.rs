@@ -54,10 +54,10 @@ impl<T: Float> Packing<T> {
     }
 }
 
-/// The kernels that a sample mixes, by their indices in the weight, and its share of each.
-fn mixture<T: Float>(memory: &Memory<T>, shares: Option<View>, kernels: usize, n: usize) -> (Range<usize>, Lanes<T>) {
-    match shares {
-        Some(shares) => (0..kernels, Lanes::load(&memory.dense(shares)[n * kernels..][..kernels])),
+/// The kernels that a sample mixes, by their indices in the weight, and its routing weight for each.
+fn mixture<T: Float>(memory: &Memory<T>, routing: Option<View>, kernels: usize, n: usize) -> (Range<usize>, Lanes<T>) {
+    match routing {
+        Some(routing) => (0..kernels, Lanes::load(&memory.dense(routing)[n * kernels..][..kernels])),
         None => (n % kernels..n % kernels + 1, Lanes::splat(T::one())),
     }
 }
@@ -70,8 +70,8 @@ fn line(weight: Shape, kernel: usize, output: usize, tap: usize) -> Range<usize>
 }
 
 #[inline(always)]
-fn add_share<T: Float>(sums: &mut [T], values: &[T], share: T) {
-    sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += value * share);
+fn add_scaled<T: Float>(sums: &mut [T], values: &[T], factor: T) {
+    sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += value * factor);
 }
 
 /// Mixes each sample's kernel into the scratch. A task reads whole lines of the weight, which stream well from memory.
@@ -84,7 +84,7 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     };
     tasks(packing.samples * groups, outputs * shape.h * line_len, |task| {
         let (n, group) = (task / groups, task % groups);
-        let (experts, shares) = mixture(memory, call.shares, shape.n, n);
+        let (experts, routing) = mixture(memory, call.routing, shape.n, n);
         let piece = |piece: usize| {
             let (slab, block) = if call.transposed { (piece, group) } else { (group, piece) };
             bytemuck::cast_slice_mut(memory.scratch_mut(packing.span(n, slab, block..block + 1)))
@@ -95,11 +95,11 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
                 for tap in 0..shape.h {
                     lines.fill(Lanes::default());
                     for (output, mixed) in (group * outputs..shape.c).zip(lines.chunks_exact_mut(line_len)) {
-                        for (expert, &share) in experts.clone().zip(shares.iter()) {
-                            add_share(
+                        for (expert, &factor) in experts.clone().zip(routing.iter()) {
+                            add_scaled(
                                 bytemuck::cast_slice_mut(mixed),
                                 &weight[line(shape, expert, output, tap)],
-                                share,
+                                factor,
                             );
                         }
                     }
@@ -122,11 +122,11 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     });
 }
 
-/// From each sample's gradient G: `d_weight[k] = Σ shares[n, k] * G[n]` and `d_shares[n, k] = ⟨G[n], weight[k]⟩`.
+/// From each sample's gradient G: `d_weight[k] = Σ routing[n, k] * G[n]` and `d_routing[n, k] = ⟨G[n], weight[k]⟩`.
 pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>) {
     let (shape, weight) = (call.d_weight.shape, call.weight.map(|view| memory.dense(view)));
     let (packed, &Packing { samples, blocks, .. }, spacing) = (memory.scratch(), packing, packing.spacing());
-    let mixtures: Vec<_> = (0..samples).map(|n| mixture(memory, call.shares, shape.n, n)).collect();
+    let mixtures: Vec<_> = (0..samples).map(|n| mixture(memory, call.routing, shape.n, n)).collect();
     let parts = tasks(packing.slabs * shape.h, samples * packing.tile.width * blocks, |task| {
         let (slab, tap) = (task / shape.h, task % shape.h);
         let mut products = vec![[T::zero(); MAX_EXPERTS]; samples];
@@ -144,11 +144,11 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packin
                     for (output, lines) in (out_block * LANES..shape.c).zip(lines.chunks_exact(samples * blocks)) {
                         let sums = |kernel| memory.part_mut::<T>(call.d_weight, line(shape, kernel, output, tap));
                         (0..shape.n).for_each(|kernel| sums(kernel).fill(T::zero()));
-                        for ((g, (experts, shares)), products) in
+                        for ((g, (experts, routing)), products) in
                             lines.chunks_exact(blocks).zip(&mixtures).zip(&mut products)
                         {
-                            for (expert, &share) in experts.clone().zip(shares.iter()) {
-                                add_share(sums(expert), bytemuck::cast_slice(g), share);
+                            for (expert, &factor) in experts.clone().zip(routing.iter()) {
+                                add_scaled(sums(expert), bytemuck::cast_slice(g), factor);
                                 let Some(weight) = weight else { continue };
                                 let mut product = Lanes::default();
                                 for (&g, weight) in g.iter().zip(weight[line(shape, expert, output, tap)].chunks(LANES))
@@ -164,8 +164,8 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packin
         });
         products
     });
-    if let Some(d_shares) = call.d_shares {
-        for (index, out) in memory.dense_mut(d_shares).iter_mut().enumerate() {
+    if let Some(d_routing) = call.d_routing {
+        for (index, out) in memory.dense_mut(d_routing).iter_mut().enumerate() {
             *out = parts.iter().map(|part| part[index / shape.n][index % shape.n]).sum();
         }
     }

@@ -144,9 +144,9 @@ pub fn unpool<T: Float>(memory: &Memory<T>, from: &Unpooling, shape: Shape, at: 
     if let Some(gradient) = gradients.pixels {
         let (max, mean) = memory.dense(gradient)[2 * n * h * w + top * w..].split_at(h * w);
         let positions = &memory.values::<u32>(from.positions.pixels)[(n * h + top) * w..];
-        let (share, first) = (Lanes::of_block(at.block, c, |_| T::of(c).recip()), (at.block * LANES) as u32);
+        let (fraction, first) = (Lanes::of_block(at.block, c, |_| T::of(c).recip()), (at.block * LANES) as u32);
         for (((out, &max), &mean), &position) in out.iter_mut().zip(max).zip(mean).zip(positions) {
-            *out += share * mean
+            *out += fraction * mean
                 + Lanes::from_fn(|lane| select_unpredictable(position == first + lane as u32, max, T::zero()));
         }
     }

@@ -29,9 +29,9 @@ fn winner<T: Float>([a, b, c, d]: [Lanes<T>; 4]) -> u32 {
     (indices * Lanes::from_fn(|lane| T::of(1 << (2 * lane)))).sum().as_() as u32
 }
 
-/// Where row `y` of a block's `winners` lies.
-fn row_of(winners: View, at: &Rows, y: usize) -> Range<usize> {
-    let Shape { c: blocks, h, w, .. } = winners.shape;
+/// Where row `y` of a block's `indices` lies.
+fn row_of(indices: View, at: &Rows, y: usize) -> Range<usize> {
+    let Shape { c: blocks, h, w, .. } = indices.shape;
     let start = ((at.n * blocks + at.block) * h + y) * w;
     start..start + w
 }
@@ -66,9 +66,9 @@ pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
                     let is_max = call.mode == Resampling::MaxPool;
                     *out = if is_max { larger(larger(a, b), larger(c, d)) } else { (a + b + c + d) * quarter };
                 }
-                if let Some(winners) = call.winners {
-                    for (x, out) in memory.part_mut(winners, row_of(winners, at, y)).iter_mut().enumerate() {
-                        *out = winner(window(plane, w, y, x));
+                if let Some(indices) = call.indices {
+                    for (x, out) in memory.part_mut(indices, row_of(indices, at, y)).iter_mut().enumerate() {
+                        *out = argmax(window(plane, w, y, x));
                     }
                 }
             }
@@ -84,11 +84,11 @@ fn reached<T: Float>([before, first, second, after]: [Lanes<T>; 4]) -> Lanes<T> 
 
 /// Fills rows of a max pooling's input with the gradient `dy` of its result.
 #[inline(always)]
-pub fn to_winners<T: Float>(memory: &Memory<T>, [dy, winners]: [View; 2], at: &Rows, out: &mut [Lanes<T>]) {
+pub fn max_unpool<T: Float>(memory: &Memory<T>, [dy, indices]: [View; 2], at: &Rows, out: &mut [Lanes<T>]) {
     let (w, plane) = (dy.shape.w, memory.plane(dy, at.n, at.block));
     for (y, line) in at.rows.clone().zip(out.chunks_mut(2 * w)) {
-        let winners = &memory.values::<u32>(winners)[row_of(winners, at, y / 2)];
-        for ((pair, &dy), &bits) in line.as_chunks_mut::<2>().0.iter_mut().zip(&plane[y / 2 * w..]).zip(winners) {
+        let indices = &memory.values::<u32>(indices)[row_of(indices, at, y / 2)];
+        for ((pair, &dy), &bits) in line.as_chunks_mut::<2>().0.iter_mut().zip(&plane[y / 2 * w..]).zip(indices) {
             for (column, out) in pair.iter_mut().enumerate() {
                 let own = (y % 2 * 2 + column) as u32;
                 *out = Lanes::from_fn(|lane| select_unpredictable(bits >> (2 * lane) & 3 == own, dy[lane], T::zero()));
@@ -126,8 +126,8 @@ pub fn gradient<T: Float>(call: &ResampleGradient, memory: &Memory<T>) {
     memory.fill(call.out, |at, out| {
         let dy = memory.plane(call.dy, at.n, at.block);
         vectorized!({
-            match (call.winners, call.mode) {
-                (Some(winners), _) => to_winners(memory, [call.dy, winners], at, out),
+            match (call.indices, call.mode) {
+                (Some(indices), _) => max_unpool(memory, [call.dy, indices], at, out),
                 (None, Resampling::Bilinear) => from_enlarged(dy, call.dy.shape, at, out),
                 (None, _) => from_averaged(dy, call.dy.shape.w, at, out),
             }

@@ -2,13 +2,13 @@
 
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, tasks};
+use crate::backend::augmentation::GAMMA_RANGE;
 use crate::backend::call::{Unblock, Warp};
-use crate::backend::distortion::GAMMA_RANGE;
-use crate::backend::{Distortion, LANES, Shape};
+use crate::backend::{Augmentation, LANES, Shape};
 
-/// A distortion over images of one shape.
+/// An augmentation over images of one shape.
 struct Sampler {
-    distortion: Distortion,
+    augmentation: Augmentation,
     shape: Shape,
     bends: bool,
 }
@@ -38,9 +38,9 @@ fn noise<T: Float>(seed: u32, index: usize) -> T {
 
 impl Sampler {
     fn new<T: Float>(values: &[T], shape: Shape) -> Self {
-        let values: [f32; Distortion::LEN] = std::array::from_fn(|i| values[i].as_() as f32);
-        let distortion: Distortion = bytemuck::cast_slice(&values)[0];
-        Self { distortion, shape, bends: distortion.bend != Distortion::NONE.bend }
+        let values: [f32; Augmentation::LEN] = std::array::from_fn(|i| values[i].as_() as f32);
+        let augmentation: Augmentation = bytemuck::cast_slice(&values)[0];
+        Self { augmentation, shape, bends: augmentation.bend != Augmentation::NONE.bend }
     }
 
     /// Where an output pixel is read. Operations are fused in a fixed order, so that every backend picks the same
@@ -52,11 +52,11 @@ impl Sampler {
         let centre = [T::of(w - 1) * half, T::of(h - 1) * half];
         let mut source = [T::zero(); 2];
         for (axis, source) in source.iter_mut().enumerate() {
-            let row = |i: usize| wide::<T>(self.distortion.affine[3 * axis + i]);
+            let row = |i: usize| wide::<T>(self.augmentation.affine[3 * axis + i]);
             *source = row(0).mul_add(x - centre[0], row(1).mul_add(y - centre[1], row(2) + centre[axis]));
             if self.bends {
                 let mut across = [T::zero(); 4];
-                for (across, points) in across.iter_mut().zip(self.distortion.bend[axis]) {
+                for (across, points) in across.iter_mut().zip(self.augmentation.bend[axis]) {
                     *across = curve(points.map(wide), (x + half) / T::of(w));
                 }
                 *source += curve(across, (y + half) / T::of(h));
@@ -78,25 +78,25 @@ impl Sampler {
     fn gather<T: Float>(&self, planes: &[&[T]], [x, y]: [T; 2], weight: T, sums: &mut [T; LANES]) {
         let (left, top, one) = (x.floor(), y.floor(), T::one());
         let ([up, down], [before, after]) = ([top + one - y, y - top], [left + one - x, x - left]);
-        let shares = [up * before * weight, up * after * weight, down * before * weight, down * after * weight];
+        let weights = [up * before * weight, up * after * weight, down * before * weight, down * after * weight];
         // Most samples lie well inside, where no corner needs a test of its own.
         if let (Some(first), Some(last)) = (self.inside(left, top), self.inside(left + one, top + one)) {
             for (sum, plane) in sums.iter_mut().zip(planes) {
                 let corners = [plane[first], plane[first + 1], plane[last - 1], plane[last]];
-                *sum = corners.into_iter().zip(shares).fold(*sum, |sum, (value, share)| sum + value * share);
+                *sum = corners.into_iter().zip(weights).fold(*sum, |sum, (value, weight)| sum + value * weight);
             }
             return;
         }
         let corners = [(left, top), (left + one, top), (left, top + one), (left + one, top + one)];
-        for ((column, row), share) in corners.into_iter().zip(shares) {
+        for ((column, row), weight) in corners.into_iter().zip(weights) {
             let Some(index) = self.inside(column, row) else { continue };
-            sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * share);
+            sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * weight);
         }
     }
 
     #[inline(always)]
     fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, at: [usize; 2]) -> Lanes<T> {
-        let (Distortion { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.distortion, self.source::<T>(at));
+        let (Augmentation { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.augmentation, self.source::<T>(at));
         let (mut values, blur, range) = ([T::zero(); LANES], wide::<T>(*blur), T::from_f64(GAMMA_RANGE));
         if blur == T::zero() {
             self.gather(planes, [x, y], T::one(), &mut values);
@@ -111,9 +111,9 @@ impl Sampler {
                 *value = ((*value + range) / (range + range)).powf(wide(*gamma)) * (range + range) - range;
             }
             *value = *value * wide(gain[lane]) + wide(shift[lane]);
-            if self.distortion.noise != 0.0 {
+            if self.augmentation.noise != 0.0 {
                 let noise: T = noise(*seed as u32, (block * LANES + lane) * self.shape.area() + pixel);
-                *value += noise * wide(self.distortion.noise);
+                *value += noise * wide(self.augmentation.noise);
             }
         }
         Lanes::load(&values)
@@ -122,7 +122,7 @@ impl Sampler {
 
 pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
     let (shape, area) = (call.out.shape, call.out.shape.area());
-    let sampler = |n: usize| call.warps.map(|warps| Sampler::new(&memory.dense(warps)[n * Distortion::LEN..], shape));
+    let sampler = |n: usize| call.warps.map(|warps| Sampler::new(&memory.dense(warps)[n * Augmentation::LEN..], shape));
     memory.fill(call.out, |at, out| {
         let image = &memory.dense(call.images)[at.n * shape.c * area..][..shape.c * area];
         let (planes, sampler): (Vec<_>, _) =

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::gpu::{Chip, Gpu, Launch, Reduction, TensorMapSpec};
 use super::merge::{Access, Job, Joining};
 use crate::backend::call::AllReduce;
-use crate::backend::{Element, LANES, Layout, Part, Precision, Shape, Step, View};
+use crate::backend::{LANES, Layout, Part, Placement, Precision, Shape, Step, View};
 
 /// `THREADS` in `cuda/common.cuh`.
 pub const THREADS: usize = 256;
@@ -25,7 +25,7 @@ pub struct Place<'a> {
     pub gpu: Option<&'a dyn Gpu>,
     /// The address of the backend's memory.
     pub base: u64,
-    pub layout: &'a Layout,
+    pub placement: &'a Placement,
     pub step: &'a Step,
 }
 
@@ -50,13 +50,13 @@ impl<'a> Launcher<'a> {
 
     /// Takes `len` 4-byte words of the step's scratch.
     pub fn scratch(&mut self, len: usize) -> View {
-        let view = View { offset: self.scratch_len, ..View::whole(SCRATCH, Element::Real, Shape::vector(len)) };
+        let view = View { offset: self.scratch_len, ..View::whole(SCRATCH, Layout::Contiguous, Shape::vector(len)) };
         self.scratch_len += len.next_multiple_of(64);
         view
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.scratch_len * Precision::GPU.real
+        self.scratch_len * Precision::GPU.contiguous
     }
 
     /// Starts the arguments of a launch with blocks of [`THREADS`].
@@ -106,13 +106,13 @@ impl<'a> Launcher<'a> {
     }
 
     fn ranges(&self, view: View) -> Vec<Range<u64>> {
-        let Some(Place { base, layout, step, .. }) = self.place else { return Vec::new() };
+        let Some(Place { base, placement, step, .. }) = self.place else { return Vec::new() };
         let on_device = |range: Range<usize>| base + range.start as u64..base + range.end as u64;
         if view.buffer != SCRATCH {
-            return layout.ranges(view).map(on_device).collect();
+            return placement.ranges(view).map(on_device).collect();
         }
-        let start = step.scratch.start + view.offset * Precision::GPU.real;
-        vec![on_device(start..start + view.stored_len() * Precision::GPU.real)]
+        let start = step.scratch.start + view.offset * Precision::GPU.contiguous;
+        vec![on_device(start..start + view.stored_len() * Precision::GPU.contiguous)]
     }
 }
 
@@ -180,7 +180,7 @@ impl Args<'_, '_> {
         let address = ranges.first().map_or(0, |range| range.start);
         if let (Joining::InTurn(accesses), Some(view), Some(last)) = (&mut self.joining, view, ranges.last()) {
             let is_sliced = self.by_sample && view.shape.n == self.launch.grid[0] as usize;
-            let stride = is_sliced.then_some((view.stride * Precision::GPU.real) as u64);
+            let stride = is_sliced.then_some((view.stride * Precision::GPU.contiguous) as u64);
             accesses.push(Access { span: address..last.end, stride, writes: self.writing });
         }
         if self.writing { &mut self.launch.writes } else { &mut self.launch.reads }.extend(ranges);

@@ -49,7 +49,7 @@ impl Cuda {
     }
 
     /// Lowers a call with no addresses, to learn what it needs.
-    fn rehearse(&self, call: &Call, part: Part) -> Launcher<'_> {
+    fn dry_run(&self, call: &Call, part: Part) -> Launcher<'_> {
         let mut launcher = Launcher::new(&self.chip, part, None);
         kernels::lower(call, &mut launcher);
         launcher
@@ -58,7 +58,7 @@ impl Cuda {
     /// The jobs of each step.
     fn lower(&self, plan: &Plan, gpu: Option<&dyn Gpu>) -> Result<Vec<Vec<Job>>> {
         let jobs_of = |step: &Step| {
-            let place = Place { gpu, base: self.address(0), layout: &plan.layout, step };
+            let place = Place { gpu, base: self.address(0), placement: &plan.placement, step };
             let mut launcher = Launcher::new(&self.chip, step.part, Some(place));
             kernels::lower(&step.call, &mut launcher);
             launcher.finish()
@@ -86,7 +86,7 @@ impl Backend for Cuda {
     }
 
     fn scratch_bytes(&self, call: &Call) -> usize {
-        self.rehearse(call, Part::Whole).scratch_bytes()
+        self.dry_run(call, Part::Whole).scratch_bytes()
     }
 
     fn kernel_count(&self, plan: &Plan) -> usize {
@@ -94,7 +94,7 @@ impl Backend for Cuda {
     }
 
     fn kernel_names(&self, step: &Step) -> Vec<String> {
-        self.rehearse(&step.call, step.part).finish().into_iter().flatten().map(|job| job.launch.kernel).collect()
+        self.dry_run(&step.call, step.part).finish().into_iter().flatten().map(|job| job.launch.kernel).collect()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {

@@ -52,15 +52,15 @@ impl Drop for Page {
 struct Upload {
     page: Page,
     /// As many bytes on the device, if it could spare them.
-    twin: Option<u64>,
+    on_device: Option<u64>,
     used: usize,
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let (Some(twin), Ok(())) = (self.twin, self.page.wait()) {
+        if let (Some(on_device), Ok(())) = (self.on_device, self.page.wait()) {
             // SAFETY: the block is ours, and the last copy from it has finished.
-            let _ = unsafe { result::free_sync(twin) };
+            let _ = unsafe { result::free_sync(on_device) };
         }
     }
 }
@@ -68,7 +68,7 @@ impl Drop for Upload {
 /// The copies of one stream. It takes no memory until it is used. The stream's context must be current for each call.
 pub struct Staging {
     stream: Arc<CudaStream>,
-    /// Fills the twins while `stream` computes, which leaves to `stream` only a copy within the device.
+    /// Fills the device's pages while `stream` computes, which leaves to `stream` only a copy within the device.
     side: Arc<CudaStream>,
     arrived: CudaEvent,
     /// From the oldest to the one that is being filled.
@@ -87,17 +87,19 @@ impl Staging {
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
         for (address, chunk) in (address..).step_by(PAGE_BYTES).zip(bytes.chunks(PAGE_BYTES)) {
             self.make_room(chunk.len())?;
-            let Upload { page, twin, used } = self.uploads.back_mut().expect("there is room");
+            let Upload { page, on_device, used } = self.uploads.back_mut().expect("there is room");
             let start = std::mem::replace(used, (*used + chunk.len()).next_multiple_of(256));
             let staged = &mut page.bytes.as_mut_slice()?[start..][..chunk.len()];
             copy_in_parallel(chunk, staged);
-            // SAFETY: this part of the page and of its twin is not used again until the stream has passed `copied`.
+            // SAFETY: this part of the page and of its counterpart on the device is not used again until the stream has passed `copied`.
             unsafe {
-                if let Some(twin) = twin.filter(|_| chunk.len() >= LARGE_BYTES).map(|twin| twin + start as u64) {
-                    result::memcpy_htod_async(twin, staged, self.side.cu_stream())?;
+                if let Some(on_device) =
+                    on_device.filter(|_| chunk.len() >= LARGE_BYTES).map(|on_device| on_device + start as u64)
+                {
+                    result::memcpy_htod_async(on_device, staged, self.side.cu_stream())?;
                     self.arrived.record(&self.side)?;
                     self.stream.wait(&self.arrived)?;
-                    result::memcpy_dtod_async(address, twin, chunk.len(), self.stream.cu_stream())?;
+                    result::memcpy_dtod_async(address, on_device, chunk.len(), self.stream.cu_stream())?;
                 } else {
                     result::memcpy_htod_async(address, staged, self.stream.cu_stream())?;
                 }
@@ -118,7 +120,7 @@ impl Staging {
             None => {
                 let page = Page::new(&self.stream, PAGE_BYTES)?;
                 // SAFETY: bytes are written before they are read.
-                Upload { page, twin: unsafe { result::malloc_sync(PAGE_BYTES) }.ok(), used: 0 }
+                Upload { page, on_device: unsafe { result::malloc_sync(PAGE_BYTES) }.ok(), used: 0 }
             }
         };
         upload.page.wait()?;

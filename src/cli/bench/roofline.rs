@@ -50,7 +50,7 @@ pub fn rows(plan: &Plan, times: Option<&[f64]>, on_gpu: bool) -> Vec<Row> {
         name: step.call.name(),
         layer: step.label.clone(),
         ms: times.map(|times| times[index]),
-        bytes: step.call.bytes(plan.layout.precision),
+        bytes: step.call.bytes(plan.placement.precision),
         gflop: step.call.flops() as f64 / 1e9,
         floor_ms: on_gpu.then(|| 1e3 * step.call.floor_seconds()),
     });

@@ -6,7 +6,7 @@ use rand::{Rng, RngExt};
 use serde::{Deserialize, Serialize};
 
 use super::preprocessing::Preprocessing;
-use crate::backend::Distortion;
+use crate::backend::Augmentation;
 use crate::data::voxels::Normalization;
 
 /// How much training samples are changed.
@@ -24,7 +24,7 @@ pub enum Augment {
 /// How samples are augmented. Each further change is made to some of the samples only, so that many stay near the
 /// images that the model will be given.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Augmentation {
+pub struct Augmenter {
     /// The largest turn either way, in radians.
     pub rotation: f32,
     /// Whether half of the samples are flipped horizontally.
@@ -44,7 +44,7 @@ const UPRIGHT_ROTATION: f32 = PI / 6.0;
 /// CT's values are calibrated, and tell tissues apart.
 const CT_INTENSITY: f32 = 0.3;
 
-impl Augmentation {
+impl Augmenter {
     /// The augmentation of that kind which suits the data.
     pub fn new(kind: Augment, preprocessing: &Preprocessing) -> Self {
         // Only CT is windowed. In CT and MRI, the patients all lie the same way.
@@ -65,13 +65,13 @@ impl Augmentation {
     }
 
     /// One sample's augmentation.
-    pub fn draw(&self, random: &mut impl Rng) -> Distortion {
+    pub fn draw(&self, random: &mut impl Rng) -> Augmentation {
         let [turn, zoom, flip]: [f32; 3] = random.random();
         let (sin, cos) = (self.rotation * (2.0 * turn - 1.0)).sin_cos();
         let scale = 1.0 / (1.0 + ENLARGEMENT * zoom);
         let sign = if self.flip && flip < 0.5 { -1.0 } else { 1.0 };
         let affine = [sign * scale * cos, -scale * sin, 0.0, sign * scale * sin, scale * cos, 0.0];
-        let mut sample = Distortion { affine, ..Distortion::NONE };
+        let mut sample = Augmentation { affine, ..Augmentation::NONE };
         if let Some(side) = self.shape {
             change_shape(&mut sample, side, random);
         }
@@ -82,7 +82,7 @@ impl Augmentation {
     }
 
     /// Values are normalized, so a shift counts standard deviations.
-    fn change_intensity(&self, sample: &mut Distortion, random: &mut impl Rng) {
+    fn change_intensity(&self, sample: &mut Augmentation, random: &mut impl Rng) {
         let [contrast, brightness, gamma] = [0.3, 0.3, 0.3].map(|most| sometimes(0.5, most * self.intensity, random));
         let tint = if self.colour && random.random_bool(0.5) { 0.1 * self.intensity } else { 0.0 };
         sample.gain.fill_with(|| (contrast + tint * signed(random)).exp());
@@ -94,7 +94,7 @@ impl Augmentation {
     }
 }
 
-fn change_shape(sample: &mut Distortion, side: f32, random: &mut impl Rng) {
+fn change_shape(sample: &mut Augmentation, side: f32, random: &mut impl Rng) {
     let [a, b, _, c, d, _] = sample.affine;
     let (shrink, shear) = (sometimes(0.5, 0.3, random).abs().exp(), sometimes(0.5, 0.15, random));
     let [across, down] = [(); 2].map(|()| sometimes(0.5, 0.1 * side, random));
@@ -127,7 +127,7 @@ mod tests {
         let of = |rule| Preprocessing { normalization: vec![rule; 3], ..photographs.clone() };
         let ct = of(Normalization::Fixed { mean: 40.0, std: 80.0, window: Some([-100.0, 300.0]) });
         let choices = |kind, preprocessing: &Preprocessing| {
-            let Augmentation { rotation, intensity, colour, .. } = Augmentation::new(kind, preprocessing);
+            let Augmenter { rotation, intensity, colour, .. } = Augmenter::new(kind, preprocessing);
             (rotation.to_degrees().round(), intensity, colour)
         };
         assert_eq!(choices(Augment::Full, &photographs), (180.0, 1.0, true));

@@ -8,7 +8,7 @@ mod prediction;
 mod preprocessing;
 mod sampler;
 
-pub use augment::{Augment, Augmentation};
+pub use augment::{Augment, Augmenter};
 pub use domain::Domain;
 pub use new_scans::Given;
 pub use prediction::Prediction;

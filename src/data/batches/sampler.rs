@@ -10,9 +10,9 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
-use super::augment::{Augment, Augmentation};
+use super::augment::{Augment, Augmenter};
 use super::preprocessing::{Cut, Preprocessing, Slices};
-use crate::backend::{Distortion, IGNORED};
+use crate::backend::{Augmentation, IGNORED};
 use crate::data::dataset::{Anchor, Dataset, stable_hash};
 use crate::data::voxels::Size;
 
@@ -24,7 +24,7 @@ pub struct Batch {
     /// `[sample][y][x]`: 0 is background, `k` the k-th foreground class, and [`IGNORED`] is left out of the loss.
     pub labels: Vec<u8>,
     /// What the device is to do to each sample.
-    pub warps: Vec<Distortion>,
+    pub warps: Vec<Augmentation>,
 }
 
 /// A position in `Sampler::cases`, and a slice of that case.
@@ -34,7 +34,7 @@ type Order = Arc<[SliceId]>;
 /// Draws batches from the training cases. It can be shared with, or sent to, a prefetching thread.
 pub struct Sampler {
     /// At first the papers', as far as the data allows it.
-    pub augmentation: Augmentation,
+    pub augmenter: Augmenter,
     /// The samples of each batch that are filled. At first, all.
     pub samples: Range<usize>,
     dataset: Dataset,
@@ -74,7 +74,7 @@ impl Sampler {
             }
         }
         Ok(Self {
-            augmentation: Augmentation::new(Augment::Paper, preprocessing),
+            augmenter: Augmenter::new(Augment::Paper, preprocessing),
             samples: 0..batch,
             dataset: dataset.clone(),
             cases,
@@ -97,14 +97,14 @@ impl Sampler {
         let (pixels, count) = (self.window.pixels(), self.samples.len());
         batch.images.resize(count * self.channels * pixels, 0.0);
         batch.labels.resize(count * pixels, 0);
-        batch.warps.resize(count, Distortion::NONE);
+        batch.warps.resize(count, Augmentation::NONE);
         let order = self.order([seed, epoch as u64]);
         let images = batch.images.par_chunks_mut(self.channels * pixels);
         let samples = images.zip(batch.labels.par_chunks_mut(pixels)).zip(&mut batch.warps);
         samples.enumerate().try_for_each(|(sample, ((image, labels), warp))| {
             let position = step * self.batch + self.samples.start + sample;
             let mut random = ChaCha8Rng::seed_from_u64(stable_hash(&(seed, epoch, position)));
-            *warp = self.augmentation.draw(&mut random);
+            *warp = self.augmenter.draw(&mut random);
             self.fill_sample(order[position % order.len()], &mut random, image, labels)
         })
     }

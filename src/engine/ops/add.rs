@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Call, Element, View, call};
+use crate::backend::{Call, Layout, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// The sum of two feature maps, or of two dense tensors, of one shape.
@@ -15,17 +15,17 @@ impl std::ops::Add for Tensor<'_> {
     fn add(self, other: Self) -> Self {
         assert_eq!(self.shape, other.shape, "the terms of a sum differ in shape");
         let out = self.similar(self.shape);
-        self.graph.record(Add { terms: [self.id, other.expect(self.element)], out: out.id });
+        self.graph.record(Add { terms: [self.id, other.expect(self.layout)], out: out.id });
         out
     }
 }
 
 /// The call that writes `a + b`.
 pub(in crate::engine) fn sum_call(a: View, b: View, out: View) -> Call {
-    if out.element == Element::Map {
+    if out.layout == Layout::Blocked {
         call::Combine::sum(vec![a.into(), b.into()], out).into()
     } else {
-        call::Remix::sum(a, Some(b), out).into()
+        call::ChannelMix::sum(a, Some(b), out).into()
     }
 }
 

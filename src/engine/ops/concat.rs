@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, Shape, View, call};
+use crate::backend::{Layout, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// Feature maps joined along their channels. The planner has each part written straight into its slice.
@@ -15,7 +15,8 @@ impl Tensor<'_> {
         let shape = Shape { c: parts.iter().map(|part| part.shape.c).sum(), ..parts[0].shape };
         assert!(parts.iter().all(|part| Shape { c: shape.c, ..part.shape } == shape), "the parts differ in size");
         let out = parts[0].similar(shape);
-        out.graph.record(Concat { parts: parts.iter().map(|part| part.expect(Element::Map)).collect(), out: out.id });
+        out.graph
+            .record(Concat { parts: parts.iter().map(|part| part.expect(Layout::Blocked)).collect(), out: out.id });
         out
     }
 }

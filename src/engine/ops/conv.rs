@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::MAX_EXPERTS;
-use crate::backend::{Element, Geometry, Moments, Shape, View, call};
+use crate::backend::{Geometry, Layout, Moments, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A dense convolution, or its transpose.
@@ -10,7 +10,7 @@ pub struct Conv {
     /// `[experts, out, taps, in]`. A transposed convolution goes from `out` channels to `in`.
     pub kernel: TensorId,
     /// `[N, experts]`. Each sample is convolved with its own mix of the experts.
-    pub shares: Option<TensorId>,
+    pub routing: Option<TensorId>,
     pub bias: Option<TensorId>,
     pub geometry: Geometry,
     pub transposed: bool,
@@ -21,7 +21,7 @@ pub struct Conv {
 #[derive(Clone, Copy, Default)]
 pub struct ConvOptions<'g> {
     /// `[N, experts]`, for a kernel with several experts.
-    pub shares: Option<Tensor<'g>>,
+    pub routing: Option<Tensor<'g>>,
     /// One value for each output channel.
     pub bias: Option<Tensor<'g>>,
     /// Whether to apply the transpose, which a stride makes an enlargement.
@@ -31,16 +31,16 @@ pub struct ConvOptions<'g> {
 impl<'g> Tensor<'g> {
     /// Convolves a feature map with a kernel shaped as those of [`Scope::kernel`](crate::engine::Scope::kernel).
     pub fn conv(self, kernel: Self, geometry: Geometry, options: ConvOptions<'g>) -> Self {
-        let (ConvOptions { shares, bias, transposed }, size) = (options, kernel.shape);
+        let (ConvOptions { routing, bias, transposed }, size) = (options, kernel.shape);
         let (inputs, outputs) = if transposed { (size.c, size.w) } else { (size.w, size.c) };
         assert_eq!((self.shape.c, geometry.size.pow(2)), (inputs, size.h), "the kernel does not fit");
-        assert!(size.n <= if shares.is_some() { MAX_EXPERTS } else { 1 }, "too many experts");
+        assert!(size.n <= if routing.is_some() { MAX_EXPERTS } else { 1 }, "too many experts");
         let side = |side| if transposed { geometry.transposed_side(side) } else { geometry.output_side(side) };
         let out = self.similar(Shape::new(self.shape.n, outputs, side(self.shape.h), side(self.shape.w)));
         self.graph.record(Conv {
-            x: self.expect(Element::Map),
-            kernel: kernel.expect(Element::Real),
-            shares: shares.map(|shares| shares.expect_values(self.shape.n * size.n)),
+            x: self.expect(Layout::Blocked),
+            kernel: kernel.expect(Layout::Contiguous),
+            routing: routing.map(|routing| routing.expect_values(self.shape.n * size.n)),
             bias: bias.map(|bias| bias.expect_values(outputs)),
             geometry,
             transposed,
@@ -52,14 +52,20 @@ impl<'g> Tensor<'g> {
 
 impl Conv {
     fn call(&self, pass: &Lowering, x: View, out: View, transposed: bool) -> call::Conv {
-        call::Conv { shares: pass.optional(self.shares), ..call::Conv::plain([x, pass.value(self.kernel), out], self.geometry, transposed) }
+        call::Conv {
+            routing: pass.optional(self.routing),
+            ..call::Conv::plain([x, pass.value(self.kernel), out], self.geometry, transposed)
+        }
     }
 }
 
 impl Operation for Conv {
     fn forward(&self, pass: &mut Lowering) {
         let out = pass.create(self.out);
-        pass.emit(call::Conv { bias: pass.optional(self.bias), ..self.call(pass, pass.value(self.x), out, self.transposed) });
+        pass.emit(call::Conv {
+            bias: pass.optional(self.bias),
+            ..self.call(pass, pass.value(self.x), out, self.transposed)
+        });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
@@ -71,11 +77,20 @@ impl Operation for Conv {
 
         // A transposed convolution is the input gradient of a plain one, whose input and output change places.
         let (input, output) = if self.transposed { (dy, x) } else { (x, dy) };
-        let (weight, shares, geometry) = (pass.optional(self.shares.and(Some(self.kernel))), pass.optional(self.shares), self.geometry);
-        let d_shares = self.shares.map(|shares| pass.fresh(shares));
-        pass.contribute(self.kernel, |d_weight| call::ConvGradient { x: input, dy: output, weight, shares, d_weight, d_shares, geometry });
-        if let Some((shares, gradient)) = self.shares.zip(d_shares) {
-            pass.accumulate(shares, gradient);
+        let (weight, routing, geometry) =
+            (pass.optional(self.routing.and(Some(self.kernel))), pass.optional(self.routing), self.geometry);
+        let d_routing = self.routing.map(|routing| pass.fresh(routing));
+        pass.contribute(self.kernel, |d_weight| call::ConvGradient {
+            x: input,
+            dy: output,
+            weight,
+            routing,
+            d_weight,
+            d_routing,
+            geometry,
+        });
+        if let Some((routing, gradient)) = self.routing.zip(d_routing) {
+            pass.accumulate(routing, gradient);
         }
 
         let dx = pass.fresh(self.x);

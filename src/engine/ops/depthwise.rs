@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Activation, Element, Geometry, Shape, View, call};
+use crate::backend::{Activation, Geometry, Layout, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A convolution of each channel with its own kernel.
@@ -18,8 +18,9 @@ impl Tensor<'_> {
     pub fn depthwise(self, kernel: Self, geometry: Geometry) -> Self {
         assert!([3, 5].contains(&geometry.size) && geometry.dilation == 1, "no depthwise kernel for {geometry:?}");
         let [h, w] = [self.shape.h, self.shape.w].map(|side| geometry.output_side(side));
-        let (kernel, out) = (kernel.expect_values(geometry.size.pow(2) * self.shape.c), self.similar(Shape { h, w, ..self.shape }));
-        self.graph.record(Depthwise { x: self.expect(Element::Map), kernel, geometry, out: out.id });
+        let (kernel, out) =
+            (kernel.expect_values(geometry.size.pow(2) * self.shape.c), self.similar(Shape { h, w, ..self.shape }));
+        self.graph.record(Depthwise { x: self.expect(Layout::Blocked), kernel, geometry, out: out.id });
         out
     }
 }
@@ -27,7 +28,18 @@ impl Tensor<'_> {
 impl Depthwise {
     fn call(&self, [x, weight, out]: [View; 3], transposed: bool) -> call::Depthwise {
         let (geometry, activation) = (self.geometry, Activation::Identity);
-        call::Depthwise { x, weight, norm: None, addend: None, out, moments: None, means: None, geometry, transposed, activation }
+        call::Depthwise {
+            x,
+            weight,
+            norm: None,
+            addend: None,
+            out,
+            moments: None,
+            means: None,
+            geometry,
+            transposed,
+            activation,
+        }
     }
 }
 

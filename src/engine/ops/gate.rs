@@ -1,6 +1,6 @@
-use super::{Backward, Lowering, Operation};
 use super::pool::plane_shapes;
-use crate::backend::{Element, Planes, Shape, Term, View, call};
+use super::{Backward, Lowering, Operation};
+use crate::backend::{Layout, Planes, Prologue, Shape, View, call};
 use crate::engine::plan::Lifetime;
 use crate::engine::{Tensor, TensorId};
 
@@ -19,7 +19,7 @@ impl Tensor<'_> {
         let mut shapes = plane_shapes(self.shape, 1).into_array().into_iter();
         let planes = planes.map(|plane| shapes.next().and_then(|shape| Some(plane?.expect_values(shape.count()))));
         let out = self.similar(self.shape);
-        self.graph.record(Gate { x: self.expect(Element::Map), planes, out: out.id });
+        self.graph.record(Gate { x: self.expect(Layout::Blocked), planes, out: out.id });
         out
     }
 
@@ -30,14 +30,14 @@ impl Tensor<'_> {
 }
 
 impl Gate {
-    /// The one plane, if the gate varies by channel alone. As a term's scale, it can be fused with another gate.
+    /// The one plane, if the gate varies by channel alone. As a prologue's scale, it can be fused with another gate.
     fn scale(&self) -> Option<TensorId> {
         self.planes.channels.filter(|_| Planes { channels: None, ..self.planes } == Planes::default())
     }
 
-    fn apply(&self, pass: &Lowering, map: View) -> Vec<Term> {
+    fn apply(&self, pass: &Lowering, map: View) -> Vec<Prologue> {
         let gate = self.scale().is_none().then(|| self.planes.map(|plane| pass.optional(plane)));
-        vec![Term { map, scale: pass.optional(self.scale()), mean_gradient: None, gate }]
+        vec![Prologue { map, scale: pass.optional(self.scale()), mean_gradient: None, gate }]
     }
 }
 
@@ -50,9 +50,15 @@ impl Operation for Gate {
     fn backward(&self, pass: &mut Backward) -> Option<()> {
         let (x, dy) = (pass.value(self.x), pass.gradient(self.out)?);
         if let Some(scale) = self.scale() {
-            pass.contribute(scale, |out| call::Dot { term: x.into(), other: Some(dy), out: out.part(0, Shape::new(x.shape.n, 1, 1, x.shape.c)), factor: 1.0 });
+            pass.contribute(scale, |out| call::Dot {
+                x: x.into(),
+                other: Some(dy),
+                out: out.part(0, Shape::new(x.shape.n, 1, 1, x.shape.c)),
+                factor: 1.0,
+            });
         } else {
-            let out = plane_shapes(x.shape, 1).map(|shape| pass.program.buffer(Element::Real, shape, Lifetime::Temporary));
+            let out = plane_shapes(x.shape, 1)
+                .map(|shape| pass.program.buffer(Layout::Contiguous, shape, Lifetime::Temporary));
             pass.emit(call::GateGradient { dy: dy.into(), x, out });
             for (plane, gradient) in self.planes.into_array().into_iter().zip(out.into_array()) {
                 if let Some(plane) = plane {

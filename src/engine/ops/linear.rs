@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::Matmul;
-use crate::backend::{Activation, Element, Matrix, Shape};
+use crate::backend::{Activation, Layout, Matrix, Shape};
 use crate::engine::{Tensor, TensorId};
 
 /// `activation(x) · weight + bias`, along the last axis of a dense tensor. The weight is a matrix whose columns are
@@ -30,8 +30,9 @@ impl Tensor<'_> {
         let (rows, columns) = (weight.shape.rows(), weight.shape.w);
         let (inputs, outputs) = if transposed { (columns, rows) } else { (rows, columns) };
         assert_eq!(self.shape.w, inputs, "the matrix does not fit");
-        let (bias, out) = (bias.map(|bias| bias.expect_values(outputs)), self.dense(Shape { w: outputs, ..self.shape }));
-        let [x, weight] = [self, weight].map(|tensor| tensor.expect(Element::Real));
+        let (bias, out) =
+            (bias.map(|bias| bias.expect_values(outputs)), self.dense(Shape { w: outputs, ..self.shape }));
+        let [x, weight] = [self, weight].map(|tensor| tensor.expect(Layout::Contiguous));
         self.graph.record(Linear { x, activation, weight, transposed, bias, out: out.id });
         out
     }
@@ -55,7 +56,8 @@ impl Operation for Linear {
         let slope_at = Some(x).filter(|x| x.activation != Activation::Identity);
         pass.contribute(self.x, |out| Matmul { slope_at, ..Matmul::plain(dy, weight.t(), out) });
         // Only the transposed form has a bias, and there the rows of `a` are the outputs.
-        let ((a, b), row_sums) = (if self.transposed { (dy.t(), x) } else { (x.t(), dy) }, self.bias.map(|bias| pass.fresh(bias)));
+        let ((a, b), row_sums) =
+            (if self.transposed { (dy.t(), x) } else { (x.t(), dy) }, self.bias.map(|bias| pass.fresh(bias)));
         pass.contribute(self.weight, |out| Matmul { row_sums, ..Matmul::plain(a, b, out) });
         pass.accumulate(self.bias?, row_sums?);
         Some(())

@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::{self, LOSS_SUMS};
-use crate::backend::{Element, Shape};
+use crate::backend::{Layout, Shape};
 use crate::engine::{Tensor, TensorId};
 
 /// `bce_weight * cross-entropy + 1 - Dice`, with one sigmoid for each foreground class. Dice is taken over the
@@ -21,7 +21,7 @@ impl Tensor<'_> {
         let (Shape { n, c, h, w }, stride) = (self.shape, labels.shape.w / self.shape.w);
         assert_eq!(labels.shape, Shape::new(n, 1, h * stride, w * stride), "the labels do not fit the logits");
         let (sums, out) = (self.dense(Shape::new(1, 1, c, LOSS_SUMS)).id, self.dense(Shape::SCALAR));
-        let (logits, labels) = (self.expect(Element::Map), labels.expect(Element::Label));
+        let (logits, labels) = (self.expect(Layout::Blocked), labels.expect(Layout::Label));
         self.graph.record(BceDice { logits, labels, bce_weight, out: out.id, sums });
         out
     }
@@ -37,8 +37,16 @@ impl Operation for BceDice {
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
-        let (dy, [logits, labels, sums]) = (pass.gradient(self.out)?, [self.logits, self.labels, self.sums].map(|id| pass.value(id)));
-        pass.contribute(self.logits, |out| call::LossGradient { logits, labels, sums, dy, out, bce_weight: self.bce_weight });
+        let (dy, [logits, labels, sums]) =
+            (pass.gradient(self.out)?, [self.logits, self.labels, self.sums].map(|id| pass.value(id)));
+        pass.contribute(self.logits, |out| call::LossGradient {
+            logits,
+            labels,
+            sums,
+            dy,
+            out,
+            bce_weight: self.bce_weight,
+        });
         Some(())
     }
 }

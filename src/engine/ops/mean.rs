@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, Shape, call};
+use crate::backend::{Layout, Shape, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A feature map's mean over its pixels.
@@ -14,7 +14,7 @@ impl Tensor<'_> {
     /// The mean over the pixels of a feature map, `[N, 1, 1, C]`.
     pub fn mean(self) -> Self {
         let out = self.dense(Shape::new(self.shape.n, 1, 1, self.shape.c));
-        self.graph.record(Mean { x: self.expect(Element::Map), out: out.id });
+        self.graph.record(Mean { x: self.expect(Layout::Blocked), out: out.id });
         out
     }
 }

@@ -1,6 +1,45 @@
 //! The ops of a graph. Each file holds one: its data, the [`Tensor`](super::Tensor) methods that check shapes
 //! and record it, and its forward and backward calls.
 
+mod activate;
+mod add;
+mod batch;
+mod channel_mix;
+mod concat;
+mod conv;
+mod depthwise;
+mod gate;
+mod linear;
+mod loss;
+mod mean;
+mod norm;
+mod plane_conv;
+mod pool;
+mod relayout;
+mod resample;
+mod reshape;
+mod softmax;
+
+pub use activate::Activate;
+pub use add::Add;
+pub(super) use add::sum_call;
+pub use batch::Batch;
+pub use channel_mix::ChannelMix;
+pub use concat::Concat;
+pub use conv::{Conv, ConvOptions};
+pub use depthwise::Depthwise;
+pub use gate::Gate;
+pub use linear::Linear;
+pub use loss::BceDice;
+pub use mean::Mean;
+pub use norm::{BATCH_NORM_EPSILON, BatchNorm, Norm};
+pub use plane_conv::PlaneConv;
+pub use pool::Pool;
+pub use relayout::Relayout;
+pub use resample::Resample;
+pub use reshape::Reshape;
+pub use softmax::Softmax;
+
 use super::autograd::Backward;
 use super::lowering::Lowering;
 
@@ -14,59 +53,37 @@ trait Operation {
 }
 
 macro_rules! ops {
-    ($($file:ident: $($name:ident),+;)+) => {
-        $(mod $file; pub use $file::{$($name),+};)+
-
+    ($($name:ident),+) => {
         /// Any op.
         #[derive(Clone, Debug)]
         #[allow(missing_docs, reason = "each op's type is documented")]
         pub enum Op {
-            $($($name($name),)+)+
+            $($name($name),)+
         }
 
-        $($(impl From<$name> for Op {
+        $(impl From<$name> for Op {
             fn from(op: $name) -> Self {
                 Self::$name(op)
             }
-        })+)+
+        })+
 
         impl Op {
             pub(super) fn forward(&self, pass: &mut Lowering) {
                 match self {
-                    $($(Self::$name(op) => op.forward(pass),)+)+
+                    $(Self::$name(op) => op.forward(pass),)+
                 }
             }
 
             pub(super) fn backward(&self, pass: &mut Backward) {
                 match self {
-                    $($(Self::$name(op) => op.backward(pass),)+)+
+                    $(Self::$name(op) => op.backward(pass),)+
                 };
             }
         }
     };
 }
 
-ops! {
-    activate: Activate;
-    add: Add;
-    batch: Batch;
-    concat: Concat;
-    conv: Conv;
-    depthwise: Depthwise;
-    gate: Gate;
-    linear: Linear;
-    loss: BceDice;
-    mean: Mean;
-    norm: Norm;
-    plane_conv: PlaneConv;
-    pool: Pool;
-    relayout: Relayout;
-    remix: Remix;
-    resample: Resample;
-    reshape: Reshape;
-    softmax: Softmax;
-}
-
-pub(super) use add::sum_call;
-pub use conv::ConvOptions;
-pub use norm::{BATCH_NORM_EPSILON, BatchNorm};
+ops!(
+    Activate, Add, Batch, ChannelMix, Concat, Conv, Depthwise, Gate, Linear, BceDice, Mean, Norm, PlaneConv, Pool,
+    Relayout, Resample, Reshape, Softmax
+);

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Activation, Element, Moments, Normalization, Shape, View, call};
+use crate::backend::{Activation, Layout, Moments, Normalization, Shape, View, call};
 use crate::engine::{Init, Scope, Tensor, TensorId};
 
 /// PyTorch's default.
@@ -49,10 +49,16 @@ impl BatchNorm {
         let part = |id| pass.value(id).part(start, Shape::vector(x.shape.c));
         let count = pass.training.map(|_| pass.graph.whole_batch.unwrap_or(x.shape.n) * x.shape.area());
         let [first, second] = if count.is_some() { self.sums } else { [self.running_mean, self.running_var] }.map(part);
-        Normalization { weight: part(self.weight), bias: part(self.bias), moments: Moments { first, second }, count, epsilon: self.epsilon }
+        Normalization {
+            weight: part(self.weight),
+            bias: part(self.bias),
+            moments: Moments { first, second },
+            count,
+            epsilon: self.epsilon,
+        }
     }
 
-    /// In a training step, where the statistics of `x` wait to be committed.
+    /// In a training step, where the statistics of `x` wait for the update of the running ones.
     pub(super) fn observed(&self, pass: &Lowering, start: usize, x: View) -> Option<Moments> {
         let observed = pass.training?.observed;
         let part = |id| observed.part(pass.value(id).offset + start, Shape::vector(x.shape.c));
@@ -98,7 +104,12 @@ impl Tensor<'_> {
     pub fn normalized<const PARTS: usize>(self, norm: Option<BatchNorm>, activation: Activation) -> [Self; PARTS] {
         assert!(self.shape.c.is_multiple_of(PARTS), "{} channels cannot be cut into {PARTS}", self.shape.c);
         let parts = [(); PARTS].map(|()| self.similar(Shape { c: self.shape.c / PARTS, ..self.shape }));
-        self.graph.record(Norm { x: self.expect(Element::Map), norm, activation, parts: parts.map(|part| part.id).into() });
+        self.graph.record(Norm {
+            x: self.expect(Layout::Blocked),
+            norm,
+            activation,
+            parts: parts.map(|part| part.id).into(),
+        });
         parts
     }
 }
@@ -107,7 +118,10 @@ impl Norm {
     /// Each part, its first channel, and its slice of `whole`.
     fn slices(&self, whole: View) -> impl Iterator<Item = (TensorId, usize, View)> {
         let width = whole.shape.c / self.parts.len();
-        self.parts.iter().zip((0..).step_by(width)).map(move |(&part, start)| (part, start, whole.channels(start..start + width)))
+        self.parts
+            .iter()
+            .zip((0..).step_by(width))
+            .map(move |(&part, start)| (part, start, whole.channels(start..start + width)))
     }
 }
 
@@ -119,7 +133,8 @@ impl Operation for Norm {
             self.norm.inspect(|norm| norm.complete_sums(pass, sums));
         }
         for (part, start, x) in self.slices(whole) {
-            let (norm, observed) = (self.norm.map(|n| n.operand(pass, start, x)), self.norm.and_then(|n| n.observed(pass, start, x)));
+            let (norm, observed) =
+                (self.norm.map(|n| n.operand(pass, start, x)), self.norm.and_then(|n| n.observed(pass, start, x)));
             let out = pass.create(part);
             pass.emit(call::Norm { x, norm, addend: None, out, observed, means: None, activation: self.activation });
         }
@@ -127,7 +142,8 @@ impl Operation for Norm {
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
         self.parts.iter().find_map(|&part| pass.gradient(part))?;
-        let (dx, gradients, activation) = (pass.fresh(self.x), self.norm.map(|norm| norm.fresh_gradients(pass)), self.activation);
+        let (dx, gradients, activation) =
+            (pass.fresh(self.x), self.norm.map(|norm| norm.fresh_gradients(pass)), self.activation);
         for ((part, start, x), (_, _, out)) in self.slices(pass.value(self.x)).zip(self.slices(dx)) {
             let (dy, norm) = (pass.gradient_or_zeros(part), self.norm.map(|norm| norm.operand(pass, start, x)));
             // A ReLU's result has the slopes of its input, which then need not be stored.

@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::{self, PLANE_KERNEL};
-use crate::backend::{Element, Shape};
+use crate::backend::{Layout, Shape};
 use crate::engine::{Init, Scope, Tensor, TensorId};
 
 /// A same-size 7×7 convolution from a dense `[N, 2, H, W]` plane to `[N, 1, H, W]`, without bias.
@@ -16,9 +16,10 @@ impl<'g> Tensor<'g> {
     /// Convolves a plane from [`Tensor::max_and_mean`] with the `weight` of `scope`.
     pub fn plane_conv(self, scope: &Scope<'g>) -> Self {
         assert_eq!(self.shape.c, 2, "a plane has a maximum and a mean");
-        let kernel = scope.parameter("weight", &[1, 2, PLANE_KERNEL, PLANE_KERNEL], Init::FanIn(2 * PLANE_KERNEL.pow(2)));
+        let kernel =
+            scope.parameter("weight", &[1, 2, PLANE_KERNEL, PLANE_KERNEL], Init::FanIn(2 * PLANE_KERNEL.pow(2)));
         let out = self.dense(Shape { c: 1, ..self.shape });
-        self.graph.record(PlaneConv { x: self.expect(Element::Real), kernel: kernel.id, out: out.id });
+        self.graph.record(PlaneConv { x: self.expect(Layout::Contiguous), kernel: kernel.id, out: out.id });
         out
     }
 }

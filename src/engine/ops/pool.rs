@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, Planes, Shape, Unpooling, call};
+use crate::backend::{Layout, Planes, Shape, Unpooling, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A feature map's maximum and mean in each of the four [`Planes`], from one read.
@@ -20,8 +20,8 @@ impl Tensor<'_> {
     /// The maximum and mean of a feature map, as in [`Pool`]. On a tie, the first maximum takes the gradient.
     pub fn max_and_mean(self) -> Planes<Self> {
         let pooled = plane_shapes(self.shape, 2).map(|shape| self.dense(shape));
-        let positions = plane_shapes(self.shape, 1).map(|shape| self.graph.tensor(Element::Index, shape).id);
-        self.graph.record(Pool { x: self.expect(Element::Map), pooled: pooled.map(|plane| plane.id), positions });
+        let positions = plane_shapes(self.shape, 1).map(|shape| self.graph.tensor(Layout::Index, shape).id);
+        self.graph.record(Pool { x: self.expect(Layout::Blocked), pooled: pooled.map(|plane| plane.id), positions });
         pooled
     }
 }

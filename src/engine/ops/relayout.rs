@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Call, Element, View, call};
+use crate::backend::{Call, Layout, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// The same values, from a feature map to a dense `[N, C, H, W]` tensor or back.
@@ -13,20 +13,20 @@ impl Tensor<'_> {
     /// A feature map as a dense tensor.
     pub fn to_dense(self) -> Self {
         let out = self.dense(self.shape);
-        self.graph.record(Relayout { x: self.expect(Element::Map), out: out.id });
+        self.graph.record(Relayout { x: self.expect(Layout::Blocked), out: out.id });
         out
     }
 
     /// A dense tensor as a feature map.
     pub fn to_map(self) -> Self {
-        let out = self.graph.tensor(Element::Map, self.shape);
-        self.graph.record(Relayout { x: self.expect(Element::Real), out: out.id });
+        let out = self.graph.tensor(Layout::Blocked, self.shape);
+        self.graph.record(Relayout { x: self.expect(Layout::Contiguous), out: out.id });
         out
     }
 }
 
 fn relayout(x: View, out: View) -> Call {
-    if x.element == Element::Map {
+    if x.layout == Layout::Blocked {
         call::Unblock { x, out }.into()
     } else {
         call::Warp { images: x, labels: None, warps: None, out, out_labels: None }.into()

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, Resampling, Shape, call};
+use crate::backend::{Layout, Resampling, Shape, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A feature map at half or twice its size.
@@ -18,7 +18,7 @@ impl Tensor<'_> {
             if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
         });
         let out = self.similar(Shape { h, w, ..self.shape });
-        self.graph.record(Resample { x: self.expect(Element::Map), mode, out: out.id });
+        self.graph.record(Resample { x: self.expect(Layout::Blocked), mode, out: out.id });
         out
     }
 }
@@ -27,14 +27,15 @@ impl Operation for Resample {
     fn forward(&self, pass: &mut Lowering) {
         let (x, out) = (pass.value(self.x), pass.create(self.out));
         // With these, the gradient need not read `x`.
-        let (is_wanted, blocks) = (pass.training.is_some() && self.mode == Resampling::MaxPool, Shape { c: out.shape.blocks(), ..out.shape });
-        let winners = is_wanted.then(|| pass.create_aside(self.out, Element::Index, blocks));
-        pass.emit(call::Resample { x, out, winners, mode: self.mode });
+        let (is_wanted, blocks) =
+            (pass.training.is_some() && self.mode == Resampling::MaxPool, Shape { c: out.shape.blocks(), ..out.shape });
+        let indices = is_wanted.then(|| pass.create_aside(self.out, Layout::Index, blocks));
+        pass.emit(call::Resample { x, out, indices, mode: self.mode });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
-        let (winners, dy) = (pass.aside(self.out), pass.gradient(self.out)?);
-        pass.contribute(self.x, |out| call::ResampleGradient { winners, dy, addend: None, out, mode: self.mode });
+        let (indices, dy) = (pass.aside(self.out), pass.gradient(self.out)?);
+        pass.contribute(self.x, |out| call::ResampleGradient { indices, dy, addend: None, out, mode: self.mode });
         Some(())
     }
 }

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Element, call};
+use crate::backend::{Layout, call};
 use crate::engine::{Tensor, TensorId};
 
 /// Softmax across the channels of a dense tensor.
@@ -13,7 +13,7 @@ impl Tensor<'_> {
     /// Softmax across the channels of a dense tensor.
     pub fn softmax(self) -> Self {
         let out = self.dense(self.shape);
-        self.graph.record(Softmax { x: self.expect(Element::Real), out: out.id });
+        self.graph.record(Softmax { x: self.expect(Layout::Contiguous), out: out.id });
         out
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::{Lifetime, Program};
-use crate::backend::{Backend, Layout, Part, Plan, Step, View};
+use crate::backend::{Backend, Part, Placement, Plan, Step, View};
 
 /// Suits every vector load, cache line and bulk copy.
 const ALIGNMENT: usize = 256;
@@ -35,7 +35,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize], spare: usize) -> Plan {
     let (precision, end) = (backend.precision(), program.calls.len());
     let claim = |bytes: usize, steps| Claim { bytes: bytes.next_multiple_of(ALIGNMENT), steps };
-    let mut claims: Vec<_> = program.buffers.iter().map(|b| claim(b.len * precision.bytes(b.element), 0..0)).collect();
+    let mut claims: Vec<_> = program.buffers.iter().map(|b| claim(b.len * precision.bytes(b.layout), 0..0)).collect();
     for (step, (call, _)) in program.calls.iter().enumerate() {
         for view in call.reads().into_iter().chain(call.writes()) {
             let steps = &mut claims[view.buffer].steps;
@@ -58,12 +58,12 @@ pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize], spare:
     };
     let mut shared = others.split_off(others.iter().take_while(fits_spare).count());
 
-    let (mut layout, mut top) = (Layout { precision, addresses: vec![0; claims.len()] }, 0);
+    let (mut placement, mut top) = (Placement { precision, addresses: vec![0; claims.len()] }, 0);
     for index in persistent.into_iter().chain(others) {
-        layout.addresses[index] = top;
+        placement.addresses[index] = top;
         top += claims[index].bytes;
     }
-    let mut taken = fixed_part(program, &layout, top);
+    let mut taken = fixed_part(program, &placement, top);
     shared.sort_by_key(|&index| Reverse(claims[index].bytes));
     for index in shared {
         let Claim { bytes, steps } = &claims[index];
@@ -74,23 +74,23 @@ pub fn place(program: &Program, backend: &dyn Backend, lasting: &[usize], spare:
         let address = apart.unwrap_or_else(|| apart_by(0));
         let position = taken.partition_point(|other| other.addresses.start < address);
         taken.insert(position, Taken { addresses: address..address + bytes, steps: steps.clone() });
-        (layout.addresses[index], top) = (address, top.max(address + bytes));
+        (placement.addresses[index], top) = (address, top.max(address + bytes));
     }
 
-    let scratch = layout.addresses.split_off(program.buffers.len()).into_iter().zip(scratch_bytes);
+    let scratch = placement.addresses.split_off(program.buffers.len()).into_iter().zip(scratch_bytes);
     let step = |((call, label), (at, len))| Step { call, part: Part::Whole, label, scratch: at..at + len };
-    Plan { steps: program.calls.iter().cloned().zip(scratch).map(step).collect(), layout, bytes: top }
+    Plan { steps: program.calls.iter().cloned().zip(scratch).map(step).collect(), placement, bytes: top }
 }
 
 /// When the addresses below `top` are taken, in their order. That is always, but for a part of a persistent buffer
 /// that is overwritten before anything reads it. So feature maps lie where the last gradients will.
-fn fixed_part(program: &Program, layout: &Layout, top: usize) -> Vec<Taken> {
+fn fixed_part(program: &Program, placement: &Placement, top: usize) -> Vec<Taken> {
     let (mut read, mut overwritten, end) = (Vec::<Range<usize>>::new(), Vec::new(), program.calls.len());
     let persistent = |views: Vec<View>| {
         views
             .into_iter()
             .filter(|view| program.buffers[view.buffer].lifetime == Lifetime::Persistent)
-            .flat_map(|view| layout.ranges(view))
+            .flat_map(|view| placement.ranges(view))
     };
     for (step, (call, _)) in program.calls.iter().enumerate() {
         read.extend(persistent(call.reads()).chain(persistent(call.updates())));

@@ -18,12 +18,12 @@ struct Piece {
 }
 
 impl Program {
-    /// Adds the calls that sum the flat `gradients` in place, all before the [`Verdict`](Call::Verdict). It must follow
+    /// Adds the calls that sum the flat `gradients` in place, all before the [`FiniteCheck`](Call::FiniteCheck). It must follow
     /// fusion, which decides where a gradient is written and what else reads it there.
     #[must_use]
     pub fn with_summed(mut self, gradients: View) -> Self {
-        let verdict = self.calls.iter().position(|(call, _)| matches!(call, Call::Verdict(_)));
-        let mut pieces = pieces(&self.calls[..verdict.expect("a training step has a verdict")], gradients);
+        let finite_check = self.calls.iter().position(|(call, _)| matches!(call, Call::FiniteCheck(_)));
+        let mut pieces = pieces(&self.calls[..finite_check.expect("a training step has a finite check")], gradients);
         pieces.sort_by_key(|piece| piece.last_use);
 
         let enough = (gradients.stored_len() / BUCKETS).clamp(*BUCKET_VALUES.start(), *BUCKET_VALUES.end());

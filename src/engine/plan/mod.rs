@@ -5,7 +5,7 @@ mod buckets;
 mod fuse;
 mod recompute;
 
-use crate::backend::{Backend, Call, Element, Part, Plan, Shape, Step, View};
+use crate::backend::{Backend, Call, Layout, Part, Plan, Shape, Step, View};
 
 /// Ends the label of a call of the backward pass.
 pub const BACKWARD: &str = "/backward";
@@ -26,7 +26,7 @@ pub enum Lifetime {
 
 #[derive(Clone, Copy, Debug)]
 struct Buffer {
-    element: Element,
+    layout: Layout,
     len: usize,
     lifetime: Lifetime,
 }
@@ -40,9 +40,9 @@ pub struct Program {
 
 impl Program {
     /// Adds a buffer, and returns the view of all of it.
-    pub fn buffer(&mut self, element: Element, shape: Shape, lifetime: Lifetime) -> View {
-        let view = View::whole(self.buffers.len(), element, shape);
-        self.buffers.push(Buffer { element, len: view.stored_len(), lifetime });
+    pub fn buffer(&mut self, layout: Layout, shape: Shape, lifetime: Lifetime) -> View {
+        let view = View::whole(self.buffers.len(), layout, shape);
+        self.buffers.push(Buffer { layout, len: view.stored_len(), lifetime });
         view
     }
 
@@ -93,8 +93,7 @@ impl Program {
         const TRIES: usize = 12;
         let precision = backend.precision();
         let persistent = self.buffers.iter().filter(|buffer| buffer.lifetime == Lifetime::Persistent);
-        let mut room =
-            bytes.saturating_sub(persistent.map(|buffer| buffer.len * precision.bytes(buffer.element)).sum());
+        let mut room = bytes.saturating_sub(persistent.map(|buffer| buffer.len * precision.bytes(buffer.layout)).sum());
         let mut best = arena::place(self, backend, &[], 0);
         // Scratch and gaps between buffers are only known once a plan is placed, so each try allows for the last one's.
         for _ in 0..TRIES {
@@ -118,7 +117,7 @@ impl Program {
         constants.iter().for_each(|view| constant[view.buffer] = true);
         let (setup, rest): (Vec<_>, Vec<_>) = self.calls.iter().cloned().partition(|(call, _)| {
             let is_setup = call.reads().iter().all(|view| constant[view.buffer])
-                && call.writes().iter().all(|view| view.element != Element::Map);
+                && call.writes().iter().all(|view| view.layout != Layout::Blocked);
             call.writes().iter().for_each(|view| constant[view.buffer] = is_setup);
             is_setup
         });
@@ -129,7 +128,7 @@ impl Program {
             .filter(|view| constant[view.buffer])
             .for_each(|view| program.keep(view));
         let is_static =
-            |call: &Call| matches!(call, Call::Conv(conv) if conv.shares.is_none() && constant[conv.weight.buffer]);
+            |call: &Call| matches!(call, Call::Conv(conv) if conv.routing.is_none() && constant[conv.weight.buffer]);
         let packed_once: Vec<_> =
             (setup_len..program.calls.len()).filter(|&index| is_static(&program.calls[index].0)).collect();
 

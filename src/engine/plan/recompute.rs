@@ -5,7 +5,7 @@
 //! the time that they cost, which takes cheap activations first and convolutions last.
 
 use super::{BACKWARD, Buffer, Lifetime, Program};
-use crate::backend::{Element, Precision, View};
+use crate::backend::{Layout, Precision, View};
 
 /// A map this many times smaller than the largest is always kept.
 const SMALL: usize = 256;
@@ -37,7 +37,7 @@ impl<'a> Search<'a> {
         for (index, call) in calls().take(forward_len).enumerate() {
             call.writes()
                 .into_iter()
-                .filter(|view| view.element == Element::Map)
+                .filter(|view| view.layout == Layout::Blocked)
                 .for_each(|view| writers[view.buffer].push((index, view)));
         }
         let sources_of = |read: View| {
@@ -46,8 +46,7 @@ impl<'a> Search<'a> {
                 .filter(move |(_, written)| overlap(read, *written))
                 .map(move |&(index, _)| (read.buffer, index))
         };
-        let bytes =
-            |b: &Buffer| if b.lifetime == Lifetime::Persistent { 0 } else { b.len * precision.bytes(b.element) };
+        let bytes = |b: &Buffer| if b.lifetime == Lifetime::Persistent { 0 } else { b.len * precision.bytes(b.layout) };
         Self {
             program,
             bytes: program.buffers.iter().map(bytes).collect(),
@@ -147,7 +146,7 @@ impl<'a> Search<'a> {
             let (reads, mut writes) = call.views_mut();
             // A repeat must leave the statistics as they are, so it writes them where nothing reads.
             for view in writes.iter_mut().filter(|view| is_repeat && !dropped[view.buffer]) {
-                **view = program.buffer(view.element, view.shape, Lifetime::Temporary);
+                **view = program.buffer(view.layout, view.shape, Lifetime::Temporary);
             }
             for view in reads
                 .into_iter()

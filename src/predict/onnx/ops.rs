@@ -52,7 +52,7 @@ impl Translator<'_> {
         vec![match op {
             Op::Activate(op) => {
                 let y = self.normalized(op.x, op.norm, op.activation);
-                (op.out, op.share.map_or(y.clone(), |share| self.onnx.node("Mul", &[&y, &self.names[share.0]], &[])))
+                (op.out, op.scale.map_or(y.clone(), |scale| self.onnx.node("Mul", &[&y, &self.names[scale.0]], &[])))
             }
             Op::Add(op) => (op.out, self.plain("Add", &op.terms, &[])),
             Op::Batch(op) => (op.images, images.to_owned()),
@@ -76,7 +76,7 @@ impl Translator<'_> {
             }
             Op::Pool(op) => return self.pool(op),
             Op::Relayout(op) => (op.out, self.name(op.x)),
-            Op::Remix(op) => (op.out, self.remix(op)),
+            Op::ChannelMix(op) => (op.out, self.channel_mix(op)),
             Op::Resample(op) => (op.out, self.resample(op)),
             Op::Reshape(op) => (op.out, self.shaped_as(&self.name(op.x), self.shape(op.out))),
             Op::Softmax(op) => (op.out, self.plain("Softmax", &[op.x], &[Attribute::int("axis", 1)])),
@@ -116,13 +116,13 @@ impl Translator<'_> {
         inputs.extend(op.bias.map(|bias| self.reshaped(bias, &[out.c])));
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
         let y = self.onnx.node(if op.transposed { "ConvTranspose" } else { "Conv" }, &inputs, &geometry(op.geometry));
-        let Some(shares) = op.shares else { return y };
+        let Some(routing) = op.routing else { return y };
         // ONNX has no kernel for each sample at a free batch size. Convolution is linear, so every expert is applied
         // and the results are mixed.
         assert!(!op.transposed && op.bias.is_none(), "no network mixes transposed or biased experts");
         let y = self.onnx.reshape_each(&y, &[kernels.n, out.c * out.area()]);
-        let shares = self.onnx.reshape_each(&self.names[shares.0], &[1, kernels.n]);
-        let mixed = self.onnx.node("MatMul", &[&shares, &y], &[]);
+        let routing = self.onnx.reshape_each(&self.names[routing.0], &[1, kernels.n]);
+        let mixed = self.onnx.node("MatMul", &[&routing, &y], &[]);
         self.shaped_as(&mixed, out)
     }
 
@@ -195,7 +195,7 @@ impl Translator<'_> {
         planes.map(both).collect()
     }
 
-    fn remix(&mut self, op: &ops::Remix) -> String {
+    fn channel_mix(&mut self, op: &ops::ChannelMix) -> String {
         let (inputs, outputs) = (self.shape(op.x).c, self.shape(op.out).c);
         let weights: Vec<f32> =
             op.weights[..outputs].iter().flat_map(|row| &row[..inputs]).map(|&w| w as f32).collect();

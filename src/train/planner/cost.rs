@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::backend::{Device, Element};
+use crate::backend::{Device, Layout};
 use crate::engine::Optimizer;
 use crate::engine::ops::Op;
 use crate::nets::{BatchShape, Network};
@@ -75,7 +75,7 @@ fn work(network: Network, shape: BatchShape, optimizer: Optimizer) -> Result<Wor
         }
         _ => 0.0,
     });
-    let maps = graph.tensors.iter().filter(|(element, _)| *element == Element::Map);
+    let maps = graph.tensors.iter().filter(|(layout, _)| *layout == Layout::Blocked);
     Ok(Work {
         ops: graph.nodes.len() as f64,
         flops: 6.0 * products.sum::<f64>() + optimizer.flops(&graph) as f64,

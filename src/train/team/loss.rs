@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::backend::call::LossValue;
 use crate::backend::cpu::Cpu;
-use crate::backend::{Backend, Distortion, Element, IGNORED};
+use crate::backend::{Augmentation, Backend, IGNORED, Layout};
 use crate::data::Batch;
 use crate::engine::Model;
 use crate::engine::ops::BceDice;
@@ -26,7 +26,7 @@ pub fn validation_loss(model: &mut Model, samples: usize, batch: &Batch) -> Resu
         let (mut images, mut labels) = (images.to_vec(), labels.to_vec());
         images.resize(image_len, 0.0);
         labels.resize(label_len, IGNORED);
-        model.feed(&images, &labels, &vec![Distortion::NONE; samples])?;
+        model.feed(&images, &labels, &vec![Augmentation::NONE; samples])?;
         model.start_inference()?;
         for (head, sums) in &mut heads {
             sums.iter_mut().zip(model.get::<f64>(head.sums)?).for_each(|(sum, part)| *sum += part);
@@ -39,12 +39,12 @@ pub fn validation_loss(model: &mut Model, samples: usize, batch: &Batch) -> Resu
 fn value(model: &Model, head: &BceDice, totals: &[f64]) -> Result<f64> {
     let (mut program, cpu): (_, &mut dyn Backend) = (Program::default(), &mut Cpu::<f64>::default());
     let shapes = [head.sums, head.out].map(|id| model.blueprint().graph().tensors[id.0].1);
-    let [sums, out] = shapes.map(|shape| program.buffer(Element::Real, shape, Lifetime::Persistent));
+    let [sums, out] = shapes.map(|shape| program.buffer(Layout::Contiguous, shape, Lifetime::Persistent));
     program.push(LossValue { sums, addend: None, out, bce_weight: head.bce_weight }, "loss");
     let plan = program.place(cpu);
     cpu.allocate(plan.bytes)?;
     let loaded = cpu.load(&plan)?;
-    cpu.store(&plan.layout, sums, totals)?;
+    cpu.store(&plan.placement, sums, totals)?;
     cpu.run(loaded)?;
-    Ok(cpu.fetch(&plan.layout, out)?[0])
+    Ok(cpu.fetch(&plan.placement, out)?[0])
 }

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Job;
-use crate::backend::{Call, Collective, Device, DeviceChoice, Distortion, Plan};
+use crate::backend::{Augmentation, Call, Collective, Device, DeviceChoice, Plan};
 use crate::data::{Batch, Preprocessing, Sampler, Split};
 use crate::engine::{Arrays, Blueprint, Model};
 use crate::interrupt::{self, Interrupted};
@@ -34,7 +34,7 @@ pub enum Company {
         /// Where rank 0 listens, as `HOST:PORT`.
         rendezvous: Option<String>,
     },
-    /// The caller's own group, such as a [`StandIn`](crate::backend::StandIn).
+    /// The caller's own group, such as a [`InProcess`](crate::backend::InProcess).
     Given(Arc<dyn Collective>),
 }
 
@@ -163,9 +163,9 @@ fn calibrate(
     (0..batches).try_for_each(|index| {
         may_go_on()?;
         sampler.fill(seed, 0, index, &mut batch)?;
-        batch.warps.fill(Distortion::NONE);
+        batch.warps.fill(Augmentation::NONE);
         model.feed(&batch.images, &batch.labels, &batch.warps)?;
-        model.calibrate(index)
+        model.update_bn(index)
     })
 }
 

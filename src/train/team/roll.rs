@@ -195,11 +195,11 @@ impl Drop for Roll {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::StandIn;
+    use crate::backend::InProcess;
 
     #[test]
     fn a_busy_rank_is_answered_for_and_a_failed_one_is_named() {
-        let mut ends = StandIn::group(2);
+        let mut ends = InProcess::group(2);
         let (tell, told) = channel();
         let watchdog = Watchdog::start(Duration::from_secs(2), || None, move |cause| tell.send(cause).unwrap());
         let (second, first) = (Roll::new(ends.remove(1), Some(watchdog)), Roll::new(ends.remove(0), None));

@@ -6,10 +6,10 @@
 #include <memory>
 #include <vector>
 
-#include "../twins.h"
+#include "../intrinsics.h"
 #include "fiber.h"
 
-// The place in the kernel that called the current twin.
+// The place in the kernel that called the current intrinsic.
 #define CALLER __builtin_return_address(0)
 
 namespace emulator {

@@ -1,4 +1,4 @@
-// Sound kernels that show a twin's layout to tests.rs.
+// Sound kernels that show an instruction's layout to tests.rs.
 #include "sample.cuh"
 
 // Copies 16-byte rows of the input to dynamic shared memory.

@@ -46,7 +46,7 @@ fn conv_shapes(c: &mut Case, geometry: Geometry, experts: usize) -> [Shape; 3] {
     [x, y, Shape::new(experts, outputs, taps, inputs)]
 }
 
-fn shares(c: &mut Case, x: Shape, experts: usize) -> Option<View> {
+fn routing(c: &mut Case, x: Shape, experts: usize) -> Option<View> {
     (experts > 1).then(|| c.dense_of(Shape::new(x.n, 1, 1, experts), POSITIVE))
 }
 
@@ -68,7 +68,7 @@ pub fn conv_transposed_gradient_of(c: &mut Case, inputs: usize, outputs: [usize;
     let (geometry, outputs) = (Geometry::halving(4, 1), c.one_of(&outputs));
     let [x, dy] = convolved(c, geometry, [inputs, outputs], 20_000);
     let d_weight = c.out(Shape::new(1, dy.c, 16, x.c));
-    ConvGradient { x: c.map(x), dy: c.map(dy), weight: None, shares: None, d_weight, d_shares: None, geometry }
+    ConvGradient { x: c.map(x), dy: c.map(dy), weight: None, routing: None, d_weight, d_routing: None, geometry }
 }
 
 /// All but the smallest tile are taken only where there are many tiles, which many small samples give cheaply.
@@ -102,7 +102,7 @@ fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geo
     Conv {
         x: c.map(x),
         weight: c.dense(weight),
-        shares: shares(c, x, weight.n),
+        routing: routing(c, x, weight.n),
         bias: c.maybe(|c| c.vector(out.c)).filter(|_| norm.is_none()),
         norm,
         activation,
@@ -146,20 +146,20 @@ pub fn conv_own_kernels(c: &mut Case) -> Conv {
 pub fn conv_own_kernels_gradient(c: &mut Case) -> ConvGradient {
     let [shape, weight] = own_kernel_shapes(c);
     let (x, d_weight) = (c.map(shape), c.out(weight));
-    ConvGradient { x, dy: x, weight: None, shares: None, d_weight, d_shares: None, geometry: Geometry::same(1) }
+    ConvGradient { x, dy: x, weight: None, routing: None, d_weight, d_routing: None, geometry: Geometry::same(1) }
 }
 
 pub fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
     let [x, dy, weight] = conv_shapes(c, geometry, experts);
-    let shares = shares(c, x, experts);
-    let (d_weight, d_shares) = (c.out(weight), shares.map(|shares| c.out(shares.shape)));
+    let routing = routing(c, x, experts);
+    let (d_weight, d_routing) = (c.out(weight), routing.map(|routing| c.out(routing.shape)));
     ConvGradient {
         x: c.map(x),
         dy: c.map(dy),
-        weight: shares.map(|_| c.dense(weight)),
-        shares,
+        weight: routing.map(|_| c.dense(weight)),
+        routing,
         d_weight,
-        d_shares,
+        d_routing,
         geometry,
     }
 }

@@ -4,8 +4,8 @@ mod conv;
 
 use d2hu::backend::call::*;
 use d2hu::backend::{
-    Activation, Blend, Call, Distortion, Element, Gating, Geometry, Matrix, Moments, Resampling, Shape, Smoothing,
-    Term, Unpooling, View,
+    Activation, Augmentation, Call, FusedOperand, Gating, Geometry, Layout, Matrix, Moments, Prologue, Resampling,
+    Shape, Smoothing, Unpooling, View,
 };
 
 use self::conv::*;
@@ -94,9 +94,9 @@ table! {
     batch_norm_gradient: |c| batch_norm_gradient(c, small_or_large);
     batch_norm_in_many_turns / 8: |c| batch_norm(c, many_turns);
     batch_norm_gradient_in_many_turns / 4: |c| batch_norm_gradient(c, many_turns);
-    batch_norm_gradient_of_head: |c| batch_norm_gradient_of_spread(c, small_or_large, false);
-    batch_norm_gradient_of_pool: |c| batch_norm_gradient_of_spread(c, small_or_large, true);
-    batch_norm_gradient_of_pool_in_many_turns / 4: |c| batch_norm_gradient_of_spread(c, many_turns, true);
+    batch_norm_gradient_of_head: |c| batch_norm_gradient_of_expanded(c, small_or_large, false);
+    batch_norm_gradient_of_pool: |c| batch_norm_gradient_of_expanded(c, small_or_large, true);
+    batch_norm_gradient_of_pool_in_many_turns / 4: |c| batch_norm_gradient_of_expanded(c, many_turns, true);
     resample: resample;
     resample_gradient: resample_gradient;
     pool: |c| pool(c, Case::shape);
@@ -109,7 +109,7 @@ table! {
     matmul: matmul;
     matmul_of_samples: matmul_of_samples;
     matmul_long_sum / 4: matmul_long_sum;
-    remix: remix;
+    channel_mix: channel_mix;
     softmax: softmax;
     softmax_gradient: softmax_gradient;
     plane_conv: plane_conv;
@@ -120,33 +120,33 @@ table! {
     loss_sums: loss_sums;
     loss_value: loss_value;
     loss_gradient: loss_gradient;
-    verdict: verdict;
+    finite_check: finite_check;
     adam: adam;
     momentum: momentum;
     polynomial: polynomial;
     muon_update: muon_update;
-    commit: commit;
+    update_running: update_running;
 }
 
-/// The seed's half keeps the twin's nudges from changing its whole part.
-fn distortion(c: &mut Case) -> Distortion {
-    let mut values = [0.0; Distortion::LEN];
+/// The seed's half keeps the CPU reference's perturbations from changing its whole part.
+fn augmentation(c: &mut Case) -> Augmentation {
+    let mut values = [0.0; Augmentation::LEN];
     values.fill_with(|| c.draw(SIGNED) as f32 * 0.6);
-    let (drawn, none): (Distortion, _) = (bytemuck::cast_slice(&values)[0], Distortion::NONE);
+    let (drawn, none): (Augmentation, _) = (bytemuck::cast_slice(&values)[0], Augmentation::NONE);
     let (bend, blur) = c.one_of(&[(none.bend, none.blur), (drawn.bend, none.blur), (drawn.bend, drawn.blur)]);
-    Distortion { bend, blur, gamma: c.one_of(&[1.0, 0.7, 1.5]), seed: 1234.5, ..drawn }
+    Augmentation { bend, blur, gamma: c.one_of(&[1.0, 0.7, 1.5]), seed: 1234.5, ..drawn }
 }
 
 fn warp(c: &mut Case) -> Warp {
     let channels = c.one_of(&[1, 3, 8, 11]);
     let shape = c.shape_within(channels, 100_000);
     let warps = c.maybe(|c| {
-        let drawn: Vec<_> = (0..shape.n).map(|_| distortion(c)).collect();
+        let drawn: Vec<_> = (0..shape.n).map(|_| augmentation(c)).collect();
         let mut values = bytemuck::cast_slice::<_, f32>(&drawn).iter();
-        c.dense_of(Shape::new(shape.n, 1, 1, Distortion::LEN), |_| values.next().copied().unwrap().into())
+        c.dense_of(Shape::new(shape.n, 1, 1, Augmentation::LEN), |_| values.next().copied().unwrap().into())
     });
     let labels = warps.map(|_| c.labels(shape, 200));
-    let out_labels = labels.map(|labels| c.buffer(Element::Label, labels.shape));
+    let out_labels = labels.map(|labels| c.buffer(Layout::Label, labels.shape));
     Warp { images: c.dense(shape), labels, warps, out: c.map_out(shape), out_labels }
 }
 
@@ -204,24 +204,24 @@ fn batch_norm(c: &mut Case, shape: fn(&mut Case) -> Shape) -> BatchNorm {
 fn batch_norm_gradient(c: &mut Case, shape: fn(&mut Case) -> Shape) -> BatchNormGradient {
     let shape = shape(c);
     let (x, norm) = (c.map(shape), c.norm(shape.c, shape.n * shape.area()));
-    let Term { map, scale, mean_gradient, .. } = c.term(shape);
-    let blend = Blend { map, winners: None, scale, mean_gradient, addend: c.maybe(|c| c.map(shape)) };
-    let dy = c.one_of(&[map.into(), blend]);
+    let Prologue { map, scale, mean_gradient, .. } = c.prologue(shape);
+    let operand = FusedOperand { map, indices: None, scale, mean_gradient, addend: c.maybe(|c| c.map(shape)) };
+    let dy = c.one_of(&[map.into(), operand]);
     BatchNormGradient { x, dy, norm, out: c.map_out(shape), sums: c.moments_out(shape.c), activation: c.activation() }
 }
 
 /// Before a head of one class, or a max pooling.
-fn batch_norm_gradient_of_spread(c: &mut Case, shape: fn(&mut Case) -> Shape, is_pooled: bool) -> BatchNormGradient {
+fn batch_norm_gradient_of_expanded(c: &mut Case, shape: fn(&mut Case) -> Shape, is_pooled: bool) -> BatchNormGradient {
     let drawn = shape(c);
     let half = Shape { h: drawn.h.div_ceil(2), w: drawn.w.div_ceil(2), ..drawn };
     let shape =
         if is_pooled { Shape { h: 2 * half.h, w: 2 * half.w, ..drawn } } else { Shape { c: drawn.c.max(2), ..drawn } };
-    let spread = match is_pooled {
-        true => Blend { winners: Some(c.winners(half)), ..c.map(half).into() },
-        false => Blend { scale: Some(c.vector(shape.c)), ..c.map(Shape { c: 1, ..shape }).into() },
+    let expansion = match is_pooled {
+        true => FusedOperand { indices: Some(c.indices(half)), ..c.map(half).into() },
+        false => FusedOperand { scale: Some(c.vector(shape.c)), ..c.map(Shape { c: 1, ..shape }).into() },
     };
     let (x, norm, addend) = (c.map(shape), c.norm(shape.c, shape.n * shape.area()), c.maybe(|c| c.map(shape)));
-    let (dy, out) = (Blend { addend, ..spread }, c.map_out(shape));
+    let (dy, out) = (FusedOperand { addend, ..expansion }, c.map_out(shape));
     BatchNormGradient { x, dy, norm, out, sums: c.moments_out(shape.c), activation: c.activation() }
 }
 
@@ -243,15 +243,15 @@ fn resample_shapes(c: &mut Case) -> (Resampling, [Shape; 2]) {
 
 fn resample(c: &mut Case) -> Resample {
     let (mode, [x, out]) = resample_shapes(c);
-    let winners =
-        (mode == Resampling::MaxPool && c.flip()).then(|| c.buffer(Element::Index, Shape { c: out.blocks(), ..out }));
-    Resample { x: c.map(x), out: c.map_out(out), winners, mode }
+    let indices =
+        (mode == Resampling::MaxPool && c.flip()).then(|| c.buffer(Layout::Index, Shape { c: out.blocks(), ..out }));
+    Resample { x: c.map(x), out: c.map_out(out), indices, mode }
 }
 
 fn resample_gradient(c: &mut Case) -> ResampleGradient {
     let (mode, [input, dy]) = resample_shapes(c);
-    let (winners, addend) = ((mode == Resampling::MaxPool).then(|| c.winners(dy)), c.maybe(|c| c.map(input)));
-    ResampleGradient { winners, dy: c.map(dy), addend, out: c.map_out(input), mode }
+    let (indices, addend) = ((mode == Resampling::MaxPool).then(|| c.indices(dy)), c.maybe(|c| c.map(input)));
+    ResampleGradient { indices, dy: c.map(dy), addend, out: c.map_out(input), mode }
 }
 
 /// A cube has several channel blocks only where cubes are many, which many small samples give cheaply.
@@ -261,13 +261,13 @@ fn many_cubes(c: &mut Case) -> Shape {
 
 fn pool(c: &mut Case, shape: fn(&mut Case) -> Shape) -> Pool {
     let shape = shape(c);
-    let positions = planes(shape, 1).map(|plane| c.buffer(Element::Index, plane));
+    let positions = planes(shape, 1).map(|plane| c.buffer(Layout::Index, plane));
     Pool { x: c.map(shape), pooled: planes(shape, 2).map(|plane| c.out(plane)), positions }
 }
 
 fn combine(c: &mut Case, unpool: bool) -> Combine {
     let shape = c.shape();
-    let terms = (0..c.one_of(&[0, 1, 1, MAX_TERMS, MAX_TERMS])).map(|_| c.term(shape)).collect();
+    let terms = (0..c.one_of(&[0, 1, 1, MAX_TERMS, MAX_TERMS])).map(|_| c.prologue(shape)).collect();
     let unpooling = unpool.then(|| Unpooling { gradients: c.some_planes(shape, 2), positions: c.positions(shape) });
     Combine { terms, unpooling, out: c.map_out(shape), means: (!unpool && c.flip()).then(|| c.means_out(shape)) }
 }
@@ -275,12 +275,12 @@ fn combine(c: &mut Case, unpool: bool) -> Combine {
 fn dot(c: &mut Case) -> Dot {
     let shape = c.shape();
     let (out, factor) = (c.means_out(shape), c.one_of(&[1.0, 1.0 / shape.area() as f64]));
-    Dot { term: c.term(shape), other: c.maybe(|c| c.map(shape)), out, factor }
+    Dot { x: c.prologue(shape), other: c.maybe(|c| c.map(shape)), out, factor }
 }
 
 fn gate_gradient(c: &mut Case, shape: fn(&mut Case) -> Shape) -> GateGradient {
     let shape = shape(c);
-    GateGradient { dy: c.term(shape), x: c.map(shape), out: planes(shape, 1).map(|plane| c.out(plane)) }
+    GateGradient { dy: c.prologue(shape), x: c.map(shape), out: planes(shape, 1).map(|plane| c.out(plane)) }
 }
 
 fn matrix(c: &mut Case, rows: usize, columns: usize, activation: Activation) -> Matrix {
@@ -334,14 +334,15 @@ fn matmul_long_sum(c: &mut Case) -> Matmul {
     Matmul::plain(a, b, c.out(Shape::new(rows, 1, 1, columns)))
 }
 
-fn remix(c: &mut Case) -> Remix {
-    let (inputs, outputs) = (c.pick(1..=MAX_REMIX), c.pick(1..=MAX_REMIX));
+fn channel_mix(c: &mut Case) -> ChannelMix {
+    let (inputs, outputs) = (c.pick(1..=MAX_MIXED_CHANNELS), c.pick(1..=MAX_MIXED_CHANNELS));
     let out = c.shape_within(outputs, 100_000);
-    Remix {
+    ChannelMix {
         x: (c.pick(0..=5) > 0).then(|| c.dense(Shape { c: inputs, ..out })),
         addend: c.maybe(|c| c.dense(out)),
         out: c.out(out),
-        weights: [[(); MAX_REMIX]; MAX_REMIX].map(|row| row.map(|()| c.one_of(&[0.0, 1.0, -0.5, 0.3]))),
+        weights: [[(); MAX_MIXED_CHANNELS]; MAX_MIXED_CHANNELS]
+            .map(|row| row.map(|()| c.one_of(&[0.0, 1.0, -0.5, 0.3]))),
         constant: c.one_of(&[0.0, 0.7]),
     }
 }
@@ -379,21 +380,21 @@ fn plane_conv_gradient(c: &mut Case) -> PlaneConvGradient {
 fn activate(c: &mut Case) -> Activate {
     let most = c.one_of(&[2000, 1_000_000]);
     let shape = c.shape_within(1, most);
-    let (x, norm, share) = (c.out(shape), c.maybe(|c| c.norm(1, shape.count())), c.maybe(|c| c.scalar(&[0.3])));
+    let (x, norm, scale) = (c.out(shape), c.maybe(|c| c.norm(1, shape.count())), c.maybe(|c| c.scalar(&[0.3])));
     let observed = norm.and_then(|norm| norm.count).map(|_| c.moments_out(1));
-    Activate { x: c.logits(x), norm, share, out: c.out(shape), observed, activation: c.activation() }
+    Activate { x: c.logits(x), norm, scale, out: c.out(shape), observed, activation: c.activation() }
 }
 
 fn activate_sums(c: &mut Case) -> ActivateSums {
-    let Activate { x, norm, share, activation, .. } = activate(c);
-    let (dy, d_share) = (c.maybe(|c| c.dense(x.shape)).unwrap_or(x), c.maybe(|c| c.out(Shape::SCALAR)));
-    ActivateSums { x, dy, norm, share, sums: c.moments_out(1), d_share, activation }
+    let Activate { x, norm, scale, activation, .. } = activate(c);
+    let (dy, d_scale) = (c.maybe(|c| c.dense(x.shape)).unwrap_or(x), c.maybe(|c| c.out(Shape::SCALAR)));
+    ActivateSums { x, dy, norm, scale, sums: c.moments_out(1), d_scale, activation }
 }
 
 fn activate_gradient(c: &mut Case) -> ActivateGradient {
-    let Activate { x, norm, share, out, activation, .. } = activate(c);
+    let Activate { x, norm, scale, out, activation, .. } = activate(c);
     let sums = norm.map(|_| c.gradient_sums(1, x.shape.count()));
-    ActivateGradient { x, dy: c.dense(x.shape), norm, share, sums, out, activation }
+    ActivateGradient { x, dy: c.dense(x.shape), norm, scale, sums, out, activation }
 }
 
 fn loss_sums(c: &mut Case) -> LossSums {
@@ -427,13 +428,13 @@ fn flat_shape(c: &mut Case) -> Shape {
     Shape::vector(4 * c.size(40_000))
 }
 
-fn verdict(c: &mut Case) -> Verdict {
+fn finite_check(c: &mut Case) -> FiniteCheck {
     let [loss, gradients, observed] = [Shape::SCALAR, flat_shape(c), flat_shape(c)].map(|shape| c.dense(shape));
     if let Some(spoiled) = c.one_of(&[None, None, Some(loss), Some(gradients), Some(gradients), Some(observed)]) {
         let value = c.one_of(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e30]);
         c.plant(spoiled, value);
     }
-    Verdict { loss, gradients, observed, finite: c.scalar(&[0.0, 1.0]), steps: c.scalar(&[0.0, 41.0]) }
+    FiniteCheck { loss, gradients, observed, finite: c.scalar(&[0.0, 1.0]), steps: c.scalar(&[0.0, 41.0]) }
 }
 
 /// Whether the step was finite, and its number.
@@ -483,9 +484,9 @@ fn muon_update(c: &mut Case) -> MuonUpdate {
     MuonUpdate { x: c.map(map), rate: c.scalar(&[0.1, 3e-4]), finite, weights: c.dense(flat), scale: 3.4, transposed }
 }
 
-fn commit(c: &mut Case) -> Commit {
+fn update_running(c: &mut Case) -> UpdateRunning {
     let (shape, (finite, steps)) = (flat_shape(c), step_state(c));
     let smoothing =
         Smoothing { pace: c.one_of(&[1, 5, 64]), least: c.one_of(&[0.0, 0.1]), every: c.one_of(&[1, 2, 8]) };
-    Commit { observed: c.dense(shape), finite, steps, running: c.dense(shape), smoothing }
+    UpdateRunning { observed: c.dense(shape), finite, steps, running: c.dense(shape), smoothing }
 }

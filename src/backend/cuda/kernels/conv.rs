@@ -14,10 +14,10 @@ const MOST_UNITS: usize = 32 * TYPICAL_SMS;
 /// Cycles that a tile is taken to cost beyond each product, so that the larger of two equal tiles wins.
 const TILE_COST: usize = 8;
 
-/// A second launch takes about as long as two shares of this many products, so fewer shares would not pay for it.
-const PRODUCTS_OF_A_SHARE: usize = 64;
-const LEAST_SHARES: usize = 4;
-const MOST_SHARES: usize = 16;
+/// A second launch takes about as long as two splits of this many products, so fewer splits would not pay for it.
+const PRODUCTS_OF_A_SPLIT: usize = 64;
+const LEAST_SPLITS: usize = 4;
+const MOST_SPLITS: usize = 16;
 
 /// One of the table in `cuda/conv.cu`.
 #[derive(Clone, Copy)]
@@ -63,10 +63,10 @@ impl Tile {
     }
 }
 
-/// The chunks of each share, where few `units` have a long sum. `products` are those of one chunk.
-fn choose_share(units: usize, chunks: usize, products: usize) -> usize {
-    let shares = (TYPICAL_SMS / units).min(chunks * products / PRODUCTS_OF_A_SHARE).min(MOST_SHARES);
-    if shares >= LEAST_SHARES { chunks.div_ceil(shares) } else { chunks }
+/// The chunks of each split, where few `units` have a long sum. `products` are those of one chunk.
+fn split_len(units: usize, chunks: usize, products: usize) -> usize {
+    let splits = (TYPICAL_SMS / units).min(chunks * products / PRODUCTS_OF_A_SPLIT).min(MOST_SPLITS);
+    if splits >= LEAST_SPLITS { chunks.div_ceil(splits) } else { chunks }
 }
 
 /// The tiles in a unit, of the `tiles` of each of some `planes`.
@@ -95,16 +95,16 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
 
     // A strided box takes as long to load as all its pixels would.
     let products = (windows.groups() * windows.len * windows.step).pow(2) * depth / 2;
-    let share = if across == 1 { choose_share(units, chunks, products) } else { chunks };
-    let (share_count, chunks) = (chunks.div_ceil(share), chunks.next_multiple_of(share));
+    let split = if across == 1 { split_len(units, chunks, products) } else { chunks };
+    let (splits, chunks) = (chunks.div_ceil(split), chunks.next_multiple_of(split));
 
     let Packed { weights, sample_stages, bias } =
         pack(call, &windows, Cut { width: channels, slabs, depth, chunks }, launcher);
     if launcher.part == Part::Packing {
         return;
     }
-    let shares = (share_count > 1).then(|| launcher.scratch(share_count * units * channels / 2 * THREADS));
-    // Each launch sums `own` chunks in each of its `rows` of blocks, and `added` shares.
+    let partials = (splits > 1).then(|| launcher.scratch(splits * units * channels / 2 * THREADS));
+    // Each launch sums `own` chunks in each of its `rows` of blocks, and `added` partials.
     let launch_for = |launcher: &mut Launcher, [rows, own, added]: [usize; 3], parts: [Option<View>; 2]| {
         let ending = |view: Option<View>| view.filter(|_| rows == 1);
         launcher
@@ -115,17 +115,17 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
             .map(ending(call.addend))
             .output_map(call.out)
             .outputs(parts)
-            .outputs([shares])
+            .outputs([partials])
             .windows(&windows)
             .ints([sample_stages, slabs, own, chunks, added, tiles_across, tiles, run, units, call.activation as usize])
             .launch();
     };
     let launch = |launcher: &mut Launcher, parts| {
-        if shares.is_none() {
+        if partials.is_none() {
             return launch_for(launcher, [1, chunks, 0], parts);
         }
-        launch_for(launcher, [share_count, share, 0], [None; 2]);
-        launch_for(launcher, [1, 0, share_count], parts);
+        launch_for(launcher, [splits, split, 0], [None; 2]);
+        launch_for(launcher, [1, 0, splits], parts);
     };
     let count = units / slabs * WARPS;
     let Some(means) = call.means else { return in_parts(launcher, pair(call.moments), count, launch) };

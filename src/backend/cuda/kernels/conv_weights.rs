@@ -38,14 +38,14 @@ pub fn pack(
     let weights = launcher.scratch(samples * rows * LANES / 2);
     let shifts = call.norm.map(|_| launcher.scratch(call.out.shape.c));
     if launcher.part != Part::AfterPacking {
-        let args = if call.shares.is_some() {
+        let args = if call.routing.is_some() {
             // Samples share a block, which then reads the experts once, unless that leaves too few blocks.
             let blocks = rows.div_ceil(THREADS);
             launcher.kernel("mix_weights", [blocks, (2 * TYPICAL_SMS / blocks).clamp(1, samples), 1])
         } else {
             launcher.job("pack_weights", (kernels * rows).div_ceil(THREADS))
         };
-        let args = args.pointers([Some(call.weight), call.shares]).normalization(call.norm);
+        let args = args.pointers([Some(call.weight), call.routing]).normalization(call.norm);
         let args = args.outputs([Some(weights), shifts]).windows(windows);
         args.ints([
             kernels,
@@ -64,12 +64,12 @@ pub fn pack(
     Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.bias) }
 }
 
-/// Turns each sample's gradient of its mixed kernel into those of the experts and their shares.
-pub fn unmix(gradients: View, [weight, shares]: [View; 2], [d_weight, d_shares]: [View; 2], launcher: &mut Launcher) {
+/// Turns each sample's gradient of its mixed kernel into those of the experts and their routing weights.
+pub fn unmix(gradients: View, [weight, routing]: [View; 2], [d_weight, d_routing]: [View; 2], launcher: &mut Launcher) {
     let (count, experts) = (weight.sample_len(), weight.shape.n);
     let blocks = count.div_ceil(UNMIX_VALUES * THREADS);
-    in_sample_parts(launcher, Some(d_shares), blocks, 1.0, |launcher, d_shares| {
-        let args = launcher.kernel("unmix_gradient", [blocks, 1, 1]).pointers([gradients, weight, shares]);
-        args.outputs([d_weight]).sample_sums(d_shares).ints([count, experts, shares.shape.n]).launch();
+    in_sample_parts(launcher, Some(d_routing), blocks, 1.0, |launcher, d_routing| {
+        let args = launcher.kernel("unmix_gradient", [blocks, 1, 1]).pointers([gradients, weight, routing]);
+        args.outputs([d_weight]).sample_sums(d_routing).ints([count, experts, routing.shape.n]).launch();
     });
 }

@@ -1,7 +1,7 @@
 use super::TYPICAL_SMS;
 use super::per_sample::{self, Kind};
 use super::reduce::in_copies;
-use crate::backend::call::{Matmul, Remix};
+use crate::backend::call::{ChannelMix, Matmul};
 use crate::backend::cuda::launcher::{Args, Launcher, THREADS};
 use crate::backend::{Gating, Matrix, View};
 
@@ -53,8 +53,8 @@ fn over_pixels<'l, 'a>(
     args.by_sample(|args| args.pointers(inputs).outputs([out])).ints([count, out.shape.area()])
 }
 
-pub fn remix(call: &Remix, launcher: &mut Launcher) {
-    let args = over_pixels(launcher, ("remix", Kind::Remix), [call.x, call.addend], call.out);
+pub fn channel_mix(call: &ChannelMix, launcher: &mut Launcher) {
+    let args = over_pixels(launcher, ("channel_mix", Kind::ChannelMix), [call.x, call.addend], call.out);
     let args = args.ints([call.x.map_or(0, |x| x.shape.c), call.out.shape.c]);
     args.floats(call.weights.into_iter().flatten().chain([call.constant])).launch();
 }

@@ -1,11 +1,11 @@
 use super::reduce::in_sample_parts;
-use super::{blend, tiles};
+use super::{fused_operand, tiles};
 use crate::backend::call::{Combine, Dot, MAX_TERMS};
 use crate::backend::cuda::launcher::{Args, Launcher};
-use crate::backend::{Blend, Term};
+use crate::backend::{FusedOperand, Prologue};
 
 impl Args<'_, '_> {
-    pub(super) fn term(self, term: Option<Term>) -> Self {
+    pub(super) fn term(self, term: Option<Prologue>) -> Self {
         let gate = term.and_then(|term| term.gate);
         let args = self
             .map(term.map(|term| term.map))
@@ -15,8 +15,8 @@ impl Args<'_, '_> {
 }
 
 pub fn combine(call: &Combine, launcher: &mut Launcher) {
-    if let Some(x) = Blend::of(&call.terms).filter(|_| call.unpooling.is_none()) {
-        return blend::blend(x, call.out, call.means, launcher);
+    if let Some(x) = FusedOperand::of(&call.terms).filter(|_| call.unpooling.is_none()) {
+        return fused_operand::sum(x, call.out, call.means, launcher);
     }
     let (shape, name) = (call.out.shape, if call.unpooling.is_some() { "combine_and_unpool" } else { "combine" });
     in_sample_parts(launcher, call.means, tiles(shape), shape.mean_factor(), |launcher, means| {
@@ -29,12 +29,12 @@ pub fn combine(call: &Combine, launcher: &mut Launcher) {
 }
 
 pub fn dot(call: &Dot, launcher: &mut Launcher) {
-    if let Some(x) = Blend::of(&[call.term]) {
-        return blend::dot(x, call, launcher);
+    if let Some(x) = FusedOperand::of(&[call.x]) {
+        return fused_operand::dot(x, call, launcher);
     }
-    let shape = call.term.map.shape;
+    let shape = call.x.map.shape;
     in_sample_parts(launcher, Some(call.out), tiles(shape), call.factor, |launcher, out| {
         let args = launcher.kernel("dot", [tiles(shape), shape.blocks(), shape.n]);
-        args.term(Some(call.term)).map(call.other).sample_sums(out).launch();
+        args.term(Some(call.x)).map(call.other).sample_sums(out).launch();
     });
 }

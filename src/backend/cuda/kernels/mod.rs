@@ -2,12 +2,12 @@
 //! chooses its tiles and grids by rules that read only the shape and the kind of tensor cores.
 
 mod activate;
-mod blend;
 mod conv;
 mod conv_gradient;
 mod conv_weights;
 mod dense;
 mod depthwise;
+mod fused_operand;
 mod gate;
 mod loss;
 mod muon;
@@ -46,7 +46,7 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::Dot(call) => gate::dot(call, launcher),
         Call::GateGradient(call) => pool::gate_gradient(call, launcher),
         Call::Matmul(call) => dense::matmul(call, launcher),
-        Call::Remix(call) => dense::remix(call, launcher),
+        Call::ChannelMix(call) => dense::channel_mix(call, launcher),
         Call::Softmax(call) => dense::softmax(call.x, None, call.out, launcher),
         Call::SoftmaxGradient(call) => dense::softmax(call.y, Some(call.dy), call.out, launcher),
         Call::PlaneConv(call) => plane_conv::plane_conv(call, launcher),
@@ -58,12 +58,12 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::LossValue(call) => loss::value(call, launcher),
         Call::LossGradient(call) => loss::gradient(call, launcher),
         Call::AllReduce(call) => launcher.all_reduce(call),
-        Call::Verdict(call) => optimizer::verdict(call, launcher),
+        Call::FiniteCheck(call) => optimizer::finite_check(call, launcher),
         Call::Adam(call) => optimizer::adam(call, launcher),
         Call::Momentum(call) => muon::momentum(call, launcher),
         Call::Polynomial(call) => muon::polynomial(call, launcher),
         Call::MuonUpdate(call) => muon::update(call, launcher),
-        Call::Commit(call) => optimizer::commit(call, launcher),
+        Call::UpdateRunning(call) => optimizer::update_running(call, launcher),
     }
 }
 
@@ -77,7 +77,7 @@ fn tiles(shape: Shape) -> usize {
     shape.h.div_ceil(TILE) * shape.w.div_ceil(TILE)
 }
 
-/// `TILE` in `cuda/term.cuh` and `cuda/plane_conv.cu`.
+/// `TILE` in `cuda/prologue.cuh` and `cuda/plane_conv.cu`.
 const TILE: usize = 32;
 
 /// Multiprocessors of the card that work is cut for. The cut sets the order of sums, so it must not follow the card

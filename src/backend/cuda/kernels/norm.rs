@@ -2,7 +2,7 @@ use super::reduce::{SampleSums, in_parts, in_sample_parts};
 use super::{pair, sweep};
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient};
 use crate::backend::cuda::launcher::{Args, Launcher};
-use crate::backend::{Activation, Blend, Moments, Normalization, Spread, View};
+use crate::backend::{Activation, Expansion, FusedOperand, Moments, Normalization, View};
 
 const FORWARD: &str = "norm_forward";
 const GRADIENT: &str = "norm_gradient";
@@ -19,7 +19,7 @@ impl Args<'_, '_> {
 #[derive(Clone, Copy)]
 struct Operands {
     x: View,
-    dy: Option<Blend>,
+    dy: Option<FusedOperand>,
     norm: Option<Normalization>,
     /// With their number for each channel.
     parts: ([Option<View>; 2], usize),
@@ -31,7 +31,7 @@ struct Operands {
 }
 
 impl Operands {
-    fn new(x: View, dy: Option<Blend>, norm: Option<Normalization>, activation: Activation) -> Self {
+    fn new(x: View, dy: Option<FusedOperand>, norm: Option<Normalization>, activation: Activation) -> Self {
         let (parts, sums, observed, out, means) = Default::default();
         Self { x, dy, norm, parts, sums, observed, out, means, activation }
     }
@@ -42,23 +42,23 @@ impl Operands {
     }
 
     fn launch(self, name: &str, grid: [usize; 3], launcher: &mut Launcher) {
-        let args = launcher.kernel(name, grid).map(self.x).blend(self.dy).normalization(self.norm);
+        let args = launcher.kernel(name, grid).map(self.x).operand(self.dy).normalization(self.norm);
         let args = args.pointers(self.parts.0).outputs(self.sums).outputs(pair(self.observed)).output_map(self.out);
         args.sample_sums(self.means).ints([self.parts.1, self.activation as usize]).launch();
     }
 
-    fn spread(self) -> Spread {
-        self.dy.map_or(Spread::Whole, |dy| dy.spread(self.x.shape))
+    fn expansion(self) -> Expansion {
+        self.dy.map_or(Expansion::None, |dy| dy.expansion(self.x.shape))
     }
 
     /// The variant of the kernel `name` for this `dy`, and its grid.
     fn variant(self, name: &str) -> (String, [usize; 3]) {
-        let is_blend = self.dy.is_some_and(|dy| dy != dy.map.into()) && name != FORWARD;
-        let (suffix, per_sm) = match self.spread() {
-            Spread::Repeated => ("_of_repeated", 2),
-            Spread::Unpooled => ("_of_unpooled", 2),
-            Spread::Whole if is_blend => ("_of_blend", 2),
-            Spread::Whole => ("", 3),
+        let is_fused = self.dy.is_some_and(|dy| dy != dy.map.into()) && name != FORWARD;
+        let (suffix, per_sm) = match self.expansion() {
+            Expansion::Broadcast => ("_of_broadcast", 2),
+            Expansion::Unpooled => ("_of_unpooled", 2),
+            Expansion::None if is_fused => ("_of_fused", 2),
+            Expansion::None => ("", 3),
         };
         (format!("{name}{suffix}"), sweep::resident_grid(self.x.shape, per_sm))
     }
@@ -76,7 +76,7 @@ impl Operands {
     /// Launches the kernel `name`, which applies the sums that `summed` gives, and also writes them to `sums`.
     fn launch_with_sums(self, name: &str, summed: Self, sums: Moments, launcher: &mut Launcher) {
         let (shape, applying) = (self.x.shape, Self { sums: pair(Some(sums)), ..self });
-        if BatchNorm::is_small(shape) && self.spread() == Spread::Whole {
+        if BatchNorm::is_small(shape) && self.expansion() == Expansion::None {
             return applying.launch(&format!("small_{name}"), [shape.blocks(), 1, 1], launcher);
         }
         let (summing, grid) = summed.summing_kernel();
@@ -96,7 +96,7 @@ pub fn channel_sums(call: &ChannelSums, launcher: &mut Launcher) {
 
 /// Hands `launch` the forward kernels' operands, and then finishes the means.
 fn forward(call: &Norm, launcher: &mut Launcher, launch: impl FnOnce(&mut Launcher, Operands)) {
-    let (shape, with_addend) = (call.x.shape, Blend { addend: call.addend, ..call.x.into() });
+    let (shape, with_addend) = (call.x.shape, FusedOperand { addend: call.addend, ..call.x.into() });
     in_sample_parts(launcher, call.means, sweep::strips(shape), shape.mean_factor(), |launcher, means| {
         let operands = Operands::new(call.x, Some(with_addend), call.norm, call.activation);
         launch(launcher, Operands { observed: call.observed, out: Some(call.out), means, ..operands });

@@ -1,4 +1,4 @@
-use crate::backend::call::{ADAM, Adam, Commit, Verdict};
+use crate::backend::call::{ADAM, Adam, FiniteCheck, UpdateRunning};
 use crate::backend::cuda::launcher::{Launcher, THREADS};
 use crate::backend::{Smoothing, View};
 
@@ -16,16 +16,16 @@ fn blocks_for(threads: usize) -> usize {
     threads.div_ceil(THREADS).max(1)
 }
 
-pub fn verdict(call: &Verdict, launcher: &mut Launcher) {
+pub fn finite_check(call: &FiniteCheck, launcher: &mut Launcher) {
     let count = blocks_for(quads(call.gradients).div_ceil(4)).min(MOST_PARTS);
     let parts = launcher.scratch(count);
     launcher
-        .kernel("gradient_taint", [count, 1, 1])
+        .kernel("finite_partials", [count, 1, 1])
         .pointer(call.gradients)
         .outputs([parts])
         .long(quads(call.gradients))
         .launch();
-    let args = launcher.kernel("verdict", [1; 3]).pointers([call.loss, parts, call.observed]);
+    let args = launcher.kernel("finite_check", [1; 3]).pointers([call.loss, parts, call.observed]);
     args.outputs([call.finite, call.steps]).ints([count, call.observed.shape.count()]).launch();
 }
 
@@ -41,9 +41,9 @@ pub fn adam(call: &Adam, launcher: &mut Launcher) {
     args.floats([1.0 - first_decay, 1.0 - second_decay, epsilon]).floats(call.decays()).launch();
 }
 
-pub fn commit(call: &Commit, launcher: &mut Launcher) {
+pub fn update_running(call: &UpdateRunning, launcher: &mut Launcher) {
     let (count, Smoothing { pace, least, every }) = (quads(call.running), call.smoothing);
-    let args = launcher.kernel("commit", [blocks_for(count).min(MOST_PARTS), 1, 1]);
+    let args = launcher.kernel("update_running", [blocks_for(count).min(MOST_PARTS), 1, 1]);
     let args = args.pointers([call.observed, call.finite, call.steps]).outputs([call.running]);
     args.long(count).ints([pace, every]).floats([least]).launch();
 }

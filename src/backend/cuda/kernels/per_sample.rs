@@ -18,7 +18,7 @@ const QUAD: usize = 4;
 pub enum Kind {
     Product = 1,
     Pointwise,
-    Remix,
+    ChannelMix,
     Softmax,
 }
 
@@ -31,13 +31,13 @@ pub fn stage<'l, 'a>(launcher: &'l mut Launcher<'a>, kind: Kind, samples: usize)
     shared_stage(launcher, kind, [samples, 1])
 }
 
-fn shared_stage<'l, 'a>(launcher: &'l mut Launcher<'a>, kind: Kind, [samples, shares]: [usize; 2]) -> Args<'l, 'a> {
-    launcher.stage("per_sample", [samples, shares, 1]).block(THREADS, 0).ints([kind as i32]).align(8)
+fn shared_stage<'l, 'a>(launcher: &'l mut Launcher<'a>, kind: Kind, [samples, slices]: [usize; 2]) -> Args<'l, 'a> {
+    launcher.stage("per_sample", [samples, slices, 1]).block(THREADS, 0).ints([kind as i32]).align(8)
 }
 
-pub fn pointwise(x: View, [dy, share]: [Option<View>; 2], out: View, activation: Activation, launcher: &mut Launcher) {
+pub fn pointwise(x: View, [dy, scale]: [Option<View>; 2], out: View, activation: Activation, launcher: &mut Launcher) {
     let args = stage(launcher, Kind::Pointwise, x.shape.n).by_sample(|args| args.pointers([Some(x), dy]));
-    args.pointer(share).by_sample(|args| args.outputs([out])).ints([x.sample_len(), activation as usize]).launch();
+    args.pointer(scale).by_sample(|args| args.outputs([out])).ints([x.sample_len(), activation as usize]).launch();
 }
 
 /// `Product` in `cuda/per_sample.cu`.

@@ -4,7 +4,7 @@ use crate::backend::cuda::launcher::Launcher;
 
 pub fn resample(call: &Resample, launcher: &mut Launcher) {
     let args = launcher.kernel("resample", pixel_grid(call.out.shape, 1));
-    args.map(call.x).map(None).map(None).output_map(call.out).outputs([call.winners]).ints([call.mode as i32]).launch();
+    args.map(call.x).map(None).map(None).output_map(call.out).outputs([call.indices]).ints([call.mode as i32]).launch();
 }
 
 pub fn gradient(call: &ResampleGradient, launcher: &mut Launcher) {
@@ -13,7 +13,7 @@ pub fn gradient(call: &ResampleGradient, launcher: &mut Launcher) {
         .map(call.dy)
         .map(call.addend)
         .output_map(call.out)
-        .pointer(call.winners)
+        .pointer(call.indices)
         .ints([call.mode as i32])
         .launch();
 }

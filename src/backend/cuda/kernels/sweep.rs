@@ -1,6 +1,6 @@
 use super::TYPICAL_SMS;
 use crate::backend::cuda::launcher::{Args, THREADS};
-use crate::backend::{Blend, Shape};
+use crate::backend::{FusedOperand, Shape};
 
 const SLOTS: usize = 4;
 /// The largest side of a grid, but for its first.
@@ -26,8 +26,8 @@ pub fn resident_grid(shape: Shape, per_sm: usize) -> [usize; 3] {
 }
 
 impl Args<'_, '_> {
-    pub(super) fn blend(self, blend: Option<Blend>) -> Self {
-        let args = self.map(blend.map(|blend| blend.map)).map(blend.and_then(|blend| blend.addend));
-        args.pointers(blend.map_or([None; 3], |blend| [blend.scale, blend.mean_gradient, blend.winners]))
+    pub(super) fn operand(self, operand: Option<FusedOperand>) -> Self {
+        let args = self.map(operand.map(|operand| operand.map)).map(operand.and_then(|operand| operand.addend));
+        args.pointers(operand.map_or([None; 3], |operand| [operand.scale, operand.mean_gradient, operand.indices]))
     }
 }

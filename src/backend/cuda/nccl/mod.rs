@@ -147,11 +147,12 @@ mod tests {
     use super::*;
     use crate::backend::call::AllReduce;
     use crate::backend::cuda::order;
-    use crate::backend::{Element, Part, Shape, View};
+    use crate::backend::{Layout, Part, Shape, View};
 
     #[test]
     fn all_reduces_that_share_no_byte_still_keep_their_order() {
-        let (cuda, view) = (Cuda::planning_for_h100(), |buffer| View::whole(buffer, Element::Real, Shape::vector(5)));
+        let (cuda, view) =
+            (Cuda::planning_for_h100(), |buffer| View::whole(buffer, Layout::Contiguous, Shape::vector(5)));
         let launch = |buffer| {
             let call = AllReduce { parts: Vec::new(), sums: vec![view(buffer)] };
             cuda.rehearse(&call.into(), Part::Whole).finish().unwrap().remove(0).launch

@@ -1,7 +1,7 @@
 //! A gate's sigmoid moves into the call that makes its scores, which saves launches.
 
 use super::Calls;
-use crate::backend::call::{Activate, Remix};
+use crate::backend::call::{Activate, ChannelMix};
 use crate::backend::{Activation, Call, Gating};
 
 pub fn fold_sigmoid(calls: &mut Calls, index: usize) -> Option<()> {
@@ -18,8 +18,8 @@ pub fn fold_sigmoid(calls: &mut Calls, index: usize) -> Option<()> {
 
 /// So does a constant factor, if nothing needs the gate without it.
 pub fn fold_factor(calls: &mut Calls, index: usize) -> Option<()> {
-    let Call::Remix(call) = calls.get(index)? else { return None };
-    let Remix { x: Some(x), addend: None, out, weights, constant: 0.0 } = *call else { return None };
+    let Call::ChannelMix(call) = calls.get(index)? else { return None };
+    let ChannelMix { x: Some(x), addend: None, out, weights, constant: 0.0 } = *call else { return None };
     let only_scales = x.shape.c == 1 && out.shape.c == 1;
     let producer = calls.producer(x).filter(|_| only_scales && calls.is_read_only_by(x, index))?;
     let mut fused = calls.get(producer)?;

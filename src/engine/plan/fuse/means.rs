@@ -10,7 +10,7 @@ const LARGE_MAP: usize = 1 << 22;
 /// Of a concatenation, one piece may be left for the `Dot` to read.
 pub fn fold_means(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::Dot(call) = calls.get(index)? else { return None };
-    let (x, out) = (call.term.map, call.out);
+    let (x, out) = (call.x.map, call.out);
     (*call == Dot::means(x, out)).then_some(())?;
     let channels_in_x = |piece: View| {
         let first = piece.offset.checked_sub(x.offset)? / x.shape.area();

@@ -7,7 +7,7 @@ mod norms;
 mod sums;
 
 use super::{Buffer, Lifetime, Program};
-use crate::backend::{Call, Element, Shape, View};
+use crate::backend::{Call, Layout, Shape, View};
 
 /// Each is tried at every call in turn, and gives `None` where it does not apply.
 const RULES: [fn(&mut Calls, usize) -> Option<()>; 12] = [
@@ -16,9 +16,9 @@ const RULES: [fn(&mut Calls, usize) -> Option<()>; 12] = [
     norms::fold_relu,
     norms::take_own_moments,
     norms::fold_moments,
-    sums::inline_term,
+    sums::inline_prologue,
     norms::join_gradient,
-    norms::inline_blend,
+    norms::inline_operand,
     sums::write_in_place,
     means::fold_means,
     gates::fold_sigmoid,
@@ -57,10 +57,10 @@ impl Calls {
 
     /// A new dense temporary.
     fn vector(&mut self, len: usize) -> View {
-        self.buffers.push(Buffer { element: Element::Real, len, lifetime: Lifetime::Temporary });
+        self.buffers.push(Buffer { layout: Layout::Contiguous, len, lifetime: Lifetime::Temporary });
         self.readers.push(Vec::new());
         self.writers.push(Vec::new());
-        View::whole(self.buffers.len() - 1, Element::Real, Shape::vector(len))
+        View::whole(self.buffers.len() - 1, Layout::Contiguous, Shape::vector(len))
     }
 
     fn is_unread(&self, view: View) -> bool {

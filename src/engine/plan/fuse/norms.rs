@@ -1,8 +1,8 @@
 //! Batch norm's calls move into each other, and into their neighbours.
 
 use super::Calls;
-use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Conv, Norm, NormGradient, Remix};
-use crate::backend::{Activation, Blend, Call, Geometry, Moments, Normalization, Shape};
+use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelMix, ChannelSums, Conv, Norm, NormGradient};
+use crate::backend::{Activation, Call, FusedOperand, Geometry, Moments, Normalization, Shape};
 
 /// The norm of a small map takes the batch's sums itself.
 pub fn take_own_moments(calls: &mut Calls, index: usize) -> Option<()> {
@@ -38,7 +38,7 @@ pub fn fold_moments(calls: &mut Calls, index: usize) -> Option<()> {
         let [first, second] = [(); 2].map(|()| calls.vector(out.shape.c));
         *moments = Some(Moments { first, second });
         let own = first.part((x.offset - out.offset) / x.shape.area(), Shape::vector(x.shape.c));
-        calls.replace(index, Remix::sum(own, None, sums.first).into());
+        calls.replace(index, ChannelMix::sum(own, None, sums.first).into());
     }
     calls.replace(producer, fused);
     Some(())
@@ -88,27 +88,27 @@ pub fn join_gradient(calls: &mut Calls, index: usize) -> Option<()> {
     Some(())
 }
 
-/// A map that only a norm's gradient reads is worked out there, if it is a blend of others.
-pub fn inline_blend(calls: &mut Calls, index: usize) -> Option<()> {
+/// A map that only a norm's gradient reads is worked out there, if it is a fused operand.
+pub fn inline_operand(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::BatchNormGradient(mut call) = calls.get(index)? else { return None };
     let producer = calls.movable_producer(call.dy.map, index)?;
-    call.dy = as_blend(calls.get(producer)?)?;
+    call.dy = as_operand(calls.get(producer)?)?;
     calls.remove(producer);
     calls.replace(index, (*call).into());
     Some(())
 }
 
-fn as_blend(call: Call) -> Option<Blend> {
+fn as_operand(call: Call) -> Option<FusedOperand> {
     match call {
-        Call::Combine(sum) if sum.unpooling.is_none() => Blend::of(&sum.terms),
+        Call::Combine(sum) if sum.unpooling.is_none() => FusedOperand::of(&sum.terms),
         Call::ResampleGradient(call) => {
-            Some(Blend { winners: Some(call.winners?), addend: call.addend, ..call.dy.into() })
+            Some(FusedOperand { indices: Some(call.indices?), addend: call.addend, ..call.dy.into() })
         }
         Call::Conv(conv) => {
             let Conv { x, weight, addend, out, .. } = *conv;
             let of_head = Conv { addend, ..Conv::plain([x, weight, out], Geometry::same(1), true) };
             let fits = *conv == of_head && weight.shape.rows() == 1 && out.shape.c > 1;
-            fits.then(|| Blend { scale: Some(weight), addend, ..x.into() })
+            fits.then(|| FusedOperand { scale: Some(weight), addend, ..x.into() })
         }
         _ => None,
     }

@@ -1,8 +1,8 @@
 //! Sums, products and copies of tensors move into the calls before or after them.
 
 use super::Calls;
-use crate::backend::call::{Combine, MAX_TERMS, Remix};
-use crate::backend::{Call, Element, Term, View};
+use crate::backend::call::{ChannelMix, Combine, MAX_TERMS};
+use crate::backend::{Call, Layout, Prologue, View};
 
 /// The operand of a call that is added last, and the output that it is added to.
 fn addend_and_output(call: &mut Call) -> Option<(&mut Option<View>, &mut View)> {
@@ -11,28 +11,28 @@ fn addend_and_output(call: &mut Call) -> Option<(&mut Option<View>, &mut View)> 
         Call::Depthwise(call) if call.moments.is_none() => (&mut call.addend, &mut call.out),
         Call::Norm(call) => (&mut call.addend, &mut call.out),
         Call::ResampleGradient(call) => (&mut call.addend, &mut call.out),
-        Call::Remix(call) => (&mut call.addend, &mut call.out),
+        Call::ChannelMix(call) => (&mut call.addend, &mut call.out),
         Call::LossValue(call) => (&mut call.addend, &mut call.out),
         _ => return None,
     })
 }
 
 /// The terms and output of a call that only adds, or only copies.
-fn as_sum(call: Call) -> Option<(Vec<Term>, View)> {
+fn as_sum(call: Call) -> Option<(Vec<Prologue>, View)> {
     match call {
         Call::Combine(call) if call.unpooling.is_none() => Some((call.terms, call.out)),
-        Call::Remix(call) if *call == Remix::sum(call.x?, call.addend, call.out) => {
-            Some((call.x.into_iter().chain(call.addend).map(Term::from).collect(), call.out))
+        Call::ChannelMix(call) if *call == ChannelMix::sum(call.x?, call.addend, call.out) => {
+            Some((call.x.into_iter().chain(call.addend).map(Prologue::from).collect(), call.out))
         }
         _ => None,
     }
 }
 
 /// Makes `producer` of `own` add what a sum adds to it, and write the sum's output.
-fn absorb(mut producer: Call, own: Term, other: Option<Term>, out: View) -> Option<Call> {
+fn absorb(mut producer: Call, own: Prologue, other: Option<Prologue>, out: View) -> Option<Call> {
     match (&mut producer, other) {
         (Call::Conv(conv), None) if conv.mean_gradient.is_none() && own.mean_gradient.is_some() => {
-            Term { mean_gradient: None, ..own }.is_plain().then_some(())?;
+            Prologue { mean_gradient: None, ..own }.is_plain().then_some(())?;
             (conv.mean_gradient, conv.out) = (own.mean_gradient, out);
         }
         (Call::Combine(combine), Some(other)) if own.is_plain() && combine.terms.len() < MAX_TERMS => {
@@ -41,7 +41,7 @@ fn absorb(mut producer: Call, own: Term, other: Option<Term>, out: View) -> Opti
         }
         (producer, Some(other)) if own.is_plain() && other.is_plain() => {
             let (addend, output) = addend_and_output(producer).filter(|(addend, _)| addend.is_none())?;
-            let reshaped = |view: View| if view.element == Element::Map { view } else { view.part(0, output.shape) };
+            let reshaped = |view: View| if view.layout == Layout::Blocked { view } else { view.part(0, output.shape) };
             (*addend, *output) = (Some(reshaped(other.map)), reshaped(out));
         }
         _ => return None,
@@ -61,23 +61,23 @@ pub fn fold_sum(calls: &mut Calls, index: usize) -> Option<()> {
     Some(())
 }
 
-fn terms_mut(call: &mut Call) -> &mut [Term] {
+fn terms_mut(call: &mut Call) -> &mut [Prologue] {
     match call {
         Call::Combine(call) => &mut call.terms,
-        Call::Dot(call) => std::slice::from_mut(&mut call.term),
+        Call::Dot(call) => std::slice::from_mut(&mut call.x),
         Call::GateGradient(call) => std::slice::from_mut(&mut call.dy),
         _ => &mut [],
     }
 }
 
 /// `outer` applied to the result of `inner`, where one term can say that.
-fn compose(inner: Term, outer: Term) -> Option<Term> {
+fn compose(inner: Prologue, outer: Prologue) -> Option<Prologue> {
     fn either<T>(a: Option<T>, b: Option<T>) -> Option<Option<T>> {
         (a.is_none() || b.is_none()).then(|| a.or(b))
     }
     let reordered =
         inner.gate.is_some() && outer.mean_gradient.is_some() || inner.mean_gradient.is_some() && outer.scale.is_some();
-    let term = Term {
+    let term = Prologue {
         map: inner.map,
         scale: either(inner.scale, outer.scale)?,
         mean_gradient: either(inner.mean_gradient, outer.mean_gradient)?,
@@ -87,7 +87,7 @@ fn compose(inner: Term, outer: Term) -> Option<Term> {
 }
 
 /// A scaled or gated map is never stored if all of its readers can work it out as they read.
-pub fn inline_term(calls: &mut Calls, index: usize) -> Option<()> {
+pub fn inline_prologue(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::Combine(call) = calls.get(index)? else { return None };
     let (&[inner], Combine { unpooling: None, out, .. }) = (&call.terms[..], &*call) else { return None };
     calls.is_whole_temporary(*out).then_some(())?;
@@ -115,7 +115,7 @@ pub fn write_in_place(calls: &mut Calls, index: usize) -> Option<()> {
         let mut call = calls.get(user)?;
         let (reads, writes) = call.views_mut();
         for view in reads.into_iter().chain(writes).filter(|view| view.buffer == source.buffer) {
-            let stride = if view.element == Element::Map { target.stride } else { view.stride };
+            let stride = if view.layout == Layout::Blocked { target.stride } else { view.stride };
             *view = View { buffer: target.buffer, offset: target.offset + view.offset, stride, ..*view };
         }
         calls.replace(user, call);

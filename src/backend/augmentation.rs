@@ -5,10 +5,10 @@ use super::LANES;
 /// Gamma bends the normalized values within this of zero, and leaves the others alone.
 pub const GAMMA_RANGE: f64 = 3.0;
 
-/// One sample's changes, in the order in which they are applied. `Distortion` in `cuda/warp.cu` has the same fields.
+/// One sample's changes, in the order in which they are applied. `Augmentation` in `cuda/warp.cu` has the same fields.
 #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Distortion {
+pub struct Augmentation {
     /// `[a, b, tx, c, d, ty]`: the output pixel at offset `(x, y)` from the centre is read from the offset
     /// `(a·x + b·y + tx, c·x + d·y + ty)`, in pixels. Outside the image, values and labels are zero.
     pub affine: [f32; 6],
@@ -28,7 +28,7 @@ pub struct Distortion {
     pub seed: f32,
 }
 
-impl Distortion {
+impl Augmentation {
     /// Its size as dense values.
     pub const LEN: usize = size_of::<Self>() / size_of::<f32>();
 

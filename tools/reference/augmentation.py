@@ -1,4 +1,4 @@
-"""The engine's augmentation of one sample. src/backend/distortion.rs explains the fields."""
+"""The engine's augmentation of one sample. src/backend/augmentation.rs explains the fields."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 GAMMA_RANGE = 3
 
 
-class Distortion(NamedTuple):
+class Augmentation(NamedTuple):
     affine: Tensor
     bend: Tensor = torch.zeros(2, 4, 4, dtype=torch.float64)
     blur: float = 0
@@ -33,7 +33,7 @@ def hashed_noise(seed: int, like: Tensor) -> Tensor:
     return (total.view_as(like) - 4 * 127.5) / (4 * (256**2 - 1) / 12) ** 0.5
 
 
-def distort(image: Tensor, labels: Tensor, how: Distortion) -> tuple[Tensor, Tensor]:
+def augment(image: Tensor, labels: Tensor, how: Augmentation) -> tuple[Tensor, Tensor]:
     channels, height, width = image.shape
     half = image.new_tensor([width / 2, height / 2, 1])
     grid = F.affine_grid((how.affine * half / half[:2, None])[None], [1, *image.shape], align_corners=False)

@@ -7,16 +7,16 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::call::AllReduce;
-use super::{Backend, Call, Collective, Device, Layout, Loaded, Plan, Precision, Rank, Step};
+use super::{Backend, Call, Collective, Device, Loaded, Placement, Plan, Precision, Rank, Step};
 
 /// One thread's end of a group. Sums are taken in the order of the ranks, and fail once any end has been dropped.
-pub struct StandIn {
+pub struct InProcess {
     rank: Rank,
     to: Vec<Sender<Arc<[f64]>>>,
     from: Mutex<Vec<Receiver<Arc<[f64]>>>>,
 }
 
-impl StandIn {
+impl InProcess {
     /// The ends of a group of `count` ranks.
     pub fn group(count: usize) -> Vec<Arc<Self>> {
         let mut senders = vec![Vec::new(); count];
@@ -38,7 +38,7 @@ fn listen_to<T>(senders: &mut Vec<Sender<T>>) -> Receiver<T> {
     receiver
 }
 
-impl Collective for StandIn {
+impl Collective for InProcess {
     fn rank(&self) -> Rank {
         self.rank
     }
@@ -70,14 +70,14 @@ enum Leg {
 /// Cuts each plan at its all-reduces.
 struct Reducing {
     inner: Box<dyn Backend>,
-    group: Arc<StandIn>,
-    plans: Vec<(Vec<Leg>, Layout)>,
+    group: Arc<InProcess>,
+    plans: Vec<(Vec<Leg>, Placement)>,
 }
 
 impl Reducing {
     /// Returns the milliseconds of each step, if they are to be `timed`.
     fn run_legs(&mut self, plan: Loaded, timed: bool) -> Result<Vec<f64>> {
-        let ((legs, layout), mut milliseconds) = (&self.plans[plan.0], Vec::new());
+        let ((legs, placement), mut milliseconds) = (&self.plans[plan.0], Vec::new());
         for leg in legs {
             match leg {
                 Leg::Inner(plan) if timed => milliseconds.extend(self.inner.run_timed(*plan)?),
@@ -85,9 +85,9 @@ impl Reducing {
                 Leg::Reduce(call) => {
                     let started = Instant::now();
                     for (part, sum) in call.pairs() {
-                        let mut values = self.inner.fetch(layout, part)?;
+                        let mut values = self.inner.fetch(placement, part)?;
                         self.group.sum(&mut values)?;
-                        self.inner.store(layout, sum, &values)?;
+                        self.inner.store(placement, sum, &values)?;
                     }
                     milliseconds.push(1e3 * started.elapsed().as_secs_f64());
                 }
@@ -128,12 +128,12 @@ impl Backend for Reducing {
         let leg = |steps: &[Step]| match &steps[0].call {
             Call::AllReduce(call) => Ok(Leg::Reduce((**call).clone())),
             _ => {
-                let part = Plan { steps: steps.to_vec(), layout: plan.layout.clone(), bytes: plan.bytes };
+                let part = Plan { steps: steps.to_vec(), placement: plan.placement.clone(), bytes: plan.bytes };
                 self.inner.load(&part).map(Leg::Inner)
             }
         };
         let legs = plan.steps.chunk_by(|a, b| is_local(a) && is_local(b)).map(leg).collect::<Result<_>>()?;
-        self.plans.push((legs, plan.layout.clone()));
+        self.plans.push((legs, plan.placement.clone()));
         Ok(Loaded(self.plans.len() - 1))
     }
 

@@ -1,20 +1,20 @@
 //! Runs a call on the CPU in f64, on the very inputs that a kernel read, and judges the kernel's outputs by it.
 //!
 //! An output may be off by its own rounding, and by what fp32 arithmetic costs on the way. That cost is measured,
-//! not set for each kernel: it is how far the twin's result moves when its inputs move in their last fp32 bits.
+//! not set for each kernel: it is how far the CPU reference's result moves when its inputs move in their last fp32 bits.
 //! A sum that cancels, or a ReLU at its kink, gets room in this way.
 
 use anyhow::{Result, bail, ensure};
 use half::bf16;
 
 use crate::backend::cpu::{Cpu, Float};
-use crate::backend::{Backend, Call, Element, LANES, Shape, View};
+use crate::backend::{Backend, Call, LANES, Layout, Shape, View};
 use crate::engine::plan::{Lifetime, Program};
 
 /// The relative change of an input: 32 of fp32's last places, for the many roundings within a kernel.
-const NUDGE: f64 = 1.0 / (1 << 18) as f64;
-/// Nudged runs are added only until the outputs are explained, which mostly takes one or two.
-const MOST_NUDGED_RUNS: u64 = 16;
+const PERTURBATION: f64 = 1.0 / (1 << 18) as f64;
+/// Perturbed runs are added only until the outputs are explained, which mostly takes one or two.
+const MOST_PERTURBED_RUNS: u64 = 16;
 /// Tensor cores round each step of a sum toward zero, so their errors add up where others cancel. This allows for some
 /// hundreds of steps.
 const TRUNCATION: f64 = 1.0 / (1 << 13) as f64;
@@ -32,7 +32,8 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
         ensure!(stray.is_none(), "output {index} is not zero in its padding, at {stray:?}");
     }
     // Whether a square is finite depends on the precision.
-    let wanted = if matches!(call, Call::Verdict(_)) { run::<f32>(call, inputs)? } else { run::<f64>(call, inputs)? };
+    let wanted =
+        if matches!(call, Call::FiniteCheck(_)) { run::<f32>(call, inputs)? } else { run::<f64>(call, inputs)? };
     let mut spread: Values = wanted.iter().map(|values| vec![0.0; values.len()]).collect();
     let truncation = if matches!(call, Call::Conv(_) | Call::ConvGradient(_)) { TRUNCATION } else { 0.0 };
     for attempt in 0.. {
@@ -40,9 +41,9 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
             .find_map(|i| Some((i, mismatch(views[i], &outputs[i], &wanted[i], &spread[i], truncation)?)));
         let other = match judged {
             None => break,
-            Some((index, mismatch)) if attempt > MOST_NUDGED_RUNS => bail!("output {index}: {mismatch}"),
-            Some(_) if attempt == MOST_NUDGED_RUNS => run::<f32>(call, inputs)?,
-            Some(_) => run::<f64>(call, &nudged(call, inputs, attempt))?,
+            Some((index, mismatch)) if attempt > MOST_PERTURBED_RUNS => bail!("output {index}: {mismatch}"),
+            Some(_) if attempt == MOST_PERTURBED_RUNS => run::<f32>(call, inputs)?,
+            Some(_) => run::<f64>(call, &perturbed(call, inputs, attempt))?,
         };
         for ((spread, other), wanted) in
             spread.iter_mut().flatten().zip(other.iter().flatten()).zip(wanted.iter().flatten())
@@ -54,15 +55,15 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
 }
 
 fn mismatch(view: View, found: &[f64], wanted: &[f64], spread: &[f64], truncation: f64) -> Option<String> {
-    // By chance, a single value may hardly move in any nudged run.
+    // By chance, a single value may hardly move in any perturbed run.
     let typical = spread.iter().sum::<f64>() / spread.len() as f64;
     let mean_size = wanted.iter().map(|value| value.abs()).sum::<f64>() / wanted.len() as f64;
     let arithmetic = |i: usize| spread[i] + typical + truncation * (wanted[i].abs() + mean_size) + NEGLIGIBLE;
-    let room = |i: usize| match view.element {
-        Element::Map => wanted[i].abs() / 256.0 + arithmetic(i),
-        Element::Real => wanted[i].abs() * f64::from(f32::EPSILON) + arithmetic(i),
-        Element::Label => spread[i],
-        Element::Index => 0.0,
+    let room = |i: usize| match view.layout {
+        Layout::Blocked => wanted[i].abs() / 256.0 + arithmetic(i),
+        Layout::Contiguous => wanted[i].abs() * f64::from(f32::EPSILON) + arithmetic(i),
+        Layout::Label => spread[i],
+        Layout::Index => 0.0,
     };
     let agrees = |i: usize| found[i] == wanted[i] || (found[i] - wanted[i]).abs() <= room(i);
     let mut wrong = (0..found.len()).filter(|&i| !agrees(i));
@@ -73,17 +74,19 @@ fn mismatch(view: View, found: &[f64], wanted: &[f64], spread: &[f64], truncatio
 }
 
 /// Equal values stay equal, so ties stay ties. Each odd run is the opposite of the one before it.
-fn nudged(call: &Call, inputs: &Values, attempt: u64) -> Values {
+fn perturbed(call: &Call, inputs: &Values, attempt: u64) -> Values {
     let sign = if attempt.is_multiple_of(2) { 1.0 } else { -1.0 };
-    let nudge = |salt: u64, value: f64| {
+    let perturb = |salt: u64, value: f64| {
         let mixed =
             (0..3).fold(value.to_bits() ^ salt, |bits, _| (bits ^ bits >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        value * (1.0 + sign * NUDGE * (mixed as i64 as f64 / i64::MAX as f64))
+        value * (1.0 + sign * PERTURBATION * (mixed as i64 as f64 / i64::MAX as f64))
     };
     let views = call.reads().into_iter().chain(call.updates()).zip(inputs).zip(0..);
-    let each = views.map(|((view, values), index)| match view.element {
-        Element::Map | Element::Real => values.iter().map(|&value| nudge(attempt / 2 * 64 + index, value)).collect(),
-        Element::Index | Element::Label => values.clone(),
+    let each = views.map(|((view, values), index)| match view.layout {
+        Layout::Blocked | Layout::Contiguous => {
+            values.iter().map(|&value| perturb(attempt / 2 * 64 + index, value)).collect()
+        }
+        Layout::Index | Layout::Label => values.clone(),
     });
     each.collect()
 }
@@ -93,28 +96,28 @@ fn run<T: Float>(call: &Call, inputs: &Values) -> Result<Values> {
     round_kernels(&mut call, &mut inputs);
     let (mut program, (reads, writes)) = (Program::default(), call.views_mut());
     for view in reads.into_iter().chain(writes) {
-        *view = program.buffer(view.element, view.shape, Lifetime::Persistent);
+        *view = program.buffer(view.layout, view.shape, Lifetime::Persistent);
     }
-    program.push(call.clone(), "twin");
+    program.push(call.clone(), "reference");
     let cpu: &mut dyn Backend = &mut Cpu::<T>::default();
     let plan = program.place(cpu);
     cpu.allocate(plan.bytes)?;
     for (view, values) in call.reads().into_iter().chain(call.updates()).zip(&inputs) {
-        cpu.store(&plan.layout, view, values)?;
+        cpu.store(&plan.placement, view, values)?;
     }
     let loaded = cpu.load(&plan)?;
     cpu.run(loaded)?;
-    call.writes().into_iter().map(|view| cpu.fetch(&plan.layout, view)).collect()
+    call.writes().into_iter().map(|view| cpu.fetch(&plan.placement, view)).collect()
 }
 
-/// The tensor cores read each sample's mixed kernel, times a norm's scale, in bf16. This gives the twin those kernels.
+/// The tensor cores read each sample's mixed kernel, times a norm's scale, in bf16. This gives the CPU reference those kernels.
 fn round_kernels(call: &mut Call, inputs: &mut Values) {
     let Call::Conv(conv) = call else { return };
     let (Shape { n: experts, c: outputs, h: taps, w: channels }, len) = (conv.weight.shape, conv.weight.sample_len());
-    // A convolution reads x, its weight, its shares and its norm in this order, and has no bias beside a norm.
-    if conv.shares.take().is_some() {
-        let (shares, samples) = (inputs.remove(2), conv.x.shape.n);
-        let mix = |i: usize| (0..experts).map(|k| shares[i / len * experts + k] * inputs[1][k * len + i % len]).sum();
+    // A convolution reads x, its weight, its routing weights and its norm in this order, and has no bias beside a norm.
+    if conv.routing.take().is_some() {
+        let (routing, samples) = (inputs.remove(2), conv.x.shape.n);
+        let mix = |i: usize| (0..experts).map(|k| routing[i / len * experts + k] * inputs[1][k * len + i % len]).sum();
         (inputs[1], conv.weight.shape.n) = ((0..samples * len).map(mix).collect(), samples);
     }
     for index in 0..inputs[1].len() {
@@ -129,5 +132,5 @@ fn round_kernels(call: &mut Call, inputs: &mut Values) {
 /// Whether a view's stored element lies in a channel past its last.
 pub fn is_padding(view: View, index: usize) -> bool {
     let block = index % view.sample_len() / (LANES * view.shape.area());
-    view.element == Element::Map && block * LANES + index % LANES >= view.shape.c
+    view.layout == Layout::Blocked && block * LANES + index % LANES >= view.shape.c
 }

@@ -18,7 +18,7 @@ struct Planes {
 };
 
 // (map * scale + mean_gradient / area) * gate
-struct Term {
+struct Prologue {
   Map map;
   const float *scale, *mean_gradient;
   Planes<const float> gate;
@@ -63,34 +63,35 @@ struct Tile {
   DEVICE uint4 load(const Map& map, int j) const { return map.load_if(inside(j), n, block, pixel(j)); }
 };
 
-// A term's planes over one tile, by channel. Threads of all warps fill it, and a barrier follows.
-struct StagedTerm {
+// A prologue's planes over one tile, by channel. Threads of all warps fill it, and a barrier follows.
+struct StagedPrologue {
   float4 rows[LANES][WARPS];
   float columns[LANES][TILE];
   float2 scale_and_shift[LANES];
 
-  DEVICE void fill(const Term& term, const Tile& tile) {
-    const float scale = term.scale ? tile.entry(term.scale, tile.n, 1, 0) : 1;
-    const float shift = __fdividef(tile.entry(term.mean_gradient, tile.n, 1, 0), tile.h * tile.w);
-    const float row = tile.entry(term.gate.rows, tile.n, tile.h, tile.top);
-    const float column = tile.entry(term.gate.columns, tile.n, tile.w, tile.left) +
-                         (term.gated ? tile.entry(term.gate.channels, tile.n, 1, 0) : 1);
+  DEVICE void fill(const Prologue& prologue, const Tile& tile) {
+    const float scale = prologue.scale ? tile.entry(prologue.scale, tile.n, 1, 0) : 1;
+    const float shift = __fdividef(tile.entry(prologue.mean_gradient, tile.n, 1, 0), tile.h * tile.w);
+    const float row = tile.entry(prologue.gate.rows, tile.n, tile.h, tile.top);
+    const float column = tile.entry(prologue.gate.columns, tile.n, tile.w, tile.left) +
+                         (prologue.gated ? tile.entry(prologue.gate.channels, tile.n, 1, 0) : 1);
     own_entry(rows) = row, columns[warp_index()][lane_index()] = column;
     if (lane_index() == 0) scale_and_shift[warp_index()] = make_float2(scale, shift);
   }
 };
 
-// A thread's pixels of a term. They are loaded before the planes are staged, so that all loads are in flight together.
-struct TermPixels {
+// A thread's pixels of a prologue. They are loaded before the planes are staged, so that all loads are in flight
+// together.
+struct ProloguePixels {
   uint4 raw[TILE_ROWS];
   float gate[TILE_ROWS];
 
-  DEVICE TermPixels(const Term& term, const Tile& tile) {
-    EACH (j, TILE_ROWS) raw[j] = tile.load(term.map, j), gate[j] = tile.at(term.gate.pixels, tile.n, j);
+  DEVICE ProloguePixels(const Prologue& prologue, const Tile& tile) {
+    EACH (j, TILE_ROWS) raw[j] = tile.load(prologue.map, j), gate[j] = tile.at(prologue.gate.pixels, tile.n, j);
   }
 
   // Adds one channel's values. Those outside the map must not be used.
-  DEVICE void add_to(float (&out)[TILE_ROWS], const StagedTerm& staged, int i) const {
+  DEVICE void add_to(float (&out)[TILE_ROWS], const StagedPrologue& staged, int i) const {
     const float2 affine = staged.scale_and_shift[i];
     const float4 rows = staged.rows[i][warp_index()];
     const float column = staged.columns[i][lane_index()];

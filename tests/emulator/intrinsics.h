@@ -1,4 +1,4 @@
-// What kernels compiled for the host call in the runtime: the twins of the instructions in cuda/ptx.cuh.
+// What kernels compiled for the host call in the runtime: host versions of the instructions in cuda/ptx.cuh.
 #pragma once
 
 #include <stdint.h>
