@@ -105,23 +105,12 @@ fn main() {
             [outputs, inputs, pixels],
             true,
             [map(outputs, pixels), map(inputs, pixels), dense(outputs, inputs)],
-            |[dy, x, d_weight]| {
-                ConvGradient {
-                    x,
-                    dy,
-                    weight: None,
-                    routing: None,
-                    d_weight,
-                    d_routing: None,
-                    geometry: Geometry::same(1),
-                }
-                .into()
-            },
+            |[dy, x, d_weight]| ConvGradient { x, dy, d_weight, experts: None, geometry: Geometry::same(1) }.into(),
         );
     }
     for size @ [m, n, k] in [[16, 256, 1024], [9216, 128, 128]] {
         compare(&device, size, false, [dense(m, k), dense(k, n), dense(m, n)], |[a, b, out]| {
-            Matmul { a: a.into(), b: b.into(), bias: None, slope_at: None, out, row_sums: None }.into()
+            Matmul::plain(a.into(), b.into(), out).into()
         });
     }
 }

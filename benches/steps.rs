@@ -61,9 +61,7 @@ fn bench_network(
             let write = |start: usize| backend.write(start, &filler[..filler.len().min(range.end - start)]);
             range.clone().step_by(filler.len()).try_for_each(write).unwrap();
         }
-        let alone = backend
-            .load(&Plan { steps: vec![step.clone()], layout: plan.placement.clone(), bytes: plan.bytes })
-            .unwrap();
+        let alone = backend.load(&plan.of(std::slice::from_ref(step))).unwrap();
         group.throughput(Throughput::Bytes(step.call.bytes(backend.precision()) as u64));
         group.bench_function(family, |bencher| {
             bencher.iter_custom(|runs| {

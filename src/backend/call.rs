@@ -4,14 +4,15 @@
 
 use super::operand::Operand;
 use super::{
-    Activation, FusedOperand, Gating, Geometry, Matrix, Moments, Normalization, Planes, Precision, Prologue,
-    Resampling, Smoothing, Unpooling, View,
+    Activation, Epilogue, Experts, Filter, FusedOperand, Gating, Geometry, Matrix, Moments, Normalization, Planes,
+    Precision, Prologue, Reduction, Resampling, Smoothing, Unpooling, View,
 };
 
 macro_rules! calls {
     ($($(#[$doc:meta])* $name:ident {
         reads { $($read:ident: $read_type:ty),* $(,)? }
         writes { $($write:ident: $write_type:ty),* $(,)? }
+        $(fuses { $fused:ident: $fused_type:ty })?
         $(with { $($setting:ident: $setting_type:ty),* $(,)? })?
     })*) => {
         $(
@@ -21,6 +22,7 @@ macro_rules! calls {
             pub struct $name {
                 $(pub $read: $read_type,)*
                 $(pub $write: $write_type,)*
+                $(pub $fused: $fused_type,)?
                 $($(pub $setting: $setting_type,)*)?
             }
 
@@ -50,8 +52,9 @@ macro_rules! calls {
                 let (mut reads, mut writes) = (Vec::new(), Vec::new());
                 match self {
                     $(Self::$name(call) => {
-                        $(call.$read.views(&mut reads);)*
-                        $(call.$write.views(&mut writes);)*
+                        $(call.$read.views(&mut reads, &mut writes);)*
+                        $(call.$write.views(&mut writes, &mut Vec::new());)*
+                        $(call.$fused.views(&mut reads, &mut writes);)?
                     })*
                 }
                 (reads, writes)
@@ -97,32 +100,28 @@ calls! {
         writes { out: View }
     }
 
-    /// Convolves with `weight`, `[experts, out, taps, in]`, mixed for each sample by `routing`, `[N, experts]`.
-    /// Without routing, `weight` has one kernel for all samples, or one for each.
-    /// When `transposed`, it is that convolution's adjoint, from `out` channels to `in`. `mean_gradient` is as in
-    /// a [`Prologue`], and `moments` are the result's sums, where it gives no `means`. In inference, a `norm` with running statistics may take the
-    /// place of the bias, and ReLU or SiLU may follow the addend.
+    /// A convolution. When `transposed`, it is that convolution's adjoint, from the filter's `out` channels to its `in`.
     Conv {
-        reads {
-            x: View, weight: View, routing: Option<View>, bias: Option<View>,
-            norm: Option<Normalization>, mean_gradient: Option<View>, addend: Option<View>,
-        }
-        writes { out: View, moments: Option<Moments>, means: Option<View> }
-        with { geometry: Geometry, transposed: bool, activation: Activation }
+        reads { x: View, filter: Filter }
+        writes { out: View }
+        fuses { epilogue: Epilogue }
+        with { geometry: Geometry, transposed: bool }
     }
 
-    /// The gradients of a [`Conv`]'s weight and routing. Only the latter needs the `weight` itself.
+    /// The gradient of a [`Conv`]'s filter.
     ConvGradient {
-        reads { x: View, dy: View, weight: Option<View>, routing: Option<View> }
-        writes { d_weight: View, d_routing: Option<View> }
+        reads { x: View, dy: View }
+        writes { d_weight: View }
+        fuses { experts: Option<Experts> }
         with { geometry: Geometry }
     }
 
     /// Convolves each channel with its own kernel. `weight` is `[taps, C]`, and the rest is as in [`Conv`].
     Depthwise {
-        reads { x: View, weight: View, norm: Option<Normalization>, addend: Option<View> }
-        writes { out: View, moments: Option<Moments>, means: Option<View> }
-        with { geometry: Geometry, transposed: bool, activation: Activation }
+        reads { x: View, weight: View }
+        writes { out: View }
+        fuses { epilogue: Epilogue<Normalization> }
+        with { geometry: Geometry, transposed: bool }
     }
 
     /// The gradient of a [`Depthwise`] weight.
@@ -356,34 +355,19 @@ impl AllReduce {
 impl Conv {
     /// A convolution with nothing before or after it.
     pub fn plain([x, weight, out]: [View; 3], geometry: Geometry, transposed: bool) -> Self {
-        let (routing, bias, norm, mean_gradient, addend, moments, means) = Default::default();
-        Self {
-            x,
-            weight,
-            routing,
-            bias,
-            norm,
-            mean_gradient,
-            addend,
-            out,
-            moments,
-            means,
-            geometry,
-            transposed,
-            activation: Activation::Identity,
-        }
+        Self { x, filter: Filter { weight, routing: None }, out, epilogue: Epilogue::NONE, geometry, transposed }
     }
 
     /// How many different kernels the samples get: one, or one each.
     pub fn kernels(&self) -> usize {
-        if self.routing.is_some() { self.x.shape.n } else { self.weight.shape.n }
+        if self.filter.routing.is_some() { self.x.shape.n } else { self.filter.weight.shape.n }
     }
 }
 
 impl ConvGradient {
     /// As [`Conv::kernels`].
     pub fn kernels(&self) -> usize {
-        if self.routing.is_some() { self.x.shape.n } else { self.d_weight.shape.n }
+        if self.experts.is_some() { self.x.shape.n } else { self.d_weight.shape.n }
     }
 }
 
@@ -472,21 +456,36 @@ impl Call {
         }
     }
 
-    /// For a call that could give the means of the feature map that it writes: that map, and the place for them.
-    pub fn means_mut(&mut self) -> Option<(View, &mut Option<View>)> {
-        Some(match self {
-            Self::Conv(call) if call.moments.is_none() => (call.out, &mut call.means),
-            Self::Depthwise(call) if call.moments.is_none() => (call.out, &mut call.means),
-            Self::Norm(call) => (call.out, &mut call.means),
-            Self::BatchNorm(call) => (call.out, &mut call.means),
-            Self::Combine(call) if call.unpooling.is_none() => (call.out, &mut call.means),
-            _ => return None,
-        })
+    /// For a convolution: its result, and the place for a reduction of that.
+    pub fn reduction_mut(&mut self) -> Option<(View, &mut Option<Reduction>)> {
+        match self {
+            Self::Conv(call) => Some((call.out, &mut call.epilogue.reduction)),
+            Self::Depthwise(call) => Some((call.out, &mut call.epilogue.reduction)),
+            _ => None,
+        }
     }
 
-    /// The same, if it does give them.
+    /// The call, giving also the `means` of the feature map that it writes, if it can.
+    pub fn with_means(mut self, means: View) -> Option<Self> {
+        let is_free = match &mut self {
+            Self::Norm(call) => call.means.replace(means).is_none(),
+            Self::BatchNorm(call) => call.means.replace(means).is_none(),
+            Self::Combine(call) => call.means.replace(means).is_none() && call.unpooling.is_none(),
+            other => other.reduction_mut()?.1.replace(Reduction::Means(means)).is_none(),
+        };
+        is_free.then_some(self)
+    }
+
+    /// For a call that gives the means of the feature map that it writes: that map, and its means.
     pub fn means(&self) -> Option<(View, View)> {
-        self.clone().means_mut().and_then(|(map, means)| Some((map, (*means)?)))
+        match self {
+            Self::Conv(call) => Some((call.out, call.epilogue.means()?)),
+            Self::Depthwise(call) => Some((call.out, call.epilogue.means()?)),
+            Self::Norm(call) => Some((call.out, call.means?)),
+            Self::BatchNorm(call) => Some((call.out, call.means?)),
+            Self::Combine(call) => Some((call.out, call.means?)),
+            _ => None,
+        }
     }
 
     /// For a call that could give the sigmoid of the dense tensor that it writes: that tensor, and the place for it.
@@ -524,7 +523,7 @@ impl Call {
     pub fn flops(&self) -> usize {
         let per_pixel = |weight: View, map: View| weight.sample_len() * map.shape.n * map.shape.area();
         2 * match self {
-            Self::Conv(c) => per_pixel(c.weight, if c.transposed { c.x } else { c.out }),
+            Self::Conv(c) => per_pixel(c.filter.weight, if c.transposed { c.x } else { c.out }),
             Self::Depthwise(c) => per_pixel(c.weight, if c.transposed { c.x } else { c.out }),
             Self::PlaneConv(c) => per_pixel(c.weight, c.out),
             Self::ConvGradient(c) => per_pixel(c.d_weight, c.dy),

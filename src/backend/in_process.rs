@@ -1,13 +1,11 @@
-//! Threads of one process that stand in for NCCL, so that sharding and reductions can be tested with no GPU.
+//! A collective among the threads of one process, so that sharding and reductions can be tested with no GPU.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::call::AllReduce;
-use super::{Backend, Call, Collective, Device, Loaded, Placement, Plan, Precision, Rank, Step};
+use super::{Backend, Call, Collective, Device, Hook, Plan, Rank, Step, hooked};
 
 /// One thread's end of a group. Sums are taken in the order of the ranks, and fail once any end has been dropped.
 pub struct InProcess {
@@ -28,7 +26,7 @@ impl InProcess {
 
     /// Lets any backend run all-reduces, by way of main memory.
     pub fn around(self: Arc<Self>, inner: Box<dyn Backend>) -> Box<dyn Backend> {
-        Box::new(Reducing { inner, group: self, plans: Vec::new() })
+        hooked(inner, self)
     }
 }
 
@@ -61,95 +59,21 @@ impl Collective for InProcess {
     }
 }
 
-/// A stretch of a plan.
-enum Leg {
-    Inner(Loaded),
-    Reduce(AllReduce),
-}
-
-/// Cuts each plan at its all-reduces.
-struct Reducing {
-    inner: Box<dyn Backend>,
-    group: Arc<InProcess>,
-    plans: Vec<(Vec<Leg>, Placement)>,
-}
-
-impl Reducing {
-    /// Returns the milliseconds of each step, if they are to be `timed`.
-    fn run_legs(&mut self, plan: Loaded, timed: bool) -> Result<Vec<f64>> {
-        let ((legs, placement), mut milliseconds) = (&self.plans[plan.0], Vec::new());
-        for leg in legs {
-            match leg {
-                Leg::Inner(plan) if timed => milliseconds.extend(self.inner.run_timed(*plan)?),
-                Leg::Inner(plan) => self.inner.run(*plan)?,
-                Leg::Reduce(call) => {
-                    let started = Instant::now();
-                    for (part, sum) in call.pairs() {
-                        let mut values = self.inner.fetch(placement, part)?;
-                        self.group.sum(&mut values)?;
-                        self.inner.store(placement, sum, &values)?;
-                    }
-                    milliseconds.push(1e3 * started.elapsed().as_secs_f64());
-                }
-            }
-        }
-        Ok(milliseconds)
+impl Hook for Arc<InProcess> {
+    fn takes(&mut self, _: &dyn Backend, step: &Step) -> bool {
+        matches!(step.call, Call::AllReduce(_))
     }
-}
 
-impl Backend for Reducing {
-    fn precision(&self) -> Precision {
-        self.inner.precision()
+    fn run(&mut self, backend: &mut dyn Backend, plan: &Plan, step: &Step) -> Result<()> {
+        let Call::AllReduce(call) = &step.call else { unreachable!("it takes only all-reduces") };
+        call.pairs().try_for_each(|(part, sum)| {
+            let mut values = backend.fetch(&plan.placement, part)?;
+            self.sum(&mut values)?;
+            backend.store(&plan.placement, sum, &values)
+        })
     }
 
     fn rank(&self) -> Option<Rank> {
-        Some(self.group.rank)
-    }
-
-    fn overlaps_calls(&self) -> bool {
-        self.inner.overlaps_calls()
-    }
-
-    fn scratch_bytes(&self, call: &Call) -> usize {
-        self.inner.scratch_bytes(call)
-    }
-
-    fn kernel_count(&self, plan: &Plan) -> usize {
-        self.inner.kernel_count(plan)
-    }
-
-    fn allocate(&mut self, bytes: usize) -> Result<()> {
-        self.plans.clear();
-        self.inner.allocate(bytes)
-    }
-
-    fn load(&mut self, plan: &Plan) -> Result<Loaded> {
-        let is_local = |step: &Step| !matches!(step.call, Call::AllReduce(_));
-        let leg = |steps: &[Step]| match &steps[0].call {
-            Call::AllReduce(call) => Ok(Leg::Reduce((**call).clone())),
-            _ => {
-                let part = Plan { steps: steps.to_vec(), placement: plan.placement.clone(), bytes: plan.bytes };
-                self.inner.load(&part).map(Leg::Inner)
-            }
-        };
-        let legs = plan.steps.chunk_by(|a, b| is_local(a) && is_local(b)).map(leg).collect::<Result<_>>()?;
-        self.plans.push((legs, plan.placement.clone()));
-        Ok(Loaded(self.plans.len() - 1))
-    }
-
-    fn run(&mut self, plan: Loaded) -> Result<()> {
-        self.run_legs(plan, false).map(drop)
-    }
-
-    fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {
-        self.run_legs(plan, true)
-    }
-
-    fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        self.inner.write(address, bytes)
-    }
-
-    fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
-        self.inner.read(address, bytes)
+        Some(self.rank)
     }
 }

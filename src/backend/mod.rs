@@ -3,15 +3,18 @@
 mod augmentation;
 pub mod call;
 mod collective;
+mod convolution;
 pub mod cpu;
 pub mod cuda;
 mod device;
 mod geometry;
+mod hook;
 mod in_process;
 mod operand;
 mod transfer;
 mod view;
 
+use std::fmt;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -19,8 +22,10 @@ use anyhow::Result;
 pub use augmentation::Augmentation;
 pub use call::Call;
 pub use collective::{Collective, Rank};
+pub use convolution::{Broadcast, Epilogue, Experts, Filter, Rectifier, Reduction};
 pub use device::{Device, DeviceChoice, Gpus};
 pub use geometry::Geometry;
+pub(crate) use hook::{Hook, hooked};
 pub use in_process::InProcess;
 pub use operand::{
     Activation, Expansion, FusedOperand, Gating, Matrix, Moments, Normalization, Planes, Prologue, Resampling,
@@ -42,6 +47,46 @@ pub enum Part {
     AfterPacking,
 }
 
+/// The part of a training step that a call belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// Up to the loss, and all of inference.
+    #[default]
+    Forward,
+    /// The gradients.
+    Backward,
+    /// A forward call that the backward pass repeats, to save memory.
+    Recomputed,
+    /// The optimizer, and the running averages.
+    Update,
+}
+
+/// Where a call comes from. It prints as in `deep.0.block.first/backward`.
+#[derive(Clone, Debug, Default)]
+pub struct Label {
+    /// The scope of the layer's parameters.
+    pub layer: String,
+    /// When it runs.
+    pub phase: Phase,
+}
+
+impl From<&str> for Label {
+    fn from(layer: &str) -> Self {
+        Self { layer: layer.into(), phase: Phase::Forward }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let suffix = match self.phase {
+            Phase::Forward | Phase::Update => "",
+            Phase::Backward => "/backward",
+            Phase::Recomputed => "/recomputed",
+        };
+        write!(f, "{}{suffix}", self.layer)
+    }
+}
+
 /// One call of a [`Plan`].
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -49,8 +94,8 @@ pub struct Step {
     pub call: Call,
     /// How much of it.
     pub part: Part,
-    /// The layer that it belongs to, such as `deep.0.block.first/backward`.
-    pub label: String,
+    /// Its layer and phase.
+    pub label: Label,
     /// Bytes that the backend may use as it likes during the call.
     pub scratch: Range<usize>,
 }
@@ -64,6 +109,14 @@ pub struct Plan {
     pub placement: Placement,
     /// The memory that the plan needs, from address 0.
     pub bytes: usize,
+}
+
+impl Plan {
+    /// A plan of some `steps` over the same memory.
+    #[must_use]
+    pub fn of(&self, steps: &[Step]) -> Self {
+        Self { steps: steps.to_vec(), placement: self.placement.clone(), bytes: self.bytes }
+    }
 }
 
 /// A plan that a backend has made ready to run.

@@ -2,40 +2,54 @@
 
 use super::{Shape, View};
 
+pub(crate) type Views<'a> = Vec<&'a mut View>;
+
 /// Anything in a call that names memory.
 pub(crate) trait Operand {
-    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>);
+    /// Lists its views. One that is fused into a call may have results of its own, which go to `outputs`.
+    fn views<'a>(&'a mut self, found: &mut Views<'a>, outputs: &mut Views<'a>);
 }
 
 impl Operand for View {
-    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
+    fn views<'a>(&'a mut self, found: &mut Views<'a>, _: &mut Views<'a>) {
         found.push(self);
     }
 }
 
 impl<T: Operand> Operand for Option<T> {
-    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
-        self.iter_mut().for_each(|operand| operand.views(found));
+    fn views<'a>(&'a mut self, found: &mut Views<'a>, outputs: &mut Views<'a>) {
+        self.iter_mut().for_each(|operand| operand.views(found, outputs));
     }
 }
 
 impl<T: Operand> Operand for Vec<T> {
-    fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
-        self.iter_mut().for_each(|operand| operand.views(found));
+    fn views<'a>(&'a mut self, found: &mut Views<'a>, outputs: &mut Views<'a>) {
+        self.iter_mut().for_each(|operand| operand.views(found, outputs));
     }
 }
 
 macro_rules! operand {
-    ($type:ident $(<$item:ident>)?: $($field:ident),+) => {
+    ($type:ident $(<$item:ident>)?: $($field:ident),+ $(=> $output:ident)?) => {
         impl$(<$item: Operand>)? Operand for $type$(<$item>)? {
-            fn views<'a>(&'a mut self, found: &mut Vec<&'a mut View>) {
-                $(self.$field.views(found);)+
+            fn views<'a>(&'a mut self, found: &mut Views<'a>, outputs: &mut Views<'a>) {
+                $(self.$field.views(found, outputs);)+
+                $(self.$output.views(outputs, &mut Vec::new());)?
+            }
+        }
+    };
+    ($type:ident = $($variant:ident)|+) => {
+        impl Operand for $type {
+            fn views<'a>(&'a mut self, found: &mut Views<'a>, outputs: &mut Views<'a>) {
+                match self {
+                    $(Self::$variant(operand) => operand.views(found, outputs),)+
+                }
             }
         }
     };
 }
+pub(super) use operand;
 
-/// A pointwise function. The order is that of `Activation` in `cuda/common.cuh`.
+/// A pointwise function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     /// `x`
@@ -48,7 +62,7 @@ pub enum Activation {
     Silu,
 }
 
-/// A change of size by a factor of two. The order is that of `Resampling` in `cuda/resample.cu`.
+/// A change of size by a factor of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resampling {
     /// The largest of each 2×2 pixels. On a tie, the first takes the gradient.

@@ -9,9 +9,9 @@ use std::ops::{Deref, DerefMut};
 use super::TensorId;
 use super::lowering::Lowering;
 use super::ops::sum_call;
-use super::plan::BACKWARD;
+
 use crate::backend::call::{ChannelMix, Combine};
-use crate::backend::{Call, Prologue, View};
+use crate::backend::{Call, Phase, Prologue, View};
 
 /// A [`Lowering`] that also knows each tensor's gradient so far.
 pub(super) struct Backward<'a, 'g> {
@@ -23,9 +23,10 @@ pub(super) struct Backward<'a, 'g> {
 pub(super) fn backward(lowering: &mut Lowering, loss: TensorId, flat: View) {
     let graph = lowering.graph;
     let mut pass = Backward { lowering, gradients: vec![None; graph.tensors.len()] };
+    pass.label.phase = Phase::Backward;
     pass.contribute(loss, ChannelMix::ones);
     for node in graph.nodes.iter().rev() {
-        pass.label = format!("{}{BACKWARD}", node.label);
+        pass.label.layer.clone_from(&node.label);
         node.op.backward(&mut pass);
     }
     for parameter in graph.parameters.iter().filter(|parameter| parameter.trained) {

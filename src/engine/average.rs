@@ -34,14 +34,14 @@ impl Average {
     /// Ends a training step, which has updated `weights`.
     pub fn follow(self, pass: &mut Lowering, weights: View, training: TrainingState) {
         let TrainingState { finite, steps, .. } = training;
-        pass.label = "optimizer/average".into();
+        pass.begin_update("optimizer/average");
         pass.emit(UpdateRunning { observed: weights, finite, steps, running: self.weights, smoothing: OF_WEIGHTS });
     }
 
     /// Ends a forward pass through the averaged weights, whose statistics count if they are finite.
     pub fn observe(self, pass: &mut Lowering, training: TrainingState) {
         let (TrainingState { observed, finite, rate, .. }, steps) = (training, self.batches);
-        pass.label = "update_bn".into();
+        pass.begin_update("update_bn");
         // Any finite scalar stands in for the loss, so that no head is computed.
         pass.emit(FiniteCheck { loss: rate, gradients: observed, observed, finite, steps });
         pass.emit(UpdateRunning { observed, finite, steps, running: self.running, smoothing: PLAIN_MEAN });

@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::autograd::backward;
 use super::lowering::{Lowering, State};
-use super::plan::{Program, RECOMPUTED};
+use super::plan::Program;
 use super::{Model, Optimizer, Recording, TensorId};
-use crate::backend::{Backend, Layout, Plan, Step, View};
+use crate::backend::{Backend, Layout, Phase, Plan, Step, View};
 
 /// What a training step does.
 #[derive(Clone, Debug)]
@@ -157,7 +157,7 @@ impl Blueprint {
     /// What the model will cost.
     pub fn footprint(&self) -> Footprint {
         let steps = &self.plan().steps;
-        let (repeats, firsts): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.label.ends_with(RECOMPUTED));
+        let (repeats, firsts): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.label.phase == Phase::Recomputed);
         let seconds = |steps: &[&Step]| steps.iter().fold(0.0, |sum, step| sum + step.call.floor_seconds());
         Footprint {
             parameters: self.parameters(),

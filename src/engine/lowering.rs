@@ -1,12 +1,10 @@
 //! Turns a graph's ops into forward kernel calls.
 
-use std::collections::HashMap;
-
 use super::average::Average;
 use super::plan::{Lifetime, Program};
 use super::{Optimizer, Parameter, Recording, TensorId};
 use crate::backend::call::AllReduce;
-use crate::backend::{Call, Layout, Moments, Shape, View};
+use crate::backend::{Call, Label, Layout, Moments, Phase, Shape, View};
 
 /// The buffers that outlive a run. Every plan of a model has them at the same addresses.
 #[derive(Clone)]
@@ -75,22 +73,15 @@ pub(super) struct Lowering<'a> {
     pub program: Program,
     /// Present when the pass is a training step, and not inference.
     pub training: Option<TrainingState>,
-    pub label: String,
+    pub label: Label,
     values: Vec<Option<View>>,
-    asides: HashMap<usize, View>,
 }
 
 impl<'a> Lowering<'a> {
     /// Appends the forward calls of all ops to `program`, which holds the buffers of `state`.
     pub fn forward(graph: &'a Recording, program: Program, state: &State, training: Option<TrainingState>) -> Self {
-        let mut lowering = Self {
-            graph,
-            program,
-            training,
-            label: String::new(),
-            values: vec![None; graph.tensors.len()],
-            asides: HashMap::new(),
-        };
+        let mut lowering =
+            Self { graph, program, training, label: Label::default(), values: vec![None; graph.tensors.len()] };
         for parameter in &graph.parameters {
             lowering.bind(parameter.tensor, state.home_of(parameter).part(parameter.offset, parameter.shape));
         }
@@ -98,7 +89,7 @@ impl<'a> Lowering<'a> {
             lowering.bind(id, view);
         }
         for node in &graph.nodes {
-            lowering.label.clone_from(&node.label);
+            lowering.label.layer.clone_from(&node.label);
             node.op.forward(&mut lowering);
         }
         lowering
@@ -135,18 +126,6 @@ impl<'a> Lowering<'a> {
         view
     }
 
-    /// A new buffer that the op which computes `id` keeps for its gradient. It is no tensor of the graph, since one
-    /// more of those would change the first weights that a seed gives.
-    pub fn create_aside(&mut self, id: TensorId, layout: Layout, shape: Shape) -> View {
-        let view = self.program.buffer(layout, shape, Lifetime::Temporary);
-        self.asides.insert(id.0, view);
-        view
-    }
-
-    pub fn aside(&self, id: TensorId) -> Option<View> {
-        self.asides.get(&id.0).copied()
-    }
-
     /// The sums over all ranks of this rank's `parts`. For a rank alone, and in inference, those are the parts themselves.
     pub fn over_ranks<const N: usize>(&mut self, parts: [View; N]) -> [View; N] {
         if self.training.is_none() || self.graph.whole_batch.is_none() {
@@ -163,7 +142,12 @@ impl<'a> Lowering<'a> {
         Moments { first, second }
     }
 
+    /// The calls that follow belong to the update, under this name.
+    pub fn begin_update(&mut self, name: &str) {
+        self.label = Label { layer: name.into(), phase: Phase::Update };
+    }
+
     pub fn emit(&mut self, call: impl Into<Call>) {
-        self.program.push(call, &self.label);
+        self.program.push(call, self.label.clone());
     }
 }

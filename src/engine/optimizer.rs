@@ -49,7 +49,7 @@ impl Optimizer {
 
     pub(super) fn emit(self, pass: &mut Lowering, state: &State, training: TrainingState, loss: View) {
         let TrainingState { gradients, moments, observed, rate, steps, finite } = training;
-        pass.label = "optimizer".into();
+        pass.begin_update("optimizer");
         pass.emit(FiniteCheck { loss, gradients, observed, finite, steps });
         pass.emit(UpdateRunning { observed, finite, steps, running: state.running, smoothing: OF_STATISTICS });
 
@@ -78,7 +78,7 @@ impl Optimizer {
         for group in kernels.chunk_by(adjoin) {
             let [rows, columns] = group[0].matrix().expect("only kernels come after Adam's weights");
             let shape = Shape::new(group.iter().map(|kernel| kernel.shape.n).sum(), 1, rows, columns);
-            pass.label = format!("optimizer/{rows}x{columns}");
+            pass.begin_update(&format!("optimizer/{rows}x{columns}"));
             muon(
                 pass,
                 [training.gradients, moments.first, state.weights].map(|flat| flat.part(group[0].offset, shape)),
@@ -106,7 +106,7 @@ fn muon(pass: &mut Lowering, [gradients, velocity, weights]: [View; 3], training
     };
     let times_own_transpose = |pass: &mut Lowering, x: View| {
         let d_weight = square(pass);
-        pass.emit(call::ConvGradient { x, dy: x, weight: None, routing: None, d_weight, d_routing: None, geometry });
+        pass.emit(call::ConvGradient { x, dy: x, d_weight, experts: None, geometry });
         d_weight
     };
 

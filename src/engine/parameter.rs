@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::TensorId;
 use crate::backend::Shape;
@@ -64,14 +65,14 @@ impl Parameter {
             .then_some([self.shape.c, self.shape.area()])
     }
 
-    /// Fills `values` from the one at `start` on. Each parameter has a random stream of its own, with one word for each
-    /// value, so they can be filled in any order.
+    /// Fills `values` from the one at `start` on. A parameter's name chooses its random stream, which has one word
+    /// for each value. So they can be filled in any order, and the rest of the network does not change them.
     pub(super) fn initialize(&self, seed: u64, start: usize, values: &mut [f32]) {
         match self.init {
             Init::Constant(value) => values.fill(value),
             Init::FanIn(fan_in) => {
                 let (mut random, bound) = (ChaCha8Rng::seed_from_u64(seed), (fan_in as f32).sqrt().recip());
-                random.set_stream(self.tensor.0 as u64);
+                random.set_stream(xxh3_64(self.name.as_bytes()));
                 random.set_word_pos(start as u128);
                 values.fill_with(|| bound * (2.0 * random.random::<f32>() - 1.0));
             }

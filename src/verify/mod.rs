@@ -8,7 +8,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use crate::backend::{Backend, Call, Loaded, Plan, Precision, Step, View};
+use crate::backend::{Backend, Hook, Plan, Step, View, hooked};
 use reference::Values;
 pub use reference::is_padding;
 pub use self_test::{Findings, self_test};
@@ -17,28 +17,27 @@ pub use trial::Trial;
 /// NaN as bf16 and as f32, and out of range as an index.
 pub const POISON: u8 = 0xff;
 
-/// A backend that runs calls alone, and compares each with its CPU reference.
-pub struct Checked {
-    inner: Box<dyn Backend>,
-    plans: Vec<(Loaded, Plan)>,
-    choose: Box<Choice>,
+/// A backend that runs each call alone, and compares it with its CPU reference.
+pub fn checked(inner: Box<dyn Backend>) -> Box<dyn Backend> {
+    hooked(inner, Check(|_: &dyn Backend, _: &Step| true))
 }
 
-/// Whether a step is to be compared.
-type Choice = dyn FnMut(&dyn Backend, &Step) -> bool + Send;
+/// Compares the steps that its function chooses.
+struct Check<F>(F);
 
-impl Checked {
-    /// Compares every call.
-    pub fn new(inner: Box<dyn Backend>) -> Self {
-        Self::choosing(inner, |_, _| true)
+impl<F: FnMut(&dyn Backend, &Step) -> bool + Send + 'static> Hook for Check<F> {
+    fn takes(&mut self, backend: &dyn Backend, step: &Step) -> bool {
+        self.0(backend, step)
     }
 
-    fn choosing(inner: Box<dyn Backend>, choose: impl FnMut(&dyn Backend, &Step) -> bool + Send + 'static) -> Self {
-        Self { inner, plans: vec![], choose: Box::new(choose) }
+    fn run(&mut self, backend: &mut dyn Backend, plan: &Plan, step: &Step) -> Result<()> {
+        // The wait keeps an earlier step's fault from being laid on this one.
+        backend.read(0, &mut [0])?;
+        check_step(backend, plan, step).with_context(|| FailedStep(step.clone()))
     }
 }
 
-/// The step at which a [`Checked`] run failed, as the context of its error.
+/// The step at which a [`checked`] run failed, as the context of its error.
 #[derive(Debug)]
 struct FailedStep(Step);
 
@@ -46,16 +45,6 @@ impl fmt::Display for FailedStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {:?}", self.0.label, self.0.call)
     }
-}
-
-/// Runs some of a plan's steps to their end, so that a fault in them is not laid on the next.
-fn run_steps(backend: &mut dyn Backend, plan: &Plan, steps: &[Step]) -> Result<()> {
-    if !steps.is_empty() {
-        let loaded =
-            backend.load(&Plan { steps: steps.to_vec(), placement: plan.placement.clone(), bytes: plan.bytes })?;
-        backend.run(loaded)?;
-    }
-    backend.read(0, &mut [0])
 }
 
 /// Runs one step of a plan that `backend` has the memory for.
@@ -69,58 +58,7 @@ pub fn check_step(backend: &mut dyn Backend, plan: &Plan, step: &Step) -> Result
     for range in fresh.flat_map(|view| placement.ranges(view)).chain([step.scratch.clone()]) {
         backend.write(range.start, &vec![POISON; range.len()])?;
     }
-    run_steps(backend, plan, std::slice::from_ref(step))?;
+    let loaded = backend.load(&plan.of(std::slice::from_ref(step)))?;
+    backend.run(loaded)?;
     reference::check(call, &inputs, &fetch(backend, call.writes())?)
-}
-
-impl Backend for Checked {
-    fn precision(&self) -> Precision {
-        self.inner.precision()
-    }
-
-    fn overlaps_calls(&self) -> bool {
-        self.inner.overlaps_calls()
-    }
-
-    fn scratch_bytes(&self, call: &Call) -> usize {
-        self.inner.scratch_bytes(call)
-    }
-
-    fn kernel_count(&self, plan: &Plan) -> usize {
-        self.inner.kernel_count(plan)
-    }
-
-    fn allocate(&mut self, bytes: usize) -> Result<()> {
-        self.plans.clear();
-        self.inner.allocate(bytes)
-    }
-
-    fn load(&mut self, plan: &Plan) -> Result<Loaded> {
-        Ok(self.plans.push_mut((self.inner.load(plan)?, plan.clone())).0)
-    }
-
-    fn run(&mut self, loaded: Loaded) -> Result<()> {
-        let (_, plan) = self.plans.iter().find(|(known, _)| *known == loaded).context("the plan is not loaded")?;
-        let (inner, mut done) = (&mut *self.inner, 0);
-        for (at, step) in plan.steps.iter().enumerate() {
-            if (self.choose)(inner, step) {
-                run_steps(inner, plan, &plan.steps[done..at])?;
-                check_step(inner, plan, step).with_context(|| FailedStep(step.clone()))?;
-                done = at + 1;
-            }
-        }
-        run_steps(inner, plan, &plan.steps[done..])
-    }
-
-    fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {
-        self.inner.run_timed(plan)
-    }
-
-    fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        self.inner.write(address, bytes)
-    }
-
-    fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
-        self.inner.read(address, bytes)
-    }
 }

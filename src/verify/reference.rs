@@ -113,16 +113,17 @@ fn run<T: Float>(call: &Call, inputs: &Values) -> Result<Values> {
 /// The tensor cores read each sample's mixed kernel, times a norm's scale, in bf16. This gives the CPU reference those kernels.
 fn round_kernels(call: &mut Call, inputs: &mut Values) {
     let Call::Conv(conv) = call else { return };
-    let (Shape { n: experts, c: outputs, h: taps, w: channels }, len) = (conv.weight.shape, conv.weight.sample_len());
-    // A convolution reads x, its weight, its routing weights and its norm in this order, and has no bias beside a norm.
-    if conv.routing.take().is_some() {
+    let (weight, norm) = (conv.filter.weight, conv.epilogue.norm());
+    let (Shape { n: experts, c: outputs, h: taps, w: channels }, len) = (weight.shape, weight.sample_len());
+    // A convolution reads x, its weight, its routing weights and its norm in this order.
+    if conv.filter.routing.take().is_some() {
         let (routing, samples) = (inputs.remove(2), conv.x.shape.n);
         let mix = |i: usize| (0..experts).map(|k| routing[i / len * experts + k] * inputs[1][k * len + i % len]).sum();
-        (inputs[1], conv.weight.shape.n) = ((0..samples * len).map(mix).collect(), samples);
+        (inputs[1], conv.filter.weight.shape.n) = ((0..samples * len).map(mix).collect(), samples);
     }
     for index in 0..inputs[1].len() {
         let channel = if conv.transposed { index % channels } else { index / (taps * channels) % outputs };
-        let scale = conv.norm.map_or(1.0, |norm| inputs[2][channel] / (inputs[5][channel] + norm.epsilon).sqrt());
+        let scale = norm.map_or(1.0, |norm| inputs[2][channel] / (inputs[5][channel] + norm.epsilon).sqrt());
         if scale != 0.0 {
             inputs[1][index] = f64::from(bf16::from_f32((inputs[1][index] * scale) as f32)) / scale;
         }

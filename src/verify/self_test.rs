@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Error, Result, ensure};
 
-use super::{Checked, FailedStep, Trial};
+use super::{Check, FailedStep, Trial};
 use crate::backend::cpu::Cpu;
-use crate::backend::{Backend, Precision, Step};
+use crate::backend::{Backend, Precision, Step, hooked};
 
 /// What a self-test found right.
 #[derive(Debug, Default)]
@@ -44,7 +44,7 @@ pub fn self_test(new_backend: impl Fn() -> Result<Box<dyn Backend>>) -> Result<F
             // The CPU backend is the reference itself, so only its loss can be judged.
             let is_gpu = backend.precision() == Precision::GPU;
             let choose = move |backend: &dyn Backend, step: &Step| is_gpu && lock(&shared).sample(backend, step);
-            let (mut model, loss) = trial.step(Box::new(Checked::choosing(backend, choose)))?;
+            let (mut model, loss) = trial.step(hooked(backend, Check(choose)))?;
             let weights = model.weights::<f32>()?;
             model.logits(&trial.images())?;
             // Only a whole graph has its launches overlap and start early, as they do in training.

@@ -81,8 +81,7 @@ impl Case {
         let call: Call = match wanted {
             X => Conv::plain([y, weight, x], geometry, true).into(),
             Y => Conv::plain([x, weight, y], geometry, false).into(),
-            _ => ConvGradient { x, dy: y, weight: None, routing: None, d_weight: weight, d_routing: None, geometry }
-                .into(),
+            _ => ConvGradient { x, dy: y, d_weight: weight, experts: None, geometry }.into(),
         };
         program.push(call, "convolution");
         let cpu: &mut dyn Backend = &mut Cpu::<T>::default();

@@ -1,7 +1,7 @@
 //! What a model promises from one step to the next.
 
 use d2hu::backend::cpu::{Cpu, Float};
-use d2hu::backend::{Augmentation, Call, Expansion, IGNORED};
+use d2hu::backend::{Augmentation, Call, Expansion, IGNORED, Phase};
 use d2hu::engine::{Blueprint, Model, Optimizer, Snapshot};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 
@@ -43,20 +43,14 @@ fn the_number_of_threads_changes_no_bit() {
     assert!(one == many);
 }
 
-/// A stored `config.toml` repeats its run only as long as these stay. A head is recorded after all other layers.
 #[test]
-fn a_seed_gives_the_first_weights_of_the_first_release() {
-    let small = D2huNet { max_width: 32, ..D2huNet::default() };
-    let backbone = EfficientNet { variant: 0, tensorflow: false };
-    for (architecture, head, expected) in [
-        (Architecture::D2hu(D2huNet { dml: false, shallow: false, msaf: false, ..small }), "heads.0", 0.103_135_47),
-        (Architecture::D2hu(small), "heads.0", -0.040_529_97),
-        (Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)), "second.head", -0.138_238_61),
-    ] {
-        let (network, shape) = (Network { channels: 3, classes: 1, architecture }, BatchShape { batch: 4, ..SHAPE });
-        let mut model = network.blueprint(shape, TRAIN, Box::new(Cpu::<f32>::default())).unwrap().build(0).unwrap();
-        assert_eq!(model.weights::<f32>().unwrap()[&format!("{head}.weight")].values[0], expected, "{architecture:?}");
-    }
+fn first_weights_follow_from_the_seed_and_the_name_alone() {
+    let small = D2huNet { max_width: 32, ..D2huNet::PAPER };
+    let first = |net, seed| model::<f32>(Architecture::D2hu(net), seed).weights::<f32>().unwrap();
+    let [whole, ablated, reseeded] = [first(small, 0), first(D2huNet { msaf: false, ..small }, 0), first(small, 1)];
+    assert!(ablated.len() < whole.len() && ablated["heads.0.weight"] == whole["heads.0.weight"]);
+    assert!(whole["heads.0.weight"] != whole["heads.1.weight"]);
+    assert!(whole["heads.0.weight"] != reseeded["heads.0.weight"]);
 }
 
 #[test]
@@ -163,7 +157,7 @@ fn weights_that_do_not_fit_are_refused_by_name() {
 #[test]
 fn the_planner_leaves_no_copy_and_no_pass_for_batch_statistics() {
     let model = model::<f32>(D2HU, 0);
-    let forward = model.blueprint().plan().steps.iter().filter(|step| !step.label.ends_with("/backward"));
+    let forward = model.blueprint().plan().steps.iter().filter(|step| step.label.phase == Phase::Forward);
     let passes: Vec<_> = forward.filter(|step| matches!(step.call, Call::ChannelSums(_) | Call::Combine(_))).collect();
     // All that is left is each MSAF's one pass over its two gated inputs.
     assert_eq!(passes.len(), 5);
@@ -178,7 +172,7 @@ fn the_planner_leaves_no_copy_and_no_pass_for_batch_statistics() {
 fn the_planner_joins_a_norms_gradient_and_takes_means_where_maps_are_written() {
     let model = model::<f32>(DOUBLE, 0);
     let in_backbone: Vec<_> =
-        model.blueprint().plan().steps.iter().filter(|step| step.label.starts_with("backbone")).collect();
+        model.blueprint().plan().steps.iter().filter(|step| step.label.layer.starts_with("backbone")).collect();
     let count = |wanted: fn(&Call) -> bool| in_backbone.iter().filter(|step| wanted(&step.call)).count();
     // B0 is cut after 11 blocks, each with one squeeze-excitation.
     assert_eq!(count(|call| call.means().is_some()), 11);

@@ -4,14 +4,14 @@ use d2hu::backend::cpu::Cpu;
 use d2hu::backend::cuda::Cuda;
 use d2hu::engine::{Blueprint, Model};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
-use d2hu::verify::{Checked, Trial};
+use d2hu::verify::{Trial, checked};
 
 use crate::emulator::Path;
 use crate::target::Target;
 
 /// Compares each call on its own inputs, and then runs the step as one graph, whose launches the emulator shuffles.
 fn check(trial: &Trial, target: Target, graph_runs: u64) -> anyhow::Result<()> {
-    let (mut model, loss) = trial.step(Box::new(Checked::new(target.backend(0))))?;
+    let (mut model, loss) = trial.step(checked(target.backend(0)))?;
     trial.compare_loss(loss, Box::new(Cpu::<f32>::default()))?;
     let logits = model.logits(&trial.images())?;
     // A model that only predicts packs its kernels ahead of time.

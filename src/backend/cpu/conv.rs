@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::band::{Bands, Cut, even_share, with_buffers};
-use super::epilogue::Epilogue;
+use super::epilogue::Writer;
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, TASK_PIXELS, tasks};
 use super::norm::folded;
@@ -37,7 +37,7 @@ fn forward_packing<T: Float>(call: &Conv) -> Packing<T> {
 /// Each of the packing's samples takes an equal run of the bands.
 fn gradient_packing<T: Float>(call: &ConvGradient) -> (Packing<T>, Bands) {
     let mut packing = Packing::new(call.x, call.dy, call.geometry, call.kernels());
-    let joins_samples = call.routing.is_none() && call.kernels() == 1;
+    let joins_samples = call.experts.is_none() && call.kernels() == 1;
     let cut = Cut { pixels: BAND_PIXELS, joins_samples, winograd: packing.winograd };
     let bands = Bands::new(call.geometry, false, [call.x.shape, call.dy.shape], cut);
     if joins_samples {
@@ -82,8 +82,7 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     let fair_share = packing.slabs * bands.count() / (2 * rayon::current_num_threads());
     let slabs_at_once = even_share(packing.slabs, fair_share.min(BAND_LEN / sums_len).max(1));
 
-    let Conv { addend, activation, moments, means, .. } = *call;
-    let epilogue = Epilogue { out: call.out, addend, activation, moments, means };
+    let writer = Writer { out: call.out, epilogue: call.epilogue };
     let count = packing.slabs.div_ceil(slabs_at_once) * bands.count();
     let partials = tasks(count, bands.pass_len() * blocks * packing.taps * slabs_at_once, |task| {
         let (band, slabs) = (bands.get(task % bands.count()), task / bands.count() * slabs_at_once..packing.slabs);
@@ -109,17 +108,18 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
                     let vector = |view: Option<View>, n| {
                         view.map_or(Lanes::default(), |view| memory.block_of(view, out.c, n, block))
                     };
-                    let (scale, shift) = folded(memory, call.norm, call.out, block);
-                    let shift = shift + vector(call.bias, 0);
-                    let affine = |n| (scale, shift + vector(call.mean_gradient, n) * T::of(out.area()).recip());
+                    let (scale, shift) = folded(memory, call.epilogue.norm(), call.out, block);
+                    let shift = shift + vector(call.epilogue.bias(), 0);
+                    let affine =
+                        |n| (scale, shift + vector(call.epilogue.mean_gradient(), n) * T::of(out.area()).recip());
                     let sums = (&sums[lane_block..], spacing);
-                    epilogue.store(memory, (&bands, &band, block), sums, affine, &mut partials);
+                    writer.store(memory, (&bands, &band, block), sums, affine, &mut partials);
                 }
             }
         });
         partials
     });
-    epilogue.finish(memory, partials);
+    writer.finish(memory, partials);
 }
 
 pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {

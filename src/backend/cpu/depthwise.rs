@@ -1,7 +1,7 @@
 //! Depthwise convolution, over the same padded bands as the dense one.
 
 use super::band::{Bands, Cut, with_buffers};
-use super::epilogue::Epilogue;
+use super::epilogue::Writer;
 use super::lanes::{Float, Lanes};
 use super::memory::{Memory, tasks};
 use super::norm::folded;
@@ -21,13 +21,12 @@ fn add_product<T: Float>(sums: &mut [T; QUAD * LANES], a: &[Lanes<T>], b: &[Lane
 }
 
 pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
-    let Depthwise { out, addend, activation, moments, means, .. } = *call;
-    let epilogue = Epilogue { out, addend, activation, moments, means };
+    let (out, writer) = (call.out, Writer { out: call.out, epilogue: call.epilogue });
     let bands = Bands::new(call.geometry, call.transposed, [call.x.shape, out.shape], CUT);
     let groups = bands.count().div_ceil(BANDS_PER_TASK);
     let partials = tasks(out.shape.blocks() * groups, bands.sums_len() * call.weight.shape.h, |task| {
         let (block, mut partials) = (task / groups, Vec::new());
-        let affine = folded(memory, call.norm, out, block);
+        let affine = folded(memory, call.epilogue.broadcast, out, block);
         let weights: Vec<_> =
             (0..call.weight.shape.h).map(|tap| [memory.block_of(call.weight, out.shape.c, tap, block); QUAD]).collect();
         with_buffers([bands.block_len(), bands.sums_len()], |x, sums| {
@@ -46,12 +45,12 @@ pub fn depthwise<T: Float>(call: &Depthwise, memory: &Memory<T>) {
                         }
                     });
                 }
-                epilogue.store(memory, (&bands, &band, block), (sums, 1), |_| affine, &mut partials);
+                writer.store(memory, (&bands, &band, block), (sums, 1), |_| affine, &mut partials);
             }
         });
         partials
     });
-    epilogue.finish(memory, partials);
+    writer.finish(memory, partials);
 }
 
 pub fn gradient<T: Float>(call: &DepthwiseGradient, memory: &Memory<T>) {

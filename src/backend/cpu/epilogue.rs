@@ -3,7 +3,7 @@
 use super::band::{Band, Bands};
 use super::lanes::{Float, Lanes, Totals, activate_all};
 use super::memory::{Memory, Rows};
-use crate::backend::{Activation, LANES, Moments, View};
+use crate::backend::{Epilogue, LANES, View};
 
 /// The sums of some results of one sample and block, and of their squares.
 pub struct Partial {
@@ -12,15 +12,13 @@ pub struct Partial {
     totals: Totals<2>,
 }
 
-pub struct Epilogue {
+/// Applies an epilogue, but for its broadcast, on the way to `out`.
+pub struct Writer<B> {
     pub out: View,
-    pub addend: Option<View>,
-    pub activation: Activation,
-    pub moments: Option<Moments>,
-    pub means: Option<View>,
+    pub epilogue: Epilogue<B>,
 }
 
-impl Epilogue {
+impl<B> Writer<B> {
     /// Stores one block of a band. Pixel `q` is at `sums[q * spacing]`, and `affine` gives a sample's scale and shift.
     pub fn store<T: Float>(
         &self,
@@ -43,11 +41,11 @@ impl Epilogue {
                         }
                     }
                 }
-                if let Some(addend) = self.addend {
+                if let Some(addend) = self.epilogue.addend {
                     out.iter_mut().zip(memory.rows(addend, &at)).for_each(|(out, &addend)| *out += addend);
                 }
-                activate_all(out, self.activation);
-                if self.moments.is_some() || self.means.is_some() {
+                activate_all(out, self.epilogue.activation());
+                if self.epilogue.reduction.is_some() {
                     let mut totals = Totals::default();
                     totals.add_all(
                         out.len(),
@@ -62,16 +60,16 @@ impl Epilogue {
 
     /// Stores the moments or the means, from what each task summed.
     pub fn finish<T: Float>(&self, memory: &Memory<T>, partials: Vec<Vec<Partial>>) {
-        let (shape, by_sample) = (self.out.shape, self.means.is_some());
+        let (shape, by_sample) = (self.out.shape, self.epilogue.means().is_some());
         let mut totals = vec![Totals::default(); shape.blocks() * if by_sample { shape.n } else { 1 }];
         for partial in partials.into_iter().flatten() {
             let first = if by_sample { partial.n * shape.blocks() } else { 0 };
             totals[first + partial.block].add(partial.totals.0);
         }
-        if let Some(moments) = self.moments {
+        if let Some(moments) = self.epilogue.moments() {
             memory.store_moments(moments, &totals);
         }
-        let Some(means) = self.means else { return };
+        let Some(means) = self.epilogue.means() else { return };
         for (n, totals) in totals.chunks(shape.blocks()).enumerate() {
             for (channel, mean) in memory.sample_mut(means, n).iter_mut().enumerate() {
                 *mean = T::from_f64(totals[channel / LANES].0[0][channel % LANES] / shape.area() as f64);

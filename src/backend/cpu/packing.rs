@@ -9,7 +9,7 @@ use super::memory::{Memory, tasks};
 use super::tile::Tile;
 use super::winograd;
 use crate::backend::call::{Conv, ConvGradient, MAX_EXPERTS};
-use crate::backend::{Geometry, LANES, Shape, View};
+use crate::backend::{Experts, Geometry, LANES, Shape, View};
 
 /// Kernels, or their gradients, as `[sample][slab][input block][tap][8][width]`. A slab is one tile's output channels.
 /// For Winograd, the taps are those of the six mixes, and an unmixed kernel takes the first half of them.
@@ -76,7 +76,7 @@ fn add_scaled<T: Float>(sums: &mut [T], values: &[T], factor: T) {
 
 /// Mixes each sample's kernel into the scratch. A task reads whole lines of the weight, which stream well from memory.
 pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
-    let (weight, shape, spacing) = (memory.dense(call.weight), call.weight.shape, packing.spacing());
+    let (weight, shape, spacing) = (memory.dense(call.filter.weight), call.filter.weight.shape, packing.spacing());
     // A task's outputs of the weight are a slab, or if it is transposed, a block of inputs.
     let (outputs, groups, pieces, line_len) = match call.transposed {
         false => (packing.tile.width, packing.slabs, packing.blocks, packing.blocks),
@@ -84,7 +84,7 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     };
     tasks(packing.samples * groups, outputs * shape.h * line_len, |task| {
         let (n, group) = (task / groups, task % groups);
-        let (experts, routing) = mixture(memory, call.routing, shape.n, n);
+        let (experts, routing) = mixture(memory, call.filter.routing, shape.n, n);
         let piece = |piece: usize| {
             let (slab, block) = if call.transposed { (piece, group) } else { (group, piece) };
             bytemuck::cast_slice_mut(memory.scratch_mut(packing.span(n, slab, block..block + 1)))
@@ -124,9 +124,10 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
 
 /// From each sample's gradient G: `d_weight[k] = Σ routing[n, k] * G[n]` and `d_routing[n, k] = ⟨G[n], weight[k]⟩`.
 pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>) {
-    let (shape, weight) = (call.d_weight.shape, call.weight.map(|view| memory.dense(view)));
+    let (shape, weight) = (call.d_weight.shape, call.experts.map(|experts| memory.dense(experts.weight)));
     let (packed, &Packing { samples, blocks, .. }, spacing) = (memory.scratch(), packing, packing.spacing());
-    let mixtures: Vec<_> = (0..samples).map(|n| mixture(memory, call.routing, shape.n, n)).collect();
+    let mixtures: Vec<_> =
+        (0..samples).map(|n| mixture(memory, call.experts.map(|experts| experts.routing), shape.n, n)).collect();
     let parts = tasks(packing.slabs * shape.h, samples * packing.tile.width * blocks, |task| {
         let (slab, tap) = (task / shape.h, task % shape.h);
         let mut products = vec![[T::zero(); MAX_EXPERTS]; samples];
@@ -164,7 +165,7 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packin
         });
         products
     });
-    if let Some(d_routing) = call.d_routing {
+    if let Some(Experts { d_routing, .. }) = call.experts {
         for (index, out) in memory.dense_mut(d_routing).iter_mut().enumerate() {
             *out = parts.iter().map(|part| part[index / shape.n][index % shape.n]).sum();
         }

@@ -61,7 +61,7 @@ impl<'a> Launcher<'a> {
 
     /// Starts the arguments of a launch with blocks of [`THREADS`].
     pub fn kernel<'l>(&'l mut self, name: &str, grid: [usize; 3]) -> Args<'l, 'a> {
-        let label = self.place.map_or_else(String::new, |place| place.step.label.clone());
+        let label = self.place.map_or_else(String::new, |place| place.step.label.to_string());
         let launch = Launch {
             kernel: name.into(),
             grid: grid.map(|len| len as u32),

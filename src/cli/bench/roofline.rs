@@ -48,7 +48,7 @@ impl Row {
 pub fn rows(plan: &Plan, times: Option<&[f64]>, on_gpu: bool) -> Vec<Row> {
     let rows = plan.steps.iter().enumerate().map(|(index, step)| Row {
         name: step.call.name(),
-        layer: step.label.clone(),
+        layer: step.label.to_string(),
         ms: times.map(|times| times[index]),
         bytes: step.call.bytes(plan.placement.precision),
         gflop: step.call.flops() as f64 / 1e9,

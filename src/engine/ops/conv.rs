@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::MAX_EXPERTS;
-use crate::backend::{Geometry, Layout, Moments, Shape, View, call};
+use crate::backend::{Broadcast, Epilogue, Experts, Filter, Geometry, Layout, Moments, Shape, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A dense convolution, or its transpose.
@@ -51,21 +51,16 @@ impl<'g> Tensor<'g> {
 }
 
 impl Conv {
-    fn call(&self, pass: &Lowering, x: View, out: View, transposed: bool) -> call::Conv {
-        call::Conv {
-            routing: pass.optional(self.routing),
-            ..call::Conv::plain([x, pass.value(self.kernel), out], self.geometry, transposed)
-        }
+    fn filter(&self, pass: &Lowering) -> Filter {
+        Filter { weight: pass.value(self.kernel), routing: pass.optional(self.routing) }
     }
 }
 
 impl Operation for Conv {
     fn forward(&self, pass: &mut Lowering) {
-        let out = pass.create(self.out);
-        pass.emit(call::Conv {
-            bias: pass.optional(self.bias),
-            ..self.call(pass, pass.value(self.x), out, self.transposed)
-        });
+        let (x, filter, out) = (pass.value(self.x), self.filter(pass), pass.create(self.out));
+        let epilogue = Epilogue { broadcast: pass.optional(self.bias).map(Broadcast::Bias), ..Epilogue::NONE };
+        pass.emit(call::Conv { x, filter, out, epilogue, geometry: self.geometry, transposed: self.transposed });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
@@ -77,26 +72,22 @@ impl Operation for Conv {
 
         // A transposed convolution is the input gradient of a plain one, whose input and output change places.
         let (input, output) = if self.transposed { (dy, x) } else { (x, dy) };
-        let (weight, routing, geometry) =
-            (pass.optional(self.routing.and(Some(self.kernel))), pass.optional(self.routing), self.geometry);
+        let (filter @ Filter { weight, routing }, geometry) = (self.filter(pass), self.geometry);
         let d_routing = self.routing.map(|routing| pass.fresh(routing));
+        let experts = routing.zip(d_routing).map(|(routing, d_routing)| Experts { weight, routing, d_routing });
         pass.contribute(self.kernel, |d_weight| call::ConvGradient {
             x: input,
             dy: output,
-            weight,
-            routing,
             d_weight,
-            d_routing,
+            experts,
             geometry,
         });
         if let Some((routing, gradient)) = self.routing.zip(d_routing) {
             pass.accumulate(routing, gradient);
         }
 
-        let dx = pass.fresh(self.x);
-        let adjoint = self.call(pass, dy, dx, !self.transposed);
-        pass.emit(adjoint);
-        pass.accumulate(self.x, dx);
+        let (epilogue, transposed) = (Epilogue::NONE, !self.transposed);
+        pass.contribute(self.x, |out| call::Conv { x: dy, filter, out, epilogue, geometry, transposed });
         Some(())
     }
 }

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Activation, Geometry, Layout, Shape, View, call};
+use crate::backend::{Epilogue, Geometry, Layout, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A convolution of each channel with its own kernel.
@@ -27,19 +27,7 @@ impl Tensor<'_> {
 
 impl Depthwise {
     fn call(&self, [x, weight, out]: [View; 3], transposed: bool) -> call::Depthwise {
-        let (geometry, activation) = (self.geometry, Activation::Identity);
-        call::Depthwise {
-            x,
-            weight,
-            norm: None,
-            addend: None,
-            out,
-            moments: None,
-            means: None,
-            geometry,
-            transposed,
-            activation,
-        }
+        call::Depthwise { x, weight, out, epilogue: Epilogue::NONE, geometry: self.geometry, transposed }
     }
 }
 

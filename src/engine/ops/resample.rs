@@ -8,6 +8,8 @@ pub struct Resample {
     pub x: TensorId,
     pub mode: Resampling,
     pub out: TensorId,
+    /// A max pooling's argmax indices. With them, the gradient need not read `x`.
+    indices: Option<TensorId>,
 }
 
 impl Tensor<'_> {
@@ -18,7 +20,9 @@ impl Tensor<'_> {
             if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
         });
         let out = self.similar(Shape { h, w, ..self.shape });
-        self.graph.record(Resample { x: self.expect(Layout::Blocked), mode, out: out.id });
+        let blocks = Shape { c: out.shape.blocks(), ..out.shape };
+        let indices = (mode == Resampling::MaxPool).then(|| self.graph.tensor(Layout::Index, blocks).id);
+        self.graph.record(Resample { x: self.expect(Layout::Blocked), mode, out: out.id, indices });
         out
     }
 }
@@ -26,15 +30,12 @@ impl Tensor<'_> {
 impl Operation for Resample {
     fn forward(&self, pass: &mut Lowering) {
         let (x, out) = (pass.value(self.x), pass.create(self.out));
-        // With these, the gradient need not read `x`.
-        let (is_wanted, blocks) =
-            (pass.training.is_some() && self.mode == Resampling::MaxPool, Shape { c: out.shape.blocks(), ..out.shape });
-        let indices = is_wanted.then(|| pass.create_aside(self.out, Layout::Index, blocks));
+        let indices = pass.training.and(self.indices).map(|id| pass.create(id));
         pass.emit(call::Resample { x, out, indices, mode: self.mode });
     }
 
     fn backward(&self, pass: &mut Backward) -> Option<()> {
-        let (indices, dy) = (pass.aside(self.out), pass.gradient(self.out)?);
+        let (indices, dy) = (pass.optional(self.indices), pass.gradient(self.out)?);
         pass.contribute(self.x, |out| call::ResampleGradient { indices, dy, addend: None, out, mode: self.mode });
         Some(())
     }

@@ -2,9 +2,9 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::{BACKWARD, Program};
+use super::Program;
 use crate::backend::call::AllReduce;
-use crate::backend::{Call, Shape, View};
+use crate::backend::{Call, Label, Phase, Shape, View};
 
 /// A model's gradients go in about this many buckets, within `BUCKET_VALUES`. A small bucket costs a whole collective,
 /// and a large one holds up the batch-norm sums behind it.
@@ -18,12 +18,12 @@ struct Piece {
 }
 
 impl Program {
-    /// Adds the calls that sum the flat `gradients` in place, all before the [`FiniteCheck`](Call::FiniteCheck). It must follow
+    /// Adds the calls that sum the flat `gradients` in place, all before the update. It must follow
     /// fusion, which decides where a gradient is written and what else reads it there.
     #[must_use]
     pub fn with_summed(mut self, gradients: View) -> Self {
-        let finite_check = self.calls.iter().position(|(call, _)| matches!(call, Call::FiniteCheck(_)));
-        let mut pieces = pieces(&self.calls[..finite_check.expect("a training step has a finite check")], gradients);
+        let update = self.calls.partition_point(|(_, label)| label.phase != Phase::Update);
+        let mut pieces = pieces(&self.calls[..update], gradients);
         pieces.sort_by_key(|piece| piece.last_use);
 
         let enough = (gradients.stored_len() / BUCKETS).clamp(*BUCKET_VALUES.start(), *BUCKET_VALUES.end());
@@ -45,14 +45,15 @@ impl Program {
             };
             let sums = ranges.chunk_by(|a, b| a.end == b.start).map(joined).collect();
             let call = AllReduce { parts: Vec::new(), sums }.into();
-            self.calls.insert(bucket[bucket.len() - 1].last_use + 1, (call, format!("gradients{BACKWARD}")));
+            let label = Label { layer: "gradients".into(), phase: Phase::Backward };
+            self.calls.insert(bucket[bucket.len() - 1].last_use + 1, (call, label));
         }
         self
     }
 }
 
 /// Cuts the gradients wherever a write starts. What nothing writes is zero, and goes with the piece before it.
-fn pieces(calls: &[(Call, String)], gradients: View) -> Vec<Piece> {
+fn pieces(calls: &[(Call, Label)], gradients: View) -> Vec<Piece> {
     let within = |views: Vec<View>| views.into_iter().filter(|view| view.buffer == gradients.buffer);
     let mut cuts: Vec<_> = calls.iter().flat_map(|(call, _)| within(call.writes())).map(|view| view.offset).collect();
     cuts.push(gradients.stored_len());

@@ -5,12 +5,7 @@ mod buckets;
 mod fuse;
 mod recompute;
 
-use crate::backend::{Backend, Call, Layout, Part, Plan, Shape, Step, View};
-
-/// Ends the label of a call of the backward pass.
-pub const BACKWARD: &str = "/backward";
-/// Ends the label of a forward call that the backward pass repeats, to save memory.
-pub const RECOMPUTED: &str = "/recomputed";
+use crate::backend::{Backend, Call, Label, Layout, Part, Plan, Shape, Step, View};
 
 /// How long a buffer's contents matter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +30,7 @@ struct Buffer {
 #[derive(Clone, Debug, Default)]
 pub struct Program {
     buffers: Vec<Buffer>,
-    calls: Vec<(Call, String)>,
+    calls: Vec<(Call, Label)>,
 }
 
 impl Program {
@@ -47,8 +42,8 @@ impl Program {
     }
 
     /// Appends a call.
-    pub fn push(&mut self, call: impl Into<Call>, label: &str) {
-        self.calls.push((call.into(), label.to_owned()));
+    pub fn push(&mut self, call: impl Into<Call>, label: impl Into<Label>) {
+        self.calls.push((call.into(), label.into()));
     }
 
     /// Makes a view readable after the run.
@@ -127,8 +122,7 @@ impl Program {
             .flat_map(|(call, _)| call.reads())
             .filter(|view| constant[view.buffer])
             .for_each(|view| program.keep(view));
-        let is_static =
-            |call: &Call| matches!(call, Call::Conv(conv) if conv.routing.is_none() && constant[conv.weight.buffer]);
+        let is_static = |call: &Call| matches!(call, Call::Conv(conv) if conv.filter.routing.is_none() && constant[conv.filter.weight.buffer]);
         let packed_once: Vec<_> =
             (setup_len..program.calls.len()).filter(|&index| is_static(&program.calls[index].0)).collect();
 

@@ -4,8 +4,8 @@
 //! Each forward call runs at most once more. Maps are chosen greedily, by the memory over budget that they save for
 //! the time that they cost, which takes cheap activations first and convolutions last.
 
-use super::{BACKWARD, Buffer, Lifetime, Program};
-use crate::backend::{Layout, Precision, View};
+use super::{Buffer, Lifetime, Program};
+use crate::backend::{Layout, Phase, Precision, View};
 
 /// A map this many times smaller than the largest is always kept.
 const SMALL: usize = 256;
@@ -32,7 +32,7 @@ fn overlap(a: View, b: View) -> bool {
 impl<'a> Search<'a> {
     fn new(program: &'a Program, precision: Precision) -> Self {
         let calls = || program.calls.iter().map(|(call, _)| call);
-        let forward_len = program.calls.iter().take_while(|(_, label)| !label.ends_with(BACKWARD)).count();
+        let forward_len = program.calls.iter().take_while(|(_, label)| label.phase == Phase::Forward).count();
         let mut writers = vec![Vec::new(); program.buffers.len()];
         for (index, call) in calls().take(forward_len).enumerate() {
             call.writes()
@@ -142,7 +142,7 @@ impl<'a> Search<'a> {
         let count = self.bytes.len();
         program.buffers[count..].iter_mut().for_each(|buffer| buffer.lifetime = Lifetime::Temporary);
         for (step, (index, is_repeat)) in self.schedule(dropped).into_iter().enumerate() {
-            let (mut call, label) = self.program.calls[index].clone();
+            let (mut call, mut label) = self.program.calls[index].clone();
             let (reads, mut writes) = call.views_mut();
             // A repeat must leave the statistics as they are, so it writes them where nothing reads.
             for view in writes.iter_mut().filter(|view| is_repeat && !dropped[view.buffer]) {
@@ -155,7 +155,8 @@ impl<'a> Search<'a> {
             {
                 view.buffer += count;
             }
-            program.calls.push((call, if is_repeat { label + super::RECOMPUTED } else { label }));
+            label.phase = if is_repeat { Phase::Recomputed } else { label.phase };
+            program.calls.push((call, label));
         }
         program
     }

@@ -1,7 +1,9 @@
 //! The cases of dense and depthwise convolutions.
 
 use d2hu::backend::call::{Conv, ConvGradient, Depthwise, DepthwiseGradient};
-use d2hu::backend::{Activation, Geometry, Moments, Normalization, Shape, View};
+use d2hu::backend::{
+    Broadcast, Epilogue, Experts, Filter, Geometry, Moments, Normalization, Rectifier, Reduction, Shape, View,
+};
 
 use crate::case::{Case, POSITIVE};
 
@@ -68,7 +70,7 @@ pub fn conv_transposed_gradient_of(c: &mut Case, inputs: usize, outputs: [usize;
     let (geometry, outputs) = (Geometry::halving(4, 1), c.one_of(&outputs));
     let [x, dy] = convolved(c, geometry, [inputs, outputs], 20_000);
     let d_weight = c.out(Shape::new(1, dy.c, 16, x.c));
-    ConvGradient { x: c.map(x), dy: c.map(dy), weight: None, routing: None, d_weight, d_routing: None, geometry }
+    ConvGradient { x: c.map(x), dy: c.map(dy), d_weight, experts: None, geometry }
 }
 
 /// All but the smallest tile are taken only where there are many tiles, which many small samples give cheaply.
@@ -77,7 +79,8 @@ pub fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [
 }
 
 pub fn conv_broad_tiles(c: &mut Case, outputs: [usize; 2]) -> Conv {
-    Conv { activation: Activation::Identity, ..conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32) }
+    let call = conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32);
+    Conv { epilogue: Epilogue { activation: None, ..call.epilogue }, ..call }
 }
 
 fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2], columns: usize) -> Conv {
@@ -93,42 +96,37 @@ fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usiz
 pub fn conv_runs_of_tiles(c: &mut Case) -> Conv {
     let shape = Shape::new(3, 8, 16 * 2731 - c.pick(0..=15), 1);
     let call = conv_between(c, [shape, shape, Shape::new(1, 8, 1, 8)], Geometry::same(1), false);
-    Conv { moments: Some(c.moments_out(8)), means: None, ..call }
+    Conv { epilogue: Epilogue { reduction: Some(Reduction::Moments(c.moments_out(8))), ..call.epilogue }, ..call }
 }
 
 fn conv_between(c: &mut Case, [input, output, weight]: [Shape; 3], geometry: Geometry, transposed: bool) -> Conv {
     let (x, out) = if transposed { (output, input) } else { (input, output) };
-    let ((norm, activation), (moments, means)) = (folded_norm(c, out.c), moments_or_means(c, out));
-    Conv {
-        x: c.map(x),
-        weight: c.dense(weight),
-        routing: routing(c, x, weight.n),
-        bias: c.maybe(|c| c.vector(out.c)).filter(|_| norm.is_none()),
-        norm,
-        activation,
-        mean_gradient: c.maybe(|c| c.mean_gradient(out)),
+    let epilogue = epilogue(c, out, |c| match c.pick(0..=2) {
+        0 => Broadcast::Bias(c.vector(out.c)),
+        1 => Broadcast::MeanGradient(c.mean_gradient(out)),
+        _ => Broadcast::Norm(running_norm(c, out.c)),
+    });
+    let filter = Filter { weight: c.dense(weight), routing: routing(c, x, weight.n) };
+    Conv { x: c.map(x), filter, out: c.map_out(out), epilogue, geometry, transposed }
+}
+
+fn epilogue<B>(c: &mut Case, out: Shape, broadcast: impl FnOnce(&mut Case) -> B) -> Epilogue<B> {
+    Epilogue {
+        broadcast: (c.pick(0..=3) > 0).then(|| broadcast(c)),
         addend: c.maybe(|c| c.map(out)),
-        out: c.map_out(out),
-        moments: moments.filter(|_| activation == Activation::Identity),
-        means,
-        geometry,
-        transposed,
+        activation: c.one_of(&[None, None, None, Some(Rectifier::Relu), Some(Rectifier::Silu)]),
+        reduction: match c.pick(0..=3) {
+            0 => None,
+            1 => Some(Reduction::Means(c.means_out(out))),
+            _ => Some(Reduction::Moments(c.moments_out(out.c))),
+        },
     }
 }
 
-fn moments_or_means(c: &mut Case, out: Shape) -> (Option<Moments>, Option<View>) {
-    if c.flip() { (Some(c.moments_out(out.c)), None) } else { (None, c.maybe(|c| c.means_out(out))) }
-}
-
-/// What inference folds into a convolution, in one case out of three.
-fn folded_norm(c: &mut Case, channels: usize) -> (Option<Normalization>, Activation) {
-    if c.pick(0..=2) < 2 {
-        return (None, Activation::Identity);
-    }
+/// What inference folds into a convolution.
+fn running_norm(c: &mut Case, channels: usize) -> Normalization {
     let moments = Moments { first: c.vector(channels), second: c.dense_of(Shape::vector(channels), POSITIVE) };
-    let norm =
-        Normalization { weight: c.vector(channels), bias: c.vector(channels), moments, count: None, epsilon: 1e-3 };
-    (Some(norm), c.one_of(&[Activation::Identity, Activation::Relu, Activation::Silu]))
+    Normalization { weight: c.vector(channels), bias: c.vector(channels), moments, count: None, epsilon: 1e-3 }
 }
 
 /// Muon's products: a 1×1 kernel for each sample, between as many channels as it has.
@@ -146,22 +144,17 @@ pub fn conv_own_kernels(c: &mut Case) -> Conv {
 pub fn conv_own_kernels_gradient(c: &mut Case) -> ConvGradient {
     let [shape, weight] = own_kernel_shapes(c);
     let (x, d_weight) = (c.map(shape), c.out(weight));
-    ConvGradient { x, dy: x, weight: None, routing: None, d_weight, d_routing: None, geometry: Geometry::same(1) }
+    ConvGradient { x, dy: x, d_weight, experts: None, geometry: Geometry::same(1) }
 }
 
 pub fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
     let [x, dy, weight] = conv_shapes(c, geometry, experts);
-    let routing = routing(c, x, experts);
-    let (d_weight, d_routing) = (c.out(weight), routing.map(|routing| c.out(routing.shape)));
-    ConvGradient {
-        x: c.map(x),
-        dy: c.map(dy),
-        weight: routing.map(|_| c.dense(weight)),
+    let experts = routing(c, x, experts).map(|routing| Experts {
+        weight: c.dense(weight),
         routing,
-        d_weight,
-        d_routing,
-        geometry,
-    }
+        d_routing: c.out(routing.shape),
+    });
+    ConvGradient { x: c.map(x), dy: c.map(dy), d_weight: c.out(weight), experts, geometry }
 }
 
 pub fn any_conv(c: &mut Case, geometry: fn(&mut Case) -> Geometry, transposed: bool) -> Conv {
@@ -185,20 +178,8 @@ fn depthwise_shapes(c: &mut Case) -> (Geometry, [Shape; 3]) {
 pub fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
     let (geometry, [input, output, weight]) = depthwise_shapes(c);
     let (x, out) = if transposed { (output, input) } else { (input, output) };
-    let (addend, (moments, means)) = (c.maybe(|c| c.map(out)), moments_or_means(c, out));
-    let (norm, activation) = folded_norm(c, out.c);
-    Depthwise {
-        x: c.map(x),
-        weight: c.dense(weight),
-        norm,
-        addend,
-        out: c.map_out(out),
-        moments: moments.filter(|_| activation == Activation::Identity),
-        means,
-        geometry,
-        transposed,
-        activation,
-    }
+    let epilogue = epilogue(c, out, |c| running_norm(c, out.c));
+    Depthwise { x: c.map(x), weight: c.dense(weight), out: c.map_out(out), epilogue, geometry, transposed }
 }
 
 pub fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {

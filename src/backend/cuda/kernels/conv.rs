@@ -84,7 +84,7 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
         // Hopper's broad tiles load fewer weights for each pixel, and only a deep sum hides their longer epilogue.
         let is_deep = windows.len == 3 && call.x.shape.c >= tile.channels;
         (tile.per_sm[0] > 0 || launcher.chip().has_wgmma && is_deep)
-            && (call.activation != Activation::Silu || tile.channels * tile.across <= 64)
+            && (call.epilogue.activation() != Activation::Silu || tile.channels * tile.across <= 64)
     });
     let (Tile { channels, across, per_sm }, depth) = (tile, tile.depth(windows.len, call.x.shape.blocks()));
     let (slabs, chunks) = (out.c.div_ceil(channels), call.x.shape.blocks().div_ceil(depth));
@@ -111,13 +111,24 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
             .pipelined(&format!("conv_w{}_n{channels}_a{across}_d{depth}", windows.len), [units, rows], THREADS, per_sm)
             .source(call.x, windows.step, [TILE_ROWS + halo, depth, 8 * across + halo])
             .pointer(weights)
-            .pointers([bias, call.mean_gradient].map(ending))
-            .map(ending(call.addend))
+            .pointers([bias, call.epilogue.mean_gradient()].map(ending))
+            .map(ending(call.epilogue.addend))
             .output_map(call.out)
             .outputs(parts)
             .outputs([partials])
             .windows(&windows)
-            .ints([sample_stages, slabs, own, chunks, added, tiles_across, tiles, run, units, call.activation as usize])
+            .ints([
+                sample_stages,
+                slabs,
+                own,
+                chunks,
+                added,
+                tiles_across,
+                tiles,
+                run,
+                units,
+                call.epilogue.activation() as usize,
+            ])
             .launch();
     };
     let launch = |launcher: &mut Launcher, parts| {
@@ -128,7 +139,9 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
         launch_for(launcher, [1, 0, splits], parts);
     };
     let count = units / slabs * WARPS;
-    let Some(means) = call.means else { return in_parts(launcher, pair(call.moments), count, launch) };
+    let Some(means) = call.epilogue.means() else {
+        return in_parts(launcher, pair(call.epilogue.moments()), count, launch);
+    };
     // A channel's parts lie in the order of the samples.
     let parts = launcher.scratch(out.c * count);
     launch(launcher, [Some(parts), None]);

@@ -68,7 +68,7 @@ pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
     let (parts, halo) = (set_tiles.div_ceil(run), windows.len - 1);
 
     let gradients =
-        if call.routing.is_some() { launcher.scratch(sets * call.d_weight.sample_len()) } else { call.d_weight };
+        if call.experts.is_some() { launcher.scratch(sets * call.d_weight.sample_len()) } else { call.d_weight };
     in_copies(launcher, gradients, stack * parts, |launcher, out| {
         launcher
             .pipelined(
@@ -84,7 +84,7 @@ pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
             .ints([in_slabs, out_slabs, parts, sets, tiles_across, tiles, set_tiles, run, parts * units_per_part])
             .launch();
     });
-    if let (Some(weight), Some(routing), Some(d_routing)) = (call.weight, call.routing, call.d_routing) {
-        unmix(gradients, [weight, routing], [call.d_weight, d_routing], launcher);
+    if let Some(experts) = call.experts {
+        unmix(gradients, experts, call.d_weight, launcher);
     }
 }

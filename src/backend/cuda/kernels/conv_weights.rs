@@ -3,7 +3,7 @@ use super::reduce::in_sample_parts;
 use super::windows::Windows;
 use crate::backend::call::Conv;
 use crate::backend::cuda::launcher::{Launcher, THREADS};
-use crate::backend::{LANES, Part, Shape, View};
+use crate::backend::{Experts, LANES, Part, Shape, View};
 
 const UNMIX_VALUES: usize = 2;
 
@@ -31,21 +31,21 @@ pub fn pack(
     Cut { width, slabs, depth, chunks }: Cut,
     launcher: &mut Launcher,
 ) -> Packed {
-    let (Shape { n: kernels, c: outputs, w: inputs, .. }, samples) = (call.weight.shape, call.kernels());
+    let (Shape { n: kernels, c: outputs, w: inputs, .. }, samples) = (call.filter.weight.shape, call.kernels());
     let stages = (windows.phases() * windows.groups()).pow(2) * slabs * chunks;
     // A thread packs one row of eight bf16.
     let rows = stages * (windows.len.pow(2) * depth).next_multiple_of(2) * width;
     let weights = launcher.scratch(samples * rows * LANES / 2);
-    let shifts = call.norm.map(|_| launcher.scratch(call.out.shape.c));
+    let shifts = call.epilogue.norm().map(|_| launcher.scratch(call.out.shape.c));
     if launcher.part != Part::AfterPacking {
-        let args = if call.routing.is_some() {
+        let args = if call.filter.routing.is_some() {
             // Samples share a block, which then reads the experts once, unless that leaves too few blocks.
             let blocks = rows.div_ceil(THREADS);
             launcher.kernel("mix_weights", [blocks, (2 * TYPICAL_SMS / blocks).clamp(1, samples), 1])
         } else {
             launcher.job("pack_weights", (kernels * rows).div_ceil(THREADS))
         };
-        let args = args.pointers([Some(call.weight), call.routing]).normalization(call.norm);
+        let args = args.pointers([Some(call.filter.weight), call.filter.routing]).normalization(call.epilogue.norm());
         let args = args.outputs([Some(weights), shifts]).windows(windows);
         args.ints([
             kernels,
@@ -61,11 +61,16 @@ pub fn pack(
         ])
         .launch();
     }
-    Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.bias) }
+    Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.epilogue.bias()) }
 }
 
 /// Turns each sample's gradient of its mixed kernel into those of the experts and their routing weights.
-pub fn unmix(gradients: View, [weight, routing]: [View; 2], [d_weight, d_routing]: [View; 2], launcher: &mut Launcher) {
+pub fn unmix(
+    gradients: View,
+    Experts { weight, routing, d_routing }: Experts,
+    d_weight: View,
+    launcher: &mut Launcher,
+) {
     let (count, experts) = (weight.sample_len(), weight.shape.n);
     let blocks = count.div_ceil(UNMIX_VALUES * THREADS);
     in_sample_parts(launcher, Some(d_routing), blocks, 1.0, |launcher, d_routing| {

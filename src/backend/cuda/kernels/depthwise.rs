@@ -16,12 +16,12 @@ pub fn depthwise(call: &Depthwise, launcher: &mut Launcher) {
     let (Geometry { size, stride, padding: [padding, _], .. }, out) = (call.geometry, call.out.shape);
     let (step, spread, before) =
         if call.transposed { (1, stride - 1, size - 1 - padding) } else { (stride, 0, padding) };
-    in_sample_parts(launcher, call.means, tiles(out), out.mean_factor(), |launcher, means| {
-        in_parts(launcher, pair(call.moments), tiles(out) * out.n, |launcher, parts| {
+    in_sample_parts(launcher, call.epilogue.means(), tiles(out), out.mean_factor(), |launcher, means| {
+        in_parts(launcher, pair(call.epilogue.moments()), tiles(out) * out.n, |launcher, parts| {
             let args = launcher.kernel(&format!("depthwise_k{size}_s{step}"), [tiles(out), out.blocks(), out.n]);
-            let args = args.map(call.x).map(call.addend).output_map(call.out).pointer(call.weight);
-            let args = args.normalization(call.norm).outputs(parts).sample_sums(means);
-            args.ints([spread, before, call.transposed.into(), call.activation as usize]).launch();
+            let args = args.map(call.x).map(call.epilogue.addend).output_map(call.out).pointer(call.weight);
+            let args = args.normalization(call.epilogue.broadcast).outputs(parts).sample_sums(means);
+            args.ints([spread, before, call.transposed.into(), call.epilogue.activation() as usize]).launch();
         });
     });
 }

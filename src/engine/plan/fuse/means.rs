@@ -19,11 +19,10 @@ pub fn fold_means(calls: &mut Calls, index: usize) -> Option<()> {
 
     let (mut fused, mut left, mut covered) = (Vec::new(), Vec::new(), 0);
     for &writer in &calls.writers[x.buffer] {
-        let mut call = calls.get(writer)?;
+        let call = calls.get(writer)?;
         let Some(channels) = call.writes().into_iter().find_map(channels_in_x) else { continue };
         covered += channels.len();
-        if let Some((_, means @ None)) = call.means_mut() {
-            *means = Some(out.columns(channels));
+        if let Some(call) = call.with_means(out.columns(channels.clone())) {
             fused.push((writer, call));
         } else {
             left.push(Dot::means(x.channels(channels.clone()), out.columns(channels)));

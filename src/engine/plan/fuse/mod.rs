@@ -7,7 +7,7 @@ mod norms;
 mod sums;
 
 use super::{Buffer, Lifetime, Program};
-use crate::backend::{Call, Layout, Shape, View};
+use crate::backend::{Call, Label, Layout, Shape, View};
 
 /// Each is tried at every call in turn, and gives `None` where it does not apply.
 const RULES: [fn(&mut Calls, usize) -> Option<()>; 12] = [
@@ -40,7 +40,7 @@ pub fn fuse(program: Program) -> Program {
 /// The calls, with who reads and writes each buffer. A removed call leaves an empty slot.
 struct Calls {
     buffers: Vec<Buffer>,
-    slots: Vec<Option<(Call, String)>>,
+    slots: Vec<Option<(Call, Label)>>,
     /// One entry for each view, so a call that reads a buffer twice is listed twice.
     readers: Vec<Vec<usize>>,
     writers: Vec<Vec<usize>>,
@@ -71,14 +71,14 @@ impl Calls {
         self.slots[index].as_ref().map(|(call, _)| call.clone())
     }
 
-    fn put(&mut self, index: usize, entry: (Call, String)) {
+    fn put(&mut self, index: usize, entry: (Call, Label)) {
         entry.0.reads().iter().for_each(|view| self.readers[view.buffer].push(index));
         entry.0.writes().iter().for_each(|view| self.writers[view.buffer].push(index));
         self.slots[index] = Some(entry);
     }
 
     /// Removes a call and returns its label.
-    fn remove(&mut self, index: usize) -> String {
+    fn remove(&mut self, index: usize) -> Label {
         let (call, label) = self.slots[index].take().expect("only calls that are there are removed");
         for view in call.reads().into_iter().chain(call.writes()) {
             self.readers[view.buffer].retain(|&user| user != index);

@@ -2,7 +2,9 @@
 
 use super::Calls;
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelMix, ChannelSums, Conv, Norm, NormGradient};
-use crate::backend::{Activation, Call, FusedOperand, Geometry, Moments, Normalization, Shape};
+use crate::backend::{
+    Activation, Broadcast, Call, Epilogue, FusedOperand, Geometry, Moments, Normalization, Rectifier, Reduction, Shape,
+};
 
 /// The norm of a small map takes the batch's sums itself.
 pub fn take_own_moments(calls: &mut Calls, index: usize) -> Option<()> {
@@ -24,19 +26,15 @@ pub fn fold_moments(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::ChannelSums(call) = calls.get(index)? else { return None };
     let (ChannelSums { x, sums, .. }, &[producer]) = (&*call, &calls.writers[call.x.buffer][..]) else { return None };
     let mut fused = calls.get(producer).filter(|_| call.takes_moments())?;
-    let (out, moments) = match &mut fused {
-        Call::Conv(conv) if conv.moments.is_none() => (conv.out, &mut conv.moments),
-        Call::Depthwise(conv) if conv.moments.is_none() => (conv.out, &mut conv.moments),
-        _ => return None,
-    };
+    let (out, reduction @ None) = fused.reduction_mut()? else { return None };
     if out == *x {
-        *moments = Some(*sums);
+        *reduction = Some(Reduction::Moments(*sums));
         calls.remove(index);
     } else {
         // The gradient of a bias, from one part of a concatenation's.
         calls.is_unread(sums.second).then_some(())?;
         let [first, second] = [(); 2].map(|()| calls.vector(out.shape.c));
-        *moments = Some(Moments { first, second });
+        *reduction = Some(Reduction::Moments(Moments { first, second }));
         let own = first.part((x.offset - out.offset) / x.shape.area(), Shape::vector(x.shape.c));
         calls.replace(index, ChannelMix::sum(own, None, sums.first).into());
     }
@@ -50,16 +48,22 @@ pub fn fold_norm(calls: &mut Calls, index: usize) -> Option<()> {
     let Norm { x, norm: norm @ Some(Normalization { count: None, .. }), addend, out, activation, .. } = *call else {
         return None;
     };
-    // A convolution adds its addend before the activation, and has no way to keep a sigmoid from its padding.
-    let fits = activation == Activation::Identity || addend.is_none() && activation != Activation::Sigmoid;
-    let producer = calls.movable_producer(x, index).filter(|_| fits)?;
+    let activation = match (activation, addend) {
+        (Activation::Identity, _) => None,
+        // An epilogue adds its addend before the activation, and a norm after it.
+        (_, Some(_)) | (Activation::Sigmoid, _) => return None,
+        (Activation::Relu, None) => Some(Rectifier::Relu),
+        (Activation::Silu, None) => Some(Rectifier::Silu),
+    };
+    let producer = calls.movable_producer(x, index)?;
     let mut fused = calls.get(producer)?;
     match &mut fused {
-        Call::Conv(c) if c.bias.or(c.addend).is_none() && c.norm.is_none() => {
-            (c.norm, c.addend, c.activation, c.out) = (norm, addend, activation, out)
+        Call::Conv(c) if c.epilogue == Epilogue::NONE => {
+            (c.epilogue, c.out) =
+                (Epilogue { broadcast: norm.map(Broadcast::Norm), addend, activation, reduction: None }, out)
         }
-        Call::Depthwise(c) if c.addend.is_none() && c.norm.is_none() => {
-            (c.norm, c.addend, c.activation, c.out) = (norm, addend, activation, out)
+        Call::Depthwise(c) if c.epilogue == Epilogue::NONE => {
+            (c.epilogue, c.out) = (Epilogue { broadcast: norm, addend, activation, reduction: None }, out)
         }
         _ => return None,
     }
@@ -73,8 +77,9 @@ pub fn fold_relu(calls: &mut Calls, index: usize) -> Option<()> {
     let Norm { x, norm: None, addend: None, out, activation: Activation::Relu, .. } = *call else { return None };
     let producer = calls.movable_producer(x, index)?;
     let Call::Conv(conv) = calls.get(producer)? else { return None };
-    (conv.activation == Activation::Identity).then_some(())?;
-    calls.sink(producer, index, Conv { activation: Activation::Relu, out, ..*conv }.into());
+    conv.epilogue.activation.is_none().then_some(())?;
+    let epilogue = Epilogue { activation: Some(Rectifier::Relu), ..conv.epilogue };
+    calls.sink(producer, index, Conv { epilogue, out, ..*conv }.into());
     Some(())
 }
 
@@ -105,8 +110,9 @@ fn as_operand(call: Call) -> Option<FusedOperand> {
             Some(FusedOperand { indices: Some(call.indices?), addend: call.addend, ..call.dy.into() })
         }
         Call::Conv(conv) => {
-            let Conv { x, weight, addend, out, .. } = *conv;
-            let of_head = Conv { addend, ..Conv::plain([x, weight, out], Geometry::same(1), true) };
+            let (x, out, weight, addend) = (conv.x, conv.out, conv.filter.weight, conv.epilogue.addend);
+            let epilogue = Epilogue { addend, ..Epilogue::NONE };
+            let of_head = Conv { epilogue, ..Conv::plain([x, weight, out], Geometry::same(1), true) };
             let fits = *conv == of_head && weight.shape.rows() == 1 && out.shape.c > 1;
             fits.then(|| FusedOperand { scale: Some(weight), addend, ..x.into() })
         }

@@ -2,13 +2,13 @@
 
 use super::Calls;
 use crate::backend::call::{ChannelMix, Combine, MAX_TERMS};
-use crate::backend::{Call, Layout, Prologue, View};
+use crate::backend::{Broadcast, Call, Layout, Prologue, View};
 
 /// The operand of a call that is added last, and the output that it is added to.
 fn addend_and_output(call: &mut Call) -> Option<(&mut Option<View>, &mut View)> {
     Some(match call {
-        Call::Conv(call) if call.moments.is_none() => (&mut call.addend, &mut call.out),
-        Call::Depthwise(call) if call.moments.is_none() => (&mut call.addend, &mut call.out),
+        Call::Conv(call) if call.epilogue.reduction.is_none() => (&mut call.epilogue.addend, &mut call.out),
+        Call::Depthwise(call) if call.epilogue.reduction.is_none() => (&mut call.epilogue.addend, &mut call.out),
         Call::Norm(call) => (&mut call.addend, &mut call.out),
         Call::ResampleGradient(call) => (&mut call.addend, &mut call.out),
         Call::ChannelMix(call) => (&mut call.addend, &mut call.out),
@@ -31,9 +31,9 @@ fn as_sum(call: Call) -> Option<(Vec<Prologue>, View)> {
 /// Makes `producer` of `own` add what a sum adds to it, and write the sum's output.
 fn absorb(mut producer: Call, own: Prologue, other: Option<Prologue>, out: View) -> Option<Call> {
     match (&mut producer, other) {
-        (Call::Conv(conv), None) if conv.mean_gradient.is_none() && own.mean_gradient.is_some() => {
+        (Call::Conv(conv), None) if conv.epilogue.broadcast.is_none() && own.mean_gradient.is_some() => {
             Prologue { mean_gradient: None, ..own }.is_plain().then_some(())?;
-            (conv.mean_gradient, conv.out) = (own.mean_gradient, out);
+            (conv.epilogue.broadcast, conv.out) = (own.mean_gradient.map(Broadcast::MeanGradient), out);
         }
         (Call::Combine(combine), Some(other)) if own.is_plain() && combine.terms.len() < MAX_TERMS => {
             combine.terms.push(other);
