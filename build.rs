@@ -1,5 +1,8 @@
 //! Compiles each `cuda/*.cu` to a fatbin, and lists them in `kernels.rs` for the driver to embed.
 
+#[path = "build/bindings.rs"]
+mod bindings;
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -23,11 +26,13 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs"); // tools/get-nvcc touches it
     println!("cargo::rerun-if-env-changed=NVCC");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    println!("cargo::rerun-if-changed=cuda");
+    let sources = [files_ending_in("cuh"), files_ending_in("cu")].concat();
+    fs::write(out.join("bindings.rs"), bindings::generate(&sources)).unwrap();
     let (mut version, mut images) = (None, Vec::new());
     // Clippy has a build folder of its own and makes no binary, so it need not wait for the kernels.
     if !env::var("RUSTC_WORKSPACE_WRAPPER").is_ok_and(|wrapper| wrapper.contains("clippy-driver")) {
         if let Some(nvcc) = find_nvcc() {
-            println!("cargo::rerun-if-changed=cuda");
             println!("cargo::rerun-if-changed={}", nvcc.display());
             let banner = run(Command::new(&nvcc).arg("--version"));
             version = Some(release(&banner));

@@ -2,11 +2,11 @@
 #include "norm.cuh"
 
 // Values that a thread loads before it uses any, which keeps enough bytes in flight.
-constexpr int BATCH = 8;
+EXPORT constexpr int BATCH = 8;
 
 // `moments` are observed by `activate`, written by `activate_sums` and read by `activate_gradient`.
 // `out` is the scale's gradient for `activate_sums`.
-struct ActivateArgs {
+EXPORT struct ActivateArgs {
   const float *x, *dy, *scale;
   Normalization norm;
   Moments moments;

@@ -1,9 +1,11 @@
 // What most kernels share: feature maps, blocks of eight channels, activations and fixed-order sums.
-// Each struct of arguments is packed, field by field, by the file of the same name in src/backend/cuda/kernels.
 #pragma once
 
 #include "ptx.cuh"
 
+// Marks what build/bindings.rs declares in Rust too. The file of the same name in src/backend/cuda/kernels fills a
+// kernel's arguments by their names.
+#define EXPORT
 #define DEVICE __device__ __forceinline__
 // A loop over i from 0 to count that is unrolled, so that the arrays it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
@@ -20,9 +22,9 @@
 #define KERNEL(name, Args) SHARING_KERNEL(name, Args, 4)
 
 constexpr int LANES = 8;
-constexpr int WARP = 32;
-constexpr int THREADS = 256;
-constexpr int WARPS = THREADS / WARP;
+EXPORT constexpr int WARP = 32;
+EXPORT constexpr int THREADS = 256;
+EXPORT constexpr int WARPS = THREADS / WARP;
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
 DEVICE int warp_index() { return threadIdx.x / WARP; }
@@ -30,7 +32,7 @@ DEVICE int thread_in_grid() { return blockIdx.x * THREADS + threadIdx.x; }
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // [n][c / 8][h][w] pixels of eight bf16 each. `data` is null for an operand that is absent.
-struct Map {
+EXPORT struct Map {
   uint4* data;
   unsigned stride;
   int n, c, h, w;
@@ -83,7 +85,7 @@ DEVICE uint4 pack(const Lanes& v) {
   return make_uint4(pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7]));
 }
 
-enum Activation : int { IDENTITY, RELU, SIGMOID, SILU };
+EXPORT enum Activation : int { IDENTITY, RELU, SIGMOID, SILU };
 
 // The limit keeps the divisor within the range that __fdividef allows, and lets NaN through.
 DEVICE float sigmoid(float z) { return __fdividef(1, 1 + __expf(z < -80 ? 80 : -z)); }
@@ -102,7 +104,7 @@ DEVICE float slope(Activation activation, float z) {
 }
 
 // A dense result's factor * sigmoid. `out` is null where none is wanted.
-struct Gating {
+EXPORT struct Gating {
   float* out;
   float factor;
 
@@ -155,13 +157,13 @@ DEVICE float block_sums(const float* values) {
 }
 
 // Two numbers for each channel. As a kernel's output, each has one entry for each part of the sum: [channel][part].
-struct Moments {
+EXPORT struct Moments {
   float *first, *second;
 };
 
 // Where a kernel leaves one value for each sample and channel, in parts: [sample][channel][part]. Samples are `stride`
 // channels apart. `data` is null where none is wanted.
-struct SampleSums {
+EXPORT struct SampleSums {
   float* data;
   int stride;
   float factor;

@@ -6,14 +6,14 @@
 #include "pipeline.cuh"
 #include "windows.cuh"
 
-constexpr int TILE_ROWS = 2 * WARPS;
+EXPORT constexpr int TILE_ROWS = 2 * WARPS;
 
 // A unit of work is a run of tiles for one sample, phase and slab of N channels. It leaves one part of the
 // moments for each warp, so their order depends on the shape alone and not on the grid.
 //
 // Split-K: where the smallest tile still leaves few units, each y of the grid takes `chunks` of `all_chunks` of input
 // channels, and leaves its sums in `partials`. A second launch with no chunks adds those up and does the rest.
-struct ConvArgs {
+EXPORT struct ConvArgs {
   Source x;
   const uint4* weights;
   const float *bias, *mean_gradient;
@@ -272,27 +272,36 @@ DEVICE void conv(const ConvArgs& args) {
   }
 }
 
-// Two blocks share an SM where registers allow, so that one multiplies while the other stores. kernels/conv.rs has
-// the same table.
 #define CONV_FOR(chip, Chip, threads, per_sm, WINDOW, N, ACROSS, DEPTH)                              \
   extern "C" __global__ void __launch_bounds__(threads, per_sm)                                      \
       conv_w##WINDOW##_n##N##_a##ACROSS##_d##DEPTH##_##chip(const __grid_constant__ ConvArgs args) { \
     conv<Chip, WINDOW, N, ACROSS, DEPTH, per_sm>(args);                                              \
   }
-#define CONV(WINDOW, N, ACROSS, DEPTH, per_sm80, per_sm90)          \
-  CONV_FOR(sm80, Sm80, THREADS, per_sm80, WINDOW, N, ACROSS, DEPTH) \
-  IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, per_sm90, WINDOW, N, ACROSS, DEPTH))
-#define CONV_TILES(WINDOW, DEPTH, SMALL_TILE_DEPTH) \
-  CONV(WINDOW, 8, 4, DEPTH, 2, 2)                   \
-  CONV(WINDOW, 16, 4, DEPTH, 2, 2)                  \
-  CONV(WINDOW, 32, 1, SMALL_TILE_DEPTH, 2, 2)       \
-  CONV(WINDOW, 32, 2, DEPTH, 2, 2)                  \
-  CONV(WINDOW, 64, 2, DEPTH, 1, 2)                  \
-  CONV(WINDOW, 128, 2, DEPTH, 1, 1)
+#define KERNELS_FOR_TILE(window, channels, across, depth, per_sm80, per_sm90)                  \
+  IF_SM80_##per_sm80(CONV_FOR(sm80, Sm80, THREADS, per_sm80, window, channels, across, depth)) \
+      IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, per_sm90, window, channels, across, depth))
 
-CONV_TILES(1, 4, 8)
-CONV_TILES(2, 2, 4)
-CONV_TILES(3, 2, 2)
-CONV(3, 8, 4, 1, 2, 2)
-IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, 2, 3, 32, 4, 2))
-IF_WGMMA(CONV_FOR(sm90, Sm90, THREADS + WARP, 1, 3, 64, 4, 2))
+// kernels/conv.rs takes the tile that should finish soonest, and the first of equals. Few taps or few pixels need more
+// depth for a stage to be worth its barriers. Two blocks share an SM where registers allow, so that one multiplies
+// while the other stores.
+KERNELS_FOR_TILE(1, 128, 2, 4, 1, 1)
+KERNELS_FOR_TILE(1, 64, 2, 4, 1, 2)
+KERNELS_FOR_TILE(1, 32, 2, 4, 2, 2)
+KERNELS_FOR_TILE(1, 16, 4, 4, 2, 2)
+KERNELS_FOR_TILE(1, 8, 4, 4, 2, 2)
+KERNELS_FOR_TILE(1, 32, 1, 8, 2, 2)
+KERNELS_FOR_TILE(2, 128, 2, 2, 1, 1)
+KERNELS_FOR_TILE(2, 64, 2, 2, 1, 2)
+KERNELS_FOR_TILE(2, 32, 2, 2, 2, 2)
+KERNELS_FOR_TILE(2, 16, 4, 2, 2, 2)
+KERNELS_FOR_TILE(2, 8, 4, 2, 2, 2)
+KERNELS_FOR_TILE(2, 32, 1, 4, 2, 2)
+KERNELS_FOR_TILE(3, 128, 2, 2, 1, 1)
+KERNELS_FOR_TILE(3, 64, 4, 2, 0, 1)
+KERNELS_FOR_TILE(3, 64, 2, 2, 1, 2)
+KERNELS_FOR_TILE(3, 32, 4, 2, 0, 2)
+KERNELS_FOR_TILE(3, 32, 2, 2, 2, 2)
+KERNELS_FOR_TILE(3, 16, 4, 2, 2, 2)
+KERNELS_FOR_TILE(3, 8, 4, 1, 2, 2)
+KERNELS_FOR_TILE(3, 8, 4, 2, 2, 2)
+KERNELS_FOR_TILE(3, 32, 1, 2, 2, 2)

@@ -7,11 +7,11 @@
 #include "pipeline.cuh"
 #include "windows.cuh"
 
-constexpr int TILE_COLUMNS = 16;
+EXPORT constexpr int TILE_COLUMNS = 16;
 
 // A set is the samples that share a kernel: one, or all. A unit of work sums a run of a set's tiles for one window
 // and one slab of each side's channels. `out` is [row of the stack][part][set][output][tap][input].
-struct ConvGradientArgs {
+EXPORT struct ConvGradientArgs {
   Source x, dy;
   float* out;
   Windows windows;
@@ -34,10 +34,8 @@ struct Unit {
   }
 };
 
-template <int WINDOW, int BLOCKS, int N, int STACK>
+template <int WINDOW, int BLOCKS, int N, int STACK, int TILE_ROWS>
 struct GradientLoads {
-  // The narrower a tile, the more rows it needs for a stage to be worth its barriers.
-  static constexpr int TILE_ROWS = BLOCKS * LANES + N <= 16 ? 32 : BLOCKS * LANES + N <= 48 ? 16 : 8;
   static constexpr int ROWS = TILE_ROWS + WINDOW - 1, COLUMNS = TILE_COLUMNS + WINDOW - 1;
   static constexpr int LINE = COLUMNS * PIXEL, ROW = BLOCKS * LINE, BOX = ROWS * ROW;
   static constexpr int DY_LINE = TILE_COLUMNS * PIXEL, DY_ROW = N / LANES * DY_LINE, DY = TILE_ROWS * DY_ROW;
@@ -78,9 +76,9 @@ struct GradientLoads {
   }
 };
 
-template <template <class, int, int> class Chip, int WINDOW, int BLOCKS, int N, int STACK>
+template <template <class, int, int> class Chip, int WINDOW, int BLOCKS, int N, int STACK, int TILE_ROWS>
 DEVICE void conv_gradient(const ConvGradientArgs& args) {
-  using Loads = GradientLoads<WINDOW, BLOCKS, N, STACK>;
+  using Loads = GradientLoads<WINDOW, BLOCKS, N, STACK, TILE_ROWS>;
   using Pipeline = Chip<Loads, WINDOW * WARPGROUP, 1>;
   Pipeline chip{Loads(args)};
   if (!chip.start()) return;
@@ -94,7 +92,7 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
     for (int tile = unit.first_tile; tile < unit.end_tile; tile++) {
       const uint32_t stage = chip.acquire();
 #pragma unroll Pipeline::UNROLLED
-      for (int row = 0; row < Loads::TILE_ROWS; row += STACK)
+      for (int row = 0; row < TILE_ROWS; row += STACK)
         chip.template multiply<Loads>(sums, stage + column * PIXEL, row * Loads::ROW, CORE, stage + aligned(Loads::BOX),
                                       row * Loads::DY_ROW);
       chip.release();
@@ -122,26 +120,31 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
   }
 }
 
-// kernels/conv_gradient.rs chooses among these.
-#define GRADIENT_FOR(chip, Chip, producers, WINDOW, BLOCKS, N, STACK)                                      \
+#define GRADIENT_FOR(chip, Chip, producers, WINDOW, BLOCKS, N, STACK, ROWS)                                \
   extern "C" __global__ void __launch_bounds__(producers + WINDOW * WARPGROUP, 1)                          \
       conv_gradient_w##WINDOW##_b##BLOCKS##_n##N##_##chip(const __grid_constant__ ConvGradientArgs args) { \
-    conv_gradient<Chip, WINDOW, BLOCKS, N, STACK>(args);                                                   \
+    conv_gradient<Chip, WINDOW, BLOCKS, N, STACK, ROWS>(args);                                             \
   }
-#define GRADIENT(WINDOW, BLOCKS, N, STACK)              \
-  GRADIENT_FOR(sm80, Sm80, 0, WINDOW, BLOCKS, N, STACK) \
-  IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, WINDOW, BLOCKS, N, STACK))
-#define GRADIENT_TILES(WINDOW, STACK) \
-  GRADIENT(WINDOW, 2, 16, STACK)      \
-  GRADIENT(WINDOW, 4, 32, STACK)      \
-  GRADIENT(WINDOW, 8, 32, 1)          \
-  GRADIENT(WINDOW, 8, 64, 1)
+#define KERNELS_FOR_TILE(window, blocks, channels, stack, rows, per_sm80)                \
+  IF_SM80_##per_sm80(GRADIENT_FOR(sm80, Sm80, 0, window, blocks, channels, stack, rows)) \
+      IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, window, blocks, channels, stack, rows))
 
-GRADIENT_TILES(1, 1)
-GRADIENT_TILES(2, 1)
-GRADIENT_TILES(3, 2)
-GRADIENT(2, 4, 64, 1)
-GRADIENT(3, 1, 8, 4)
-GRADIENT(3, 1, 32, 2)
-IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, 1, 16, 128, 1))
-IF_WGMMA(GRADIENT_FOR(sm90, Sm90, WARP, 2, 8, 128, 1))
+// kernels/conv_gradient.rs chooses among these. The narrower a tile, the more rows it needs for a stage to be worth its
+// barriers.
+KERNELS_FOR_TILE(1, 2, 16, 1, 16, 1)
+KERNELS_FOR_TILE(1, 4, 32, 1, 8, 1)
+KERNELS_FOR_TILE(1, 8, 32, 1, 8, 1)
+KERNELS_FOR_TILE(1, 8, 64, 1, 8, 1)
+KERNELS_FOR_TILE(1, 16, 128, 1, 8, 0)
+KERNELS_FOR_TILE(2, 2, 16, 1, 16, 1)
+KERNELS_FOR_TILE(2, 4, 32, 1, 8, 1)
+KERNELS_FOR_TILE(2, 4, 64, 1, 8, 1)
+KERNELS_FOR_TILE(2, 8, 32, 1, 8, 1)
+KERNELS_FOR_TILE(2, 8, 64, 1, 8, 1)
+KERNELS_FOR_TILE(2, 8, 128, 1, 8, 0)
+KERNELS_FOR_TILE(3, 1, 8, 4, 32, 1)
+KERNELS_FOR_TILE(3, 1, 32, 2, 16, 1)
+KERNELS_FOR_TILE(3, 2, 16, 2, 16, 1)
+KERNELS_FOR_TILE(3, 4, 32, 2, 8, 1)
+KERNELS_FOR_TILE(3, 8, 32, 1, 8, 1)
+KERNELS_FOR_TILE(3, 8, 64, 1, 8, 1)

@@ -9,7 +9,7 @@ constexpr int MOST_EXPERTS = 8;
 // `out` is [sample][phase][slab][window][chunk][place in the stage][width][8] bf16: the stages of conv.cu in their
 // order. A transposed convolution sums over the weight's outputs. A norm's scale goes into the kernels, and its shift
 // to `bias`. `kernels` counts the weight's, which are the experts where there is `routing`.
-struct PackArgs {
+EXPORT struct PackArgs {
   const float *weight, *routing;
   Normalization norm;
   uint4* out;
@@ -101,7 +101,7 @@ SHARING_KERNEL(mix_weights, PackArgs, 2) {
 
 // From each sample's gradient G: d_weight[k] = sum of routing[n][k] * G[n], and d_routing[n][k] = <G[n], weight[k]>,
 // the latter in one part for each block. `count` is the values of one expert.
-struct UnmixArgs {
+EXPORT struct UnmixArgs {
   const float *gradients, *weight, *routing;
   float* d_weight;
   SampleSums d_routing;
@@ -109,7 +109,8 @@ struct UnmixArgs {
 };
 
 // A thread has VALUES of each expert, and loads those of SAMPLES before it uses any.
-constexpr int VALUES = 2, SAMPLES = 16, SUMMED_TOGETHER = WARP / MOST_EXPERTS;
+EXPORT constexpr int VALUES = 2;
+constexpr int SAMPLES = 16, SUMMED_TOGETHER = WARP / MOST_EXPERTS;
 
 SHARING_KERNEL(unmix_gradient, UnmixArgs, 2) {
   __shared__ Lanes routing[SAMPLES];

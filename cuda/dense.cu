@@ -3,17 +3,18 @@
 #include "jobs.cuh"
 
 // A block takes SIDE x SIDE outputs, and a thread EDGE x EDGE of them.
-constexpr int SIDE = 64, EDGE = 4, DEPTH = 32;
+EXPORT constexpr int SIDE = 64;
+constexpr int EDGE = 4, DEPTH = 32;
 
 // Element (i, k) of either factor, where k is the axis that is summed.
-struct Factor {
+EXPORT struct Factor {
   const float* values;
   int stride, depth_stride;
   Activation activation;
 };
 
 // Each `run` of the depth leaves a whole copy of `out`.
-struct MatmulArgs {
+EXPORT struct MatmulArgs {
   Factor a, b;
   const float *bias, *slope_at;
   float *out, *row_sums;

@@ -3,14 +3,14 @@
 
 #include "common.cuh"
 
-constexpr int MAX_MIXED_CHANNELS = 4;
+EXPORT constexpr int MAX_MIXED_CHANNELS = 4;
 
 // Where a pixel's channel lies, in a tensor of `channels`.
 DEVICE size_t channel_at(int sample, int pixel, int area, int channels, int channel) {
   return size_t(sample) * (channels * area) + (channel * area + pixel);
 }
 
-struct ChannelMixArgs {
+EXPORT struct ChannelMixArgs {
   const float *x, *addend;
   float* out;
   int count, area, inputs, outputs;
@@ -30,7 +30,7 @@ struct ChannelMixArgs {
 };
 
 // With `dy`, this is the gradient of a softmax whose result was `x`.
-struct SoftmaxArgs {
+EXPORT struct SoftmaxArgs {
   const float *x, *dy;
   float* out;
   int count, area, channels;

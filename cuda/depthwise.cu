@@ -3,11 +3,12 @@
 // unpacks serves several taps. A transposed convolution stages its input with zeros between the pixels.
 #include "norm.cuh"
 
-constexpr int TILE = 16, RUN = 4, PAIRS = LANES / 2;
+EXPORT constexpr int TILE = 16;
+constexpr int RUN = 4, PAIRS = LANES / 2;
 
 // The grid is (tile, channel block, sample). For the gradient, `other` is dy and `moments.first` is
 // [tap][channel][part]. Otherwise `other` is the addend.
-struct DepthwiseArgs {
+EXPORT struct DepthwiseArgs {
   Map x, other, out;
   const float* weight;
   Normalization norm;

@@ -2,7 +2,7 @@
 #include "sweep.cuh"
 
 // `fused_sum` writes the map `other`, and `fused_dot` multiplies by it, if it is there, and has no addend.
-struct FusedArgs {
+EXPORT struct FusedArgs {
   FusedOperand x;
   Map other;
   SampleSums sums;

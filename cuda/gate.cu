@@ -1,15 +1,15 @@
 // Sums and dot products of gated feature maps: attention, softmax-weighted fusion and their input gradients.
 #include "prologue.cuh"
 
-constexpr int MOST_TERMS = 2;
+EXPORT constexpr int MOST_TERMS = 2;
 
 // The gradients of each plane's maximum and mean, [n][2][..], and where the maxima were.
-struct Unpooling {
+EXPORT struct Unpooling {
   Planes<const float> gradients;
   Planes<const int> positions;
 };
 
-struct CombineArgs {
+EXPORT struct CombineArgs {
   Prologue terms[MOST_TERMS];
   Unpooling unpooling;
   Map out;
@@ -99,7 +99,7 @@ DEVICE void combine_tile(const CombineArgs& args) {
 SHARING_KERNEL(combine, CombineArgs, 3) { combine_tile<false>(args); }
 SHARING_KERNEL(combine_and_unpool, CombineArgs, 2) { combine_tile<true>(args); }
 
-struct DotArgs {
+EXPORT struct DotArgs {
   Prologue x;
   Map other;
   SampleSums out;

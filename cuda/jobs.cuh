@@ -4,7 +4,7 @@
 
 #include "common.cuh"
 
-constexpr int MOST_JOBS = 16;
+EXPORT constexpr int MOST_JOBS = 16;
 
 template <class Job>
 struct Jobs {

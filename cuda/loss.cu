@@ -7,7 +7,7 @@ constexpr float DICE_EPSILON = 1e-5f;
 enum Sums { ENTROPY, OVERLAP, PREDICTED, TRUTH, PIXELS, SUMS };
 
 // `sums` is [class][SUMS], with an axis of parts after them as the output of `loss_sums`.
-struct LossArgs {
+EXPORT struct LossArgs {
   Map logits;
   const uint8_t* labels;
   float* sums;
@@ -50,7 +50,7 @@ SHARING_KERNEL(loss_sums, LossArgs, 3) {
 DEVICE float pixels_of(const float* sums) { return max(sums[PIXELS], 1.f); }
 DEVICE float size_of(const float* sums) { return sums[PREDICTED] + sums[TRUTH] + DICE_EPSILON; }
 
-struct LossValueArgs {
+EXPORT struct LossValueArgs {
   const float *sums, *addend;
   float* out;
   int classes;

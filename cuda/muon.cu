@@ -3,10 +3,10 @@
 #include "common.cuh"
 
 // Pixels to a thread.
-constexpr int BATCH = 2;
+EXPORT constexpr int BATCH = 2;
 
 // `flat` is the velocity, or the weights. `squares` has one part for each block of a matrix.
-struct MuonArgs {
+EXPORT struct MuonArgs {
   const float *gradients, *finite, *rate;
   float *flat, *squares;
   Map map;
@@ -80,7 +80,7 @@ KERNEL(muon_update, MuonArgs) {
   args.store(weights);
 }
 
-struct PolynomialArgs {
+EXPORT struct PolynomialArgs {
   const float *x, *squared;
   float* out;
   int count, side;

@@ -8,7 +8,7 @@
 
 // The forward kernels use only the addend of `dy`. `parts` is [channel][count], and their totals go to `sums`, where
 // that is not null. `channel_sums` writes its parts there.
-struct NormArgs {
+EXPORT struct NormArgs {
   Map x;
   FusedOperand dy;
   Normalization norm;

@@ -4,7 +4,7 @@
 #include "common.cuh"
 
 // `weight` is null where there is only an activation, and `count` is 0 for running statistics.
-struct Normalization {
+EXPORT struct Normalization {
   const float *weight, *bias;
   Moments moments;
   float count, epsilon;

@@ -5,7 +5,7 @@
 // Zero, or NaN if the value's square is not finite. Adam squares the gradients, so their squares must be.
 DEVICE float nan_unless_finite(float value) { return value * value * 0; }
 
-struct FinitePartialsArgs {
+EXPORT struct FinitePartialsArgs {
   const float4* gradients;
   float* parts;
   long long count;
@@ -22,7 +22,7 @@ KERNEL(finite_partials, FinitePartialsArgs) {
   if (threadIdx.x == 0) args.parts[blockIdx.x] = total;
 }
 
-struct FiniteCheckArgs {
+EXPORT struct FiniteCheckArgs {
   const float *loss, *parts, *observed;
   float *finite, *steps;
   int part_count, observed_count;
@@ -39,7 +39,7 @@ KERNEL(finite_check, FiniteCheckArgs) {
 }
 
 // A moment's rate is one minus its beta.
-struct AdamArgs {
+EXPORT struct AdamArgs {
   const float4* gradients;
   const float *rate, *finite, *steps;
   float4 *weights, *first, *second;
@@ -69,7 +69,7 @@ KERNEL(adam, AdamArgs) {
 }
 
 // `Smoothing` in src/backend/operand.rs explains the last three.
-struct UpdateRunningArgs {
+EXPORT struct UpdateRunningArgs {
   const float4* observed;
   const float *finite, *steps;
   float4* running;

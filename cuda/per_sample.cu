@@ -4,12 +4,12 @@
 // product has more than one slice.
 #include "dense.cuh"
 
-constexpr int CHAIN_THREADS = 512;
-constexpr int MOST_STAGES = 12;
+EXPORT constexpr int CHAIN_THREADS = 512;
+EXPORT constexpr int MOST_STAGES = 12;
 
 // A thread of a product takes QUAD outputs by QUAD terms at a time. All of a stage's threads share one multiprocessor,
 // so its time is their instructions, and these are loaded four at a time along whichever axis is contiguous.
-constexpr int QUAD = 4;
+EXPORT constexpr int QUAD = 4;
 
 struct alignas(16) Quad {
   float values[QUAD];
@@ -29,7 +29,7 @@ struct alignas(16) Quad {
 
 // out[sample][row][column] = factor * Σ activation(x[sample][row][k]) * weights[column][k] + bias[column], times a
 // slope. Without `x` it is the sum of each sample's own weights, which are then the parts that some kernel left.
-struct Product {
+EXPORT struct Product {
   const float *x, *weights, *bias, *slope_at;
   float* out;
   Gating gating;
@@ -108,7 +108,7 @@ struct Product {
 };
 
 // scale * activation(x), or with `dy` its gradient. `area` is the values of a sample.
-struct Pointwise {
+EXPORT struct Pointwise {
   const float *x, *dy, *scale;
   float* out;
   int area;
@@ -120,10 +120,12 @@ struct Pointwise {
   }
 };
 
-enum Kind : int { END, PRODUCT, POINTWISE, CHANNEL_MIX, SOFTMAX };
+// The kinds of stage.
+EXPORT constexpr int PRODUCT = 1, POINTWISE = 2, CHANNEL_MIX = 3, SOFTMAX = 4;
+constexpr int END = 0;
 
 struct Stage {
-  Kind kind;
+  int kind;
   union {
     Product product;
     Pointwise pointwise;
@@ -131,6 +133,9 @@ struct Stage {
     SoftmaxArgs softmax;
   };
 };
+
+EXPORT constexpr int STAGE_BYTES = 120;
+static_assert(sizeof(Stage) == STAGE_BYTES);
 
 struct Chain {
   Stage stages[MOST_STAGES];

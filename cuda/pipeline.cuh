@@ -7,16 +7,18 @@
 // A product is M = 64 for each group of four warps, and leaves its sums in the same registers on both.
 //
 // A kernel brings a `Loads` cursor over all the stages of its block: STAGE and LOADED bytes, done(),
-// issue(copier, address), advance() and for_sources(each). PER_SM blocks share an SM, which sets the size of the ring;
-// the launch in kernels/pipeline.rs asks for the same bytes.
+// issue(copier, address), advance() and for_sources(each). PER_SM blocks share an SM, which sets the size of the ring.
 #pragma once
 
 #include "common.cuh"
 
-constexpr int PIXEL = 16;
+EXPORT constexpr int PIXEL = 16;
 constexpr int CORE = 8 * PIXEL;
-constexpr int WARPGROUP = 4 * WARP;
+EXPORT constexpr int WARPGROUP = 4 * WARP;
 constexpr int MOST_STAGES = 16;
+// Bytes for the rings. Hopper's blocks divide theirs. On sm_80, two blocks fit an A100's SM, and one that is alone
+// stays within the 99 KB that RTX cards allow.
+EXPORT constexpr int SM90_RINGS = 220 * 1024, SM80_RING = 80 * 1024, SM80_ONLY_RING = 96 * 1024;
 
 __host__ __device__ constexpr int aligned(int bytes) { return ceil_div(bytes, CORE) * CORE; }
 __host__ __device__ constexpr int stages_in(int budget, int stage) {
@@ -25,7 +27,7 @@ __host__ __device__ constexpr int stages_in(int budget, int stage) {
 
 // A feature map from which boxes of every `step`-th pixel are cut, with zeros outside it. A box lands as
 // [row][channel block][column], so that stepping through a row's blocks leads on into the next row's.
-struct Source {
+EXPORT struct Source {
   TensorMap boxes;
   Map map;
   int step;
@@ -33,8 +35,7 @@ struct Source {
 
 template <class Loads, int CONSUMERS, int PER_SM>
 class Sm80 {
-  // Two blocks fit an A100's SM, and one stays within the 99 KB that RTX cards allow.
-  static constexpr int STAGES = stages_in((PER_SM == 1 ? 96 : 80) * 1024, Loads::STAGE);
+  static constexpr int STAGES = stages_in(PER_SM == 1 ? SM80_ONLY_RING : SM80_RING, Loads::STAGE);
   static_assert(STAGES >= 2);
 
   struct Copier {
@@ -124,7 +125,7 @@ class Sm80 {
 
 template <class Loads, int CONSUMERS, int PER_SM>
 class Sm90 {
-  static constexpr int STAGES = stages_in(220 * 1024 / PER_SM, Loads::STAGE);
+  static constexpr int STAGES = stages_in(SM90_RINGS / PER_SM, Loads::STAGE);
   static_assert(STAGES >= 2);
 
   struct Copier {
@@ -235,3 +236,8 @@ class Sm90 {
 #else
 #define IF_WGMMA(...)
 #endif
+
+// A tile with 0 blocks to an SM has no kernel for sm_80.
+#define IF_SM80_0(...)
+#define IF_SM80_1(...) __VA_ARGS__
+#define IF_SM80_2(...) __VA_ARGS__

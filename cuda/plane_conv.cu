@@ -3,11 +3,12 @@
 #include "common.cuh"
 
 constexpr int SIZE = 7, TAPS = SIZE * SIZE;
-constexpr int TILE = 32, RUN = TILE / WARPS, STAGED = TILE + SIZE - 1;
+EXPORT constexpr int TILE = 32;
+constexpr int RUN = TILE / WARPS, STAGED = TILE + SIZE - 1;
 
 // The grid is (tile, 1, sample) for `plane_conv`, whose `other` is the weight. For `plane_conv_gradient`, it is (run of
 // tiles, channel, sample), `other` is dy and `out` is [channel][tap][part].
-struct PlaneConvArgs {
+EXPORT struct PlaneConvArgs {
   const float *x, *other;
   float* out;
   Gating gating;

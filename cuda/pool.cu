@@ -32,7 +32,7 @@ struct Sum {
 
 // [n][tiles across][c][h], [n][tiles down][c][w] and [n][cubes deep][h][w].
 template <class Line>
-struct Parts {
+EXPORT struct Parts {
   typename Line::Part *rows, *columns, *pixels;
   int depth;
 };
@@ -74,7 +74,7 @@ DEVICE void reduce_cube(const Map& map, const Parts<Line>& parts, Read read) {
       parts.pixels[(size_t(tile.n) * gridDim.y + blockIdx.y) * map.area() + tile.pixel(j)] = pixels[j].part();
 }
 
-struct PoolArgs {
+EXPORT struct PoolArgs {
   Map x;
   Parts<MaxAndSum> parts;
 };
@@ -86,7 +86,7 @@ KERNEL(pool, PoolArgs) {
   });
 }
 
-struct GateGradientArgs {
+EXPORT struct GateGradientArgs {
   Prologue dy;
   Map x;
   Parts<Sum> parts;
@@ -110,14 +110,14 @@ SHARING_KERNEL(gate_gradient, GateGradientArgs, 2) {
 }
 
 template <class Line>
-struct MergeArgs {
+EXPORT struct MergeArgs {
   Parts<Line> parts;
   Planes<float> out;
   Planes<int> positions;
   int c, h, w;
 };
 
-constexpr int PIXELS_OF_A_BLOCK = 2 * THREADS;
+EXPORT constexpr int PIXELS_OF_A_BLOCK = 2 * THREADS;
 
 // The grid's x has a block for each channel's line of the rows' plane, which also gives that channel's own value. Then
 // it has blocks for the entries of the columns' plane, and for those of the pixels'.

@@ -5,7 +5,7 @@
 #include "common.cuh"
 
 // A tile is TILE x TILE pixels of one channel block. A warp takes whole rows, so its loads are 512 contiguous bytes.
-constexpr int TILE = 32;
+EXPORT constexpr int TILE = 32;
 constexpr int TILE_ROWS = TILE / WARPS;
 
 // Values by channel and row are staged so that a warp reads those of its own rows at once.
@@ -13,12 +13,12 @@ DEVICE float& own_entry(float4 (&rows)[LANES][WARPS]) { return reinterpret_cast<
 DEVICE float of_row(float4 rows, int j) { return j == 0 ? rows.x : j == 1 ? rows.y : j == 2 ? rows.z : rows.w; }
 
 template <class T>
-struct Planes {
+EXPORT struct Planes {
   T *channels, *rows, *columns, *pixels;
 };
 
 // (map * scale + mean_gradient / area) * gate
-struct Prologue {
+EXPORT struct Prologue {
   Map map;
   const float *scale, *mean_gradient;
   Planes<const float> gate;

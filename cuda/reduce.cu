@@ -2,10 +2,10 @@
 // whose number depends on the shape alone, and these kernels add them in a fixed order.
 #include "jobs.cuh"
 
-constexpr int MOST_OUTPUTS = 3;
+EXPORT constexpr int MOST_OUTPUTS = 3;
 
 // For each output, [rows][parts] -> [rows]. The grid's y is the output.
-struct SumRowsArgs {
+EXPORT struct SumRowsArgs {
   const float* parts[MOST_OUTPUTS];
   float* out[MOST_OUTPUTS];
   int rows, count;
@@ -39,7 +39,7 @@ KERNEL(sum_long_rows, SumRowsArgs) {
 }
 
 // [count][columns] -> [columns]. Where columns are few, `ways` threads share each.
-struct SumColumnsArgs {
+EXPORT struct SumColumnsArgs {
   const float* parts;
   float* out;
   int columns, count, ways;

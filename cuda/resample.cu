@@ -2,9 +2,9 @@
 // neighbours' loads of the same source pixels meet in L1.
 #include "common.cuh"
 
-enum Resampling : int { MAX_POOL, AVERAGE_POOL, BILINEAR };
+EXPORT enum Resampling : int { MAX_POOL, AVERAGE_POOL, BILINEAR };
 
-struct ResampleArgs {
+EXPORT struct ResampleArgs {
   Map x, dy, addend, out;
   uint32_t* indices;
   Resampling mode;

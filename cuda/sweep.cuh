@@ -10,10 +10,10 @@
 
 #define SWEEPING_KERNEL(name, Args, per_sm) KERNEL_THAT(false, name, Args, per_sm)
 
-constexpr int SLOTS = 4;
+EXPORT constexpr int SLOTS = 4;
 
 // A map that is worked out as it is read: map * scale + mean_gradient / area + addend.
-struct FusedOperand {
+EXPORT struct FusedOperand {
   Map map, addend;
   const float *scale, *mean_gradient;
   const uint32_t* indices;

@@ -8,7 +8,7 @@ struct Augmentation {
   float affine[2][3], bend[2][4][4], blur, gamma, gain[LANES], shift[LANES], noise, seed;
 };
 
-struct WarpArgs {
+EXPORT struct WarpArgs {
   const float* images;
   const uint8_t* labels;
   const Augmentation* warps;
@@ -82,7 +82,7 @@ KERNEL(warp, WarpArgs) {
   *args.out.at(n, blockIdx.y, pixel) = pack(out);
 }
 
-struct UnblockArgs {
+EXPORT struct UnblockArgs {
   Map x;
   float* out;
 };

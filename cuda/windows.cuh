@@ -5,12 +5,12 @@
 
 #include "common.cuh"
 
-constexpr int MOST_WINDOWS = 16;
-constexpr int MOST_WINDOW = 3;
+EXPORT constexpr int MOST_WINDOWS = 16;
+EXPORT constexpr int MOST_WINDOW = 3;
 
 // One axis. Both use the same. Window `phase * groups + group` starts `offsets` pixels from the output's own
 // position, and its `taps` are indices in a kernel of `size`, or -1.
-struct Windows {
+EXPORT struct Windows {
   int size, phases, groups;
   short offsets[MOST_WINDOWS];
   int8_t taps[MOST_WINDOWS][MOST_WINDOW];

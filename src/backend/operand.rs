@@ -50,9 +50,10 @@ macro_rules! operand {
 pub(super) use operand;
 
 /// A pointwise function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Activation {
     /// `x`
+    #[default]
     Identity,
     /// `max(x, 0)`
     Relu,
@@ -63,9 +64,10 @@ pub enum Activation {
 }
 
 /// A change of size by a factor of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Resampling {
     /// The largest of each 2×2 pixels. On a tie, the first takes the gradient.
+    #[default]
     MaxPool,
     /// The mean of each 2×2 pixels.
     AveragePool,

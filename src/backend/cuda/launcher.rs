@@ -4,15 +4,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+use super::args::common::THREADS;
+use super::args::{Field, Pointer};
 use super::gpu::{Chip, Gpu, Launch, Reduction, TensorMapSpec};
 use super::merge::{Access, Job, Joining};
 use crate::backend::call::AllReduce;
-use crate::backend::{LANES, Layout, Part, Placement, Precision, Shape, Step, View};
+use crate::backend::{Layout, Part, Placement, Precision, Shape, Step, View};
 
-/// `THREADS` in `cuda/common.cuh`.
-pub const THREADS: usize = 256;
-/// Warps in such a block.
-pub const WARPS: usize = THREADS / 32;
 /// The buffer of a view that lies in the step's scratch.
 const SCRATCH: usize = usize::MAX;
 /// No memory. Every all-reduce claims to write it, which keeps them in the plan's order, and so in one on all ranks.
@@ -59,46 +57,37 @@ impl<'a> Launcher<'a> {
         self.scratch_len * Precision::GPU.contiguous
     }
 
-    /// Starts the arguments of a launch with blocks of [`THREADS`].
-    pub fn kernel<'l>(&'l mut self, name: &str, grid: [usize; 3]) -> Args<'l, 'a> {
-        let label = self.place.map_or_else(String::new, |place| place.step.label.to_string());
-        let launch = Launch {
-            kernel: name.into(),
-            grid: grid.map(|len| len as u32),
-            threads: THREADS as u32,
-            label,
-            ..Launch::default()
-        };
-        Args {
-            launcher: self,
-            launch,
-            joining: Joining::Never,
-            alignment: 1,
-            writing: false,
-            by_sample: false,
-            error: None,
-        }
+    /// Launches a kernel with blocks of [`THREADS`].
+    pub fn launch(&mut self, name: &str, grid: [usize; 3], args: impl Field) {
+        self.push(kernel(name, grid, THREADS), Joining::Never, |packer| packer.field(&args));
     }
 
-    /// Starts one of the `Jobs` of a kernel that takes several.
-    pub fn job<'l>(&'l mut self, name: &str, blocks: usize) -> Args<'l, 'a> {
-        Args { joining: Joining::SideBySide, ..self.kernel(name, [blocks, 1, 1]) }
+    /// Adds one of the `Jobs` of a kernel that takes several.
+    pub fn job(&mut self, name: &str, blocks: usize, args: impl Field) {
+        self.push(kernel(name, [blocks, 1, 1], THREADS), Joining::SideBySide, |packer| packer.field(&args));
     }
 
-    /// Starts one stage of a kernel that runs several in turn, with one row of the grid for each sample.
-    pub fn stage<'l>(&'l mut self, name: &str, grid: [usize; 3]) -> Args<'l, 'a> {
-        Args { joining: Joining::InTurn(Vec::new()), ..self.kernel(name, grid) }
+    /// Adds any launch, whose arguments `pack` gives.
+    pub fn push(&mut self, mut launch: Launch, joining: Joining, pack: impl FnOnce(&mut Packer)) {
+        launch.label = self.place.map_or_else(String::new, |place| place.step.label.to_string());
+        let mut packer = Packer { launcher: self, job: Job { launch, joining }, error: None };
+        pack(&mut packer);
+        let Packer { job, error, .. } = packer;
+        self.launches.push(error.map_or(Ok(job), Err));
     }
 
     pub fn all_reduce(&mut self, call: &AllReduce) {
         let address = |view| self.ranges(view).first().map_or(0, |range| range.start);
         let reduction =
             |(part, sum): (View, View)| Reduction { part: address(part), sum: address(sum), len: sum.stored_len() };
-        let reductions = call.pairs().map(reduction).collect();
-        let mut args = self.kernel("ncclAllReduce", [1; 3]).pointers(call.parts.clone()).outputs(call.sums.clone());
-        args.launch.reductions = reductions;
-        args.launch.writes.push(COMMUNICATOR);
-        args.launch();
+        let ranges = |views: &[View]| views.iter().flat_map(|&view| self.ranges(view)).collect::<Vec<_>>();
+        let launch = Launch {
+            reductions: call.pairs().map(reduction).collect(),
+            reads: ranges(&call.parts),
+            writes: [ranges(&call.sums), vec![COMMUNICATOR]].concat(),
+            ..kernel("ncclAllReduce", [1; 3], THREADS)
+        };
+        self.push(launch, Joining::Never, |_| {});
     }
 
     pub fn finish(self) -> Result<Vec<Job>> {
@@ -116,117 +105,47 @@ impl<'a> Launcher<'a> {
     }
 }
 
-/// A kernel's struct, packed field by field with C's alignment.
-#[must_use = "a launch ends with `launch`"]
-pub struct Args<'l, 'a> {
-    launcher: &'l mut Launcher<'a>,
-    launch: Launch,
-    joining: Joining,
-    alignment: usize,
-    writing: bool,
-    by_sample: bool,
+/// A launch with no arguments yet.
+pub fn kernel(name: &str, grid: [usize; 3], threads: usize) -> Launch {
+    Launch { kernel: name.into(), grid: grid.map(|len| len as u32), threads: threads as u32, ..Launch::default() }
+}
+
+/// Lays out a launch's arguments as C does, and notes the memory that they name.
+pub struct Packer<'a> {
+    launcher: &'a Launcher<'a>,
+    job: Job,
     error: Option<anyhow::Error>,
 }
 
-impl Args<'_, '_> {
-    /// Pads to where a struct with this alignment starts or ends.
-    pub fn align(mut self, alignment: usize) -> Self {
-        self.alignment = self.alignment.max(alignment);
-        self.launch.args.resize(self.launch.args.len().next_multiple_of(alignment), 0);
-        self
+impl Packer<'_> {
+    /// Appends a value, with the padding before and after it.
+    pub fn field<F: Field>(&mut self, value: &F) {
+        let pad = |args: &mut Vec<u8>| args.resize(args.len().next_multiple_of(F::ALIGN), 0);
+        pad(&mut self.job.launch.args);
+        value.pack(self);
+        pad(&mut self.job.launch.args);
     }
 
-    fn field(self, bytes: &[u8], alignment: usize) -> Self {
-        let mut args = self.align(alignment);
-        args.launch.args.extend(bytes);
-        args
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        self.job.launch.args.extend(bytes);
     }
 
-    pub fn ints<I: TryInto<i32>>(self, values: impl IntoIterator<Item = I>) -> Self {
-        let int = |value: I| value.try_into().ok().expect("the limits on a network keep this within 32 bits");
-        values.into_iter().fold(self, |args, value| args.field(&int(value).to_le_bytes(), 4))
-    }
-
-    /// Integers of a type narrower than `int`.
-    pub fn narrow<T: TryFrom<isize> + bytemuck::Pod>(self, values: impl IntoIterator<Item = isize>) -> Self {
-        let narrowed = |value| T::try_from(value).ok().expect("a kernel reaches less far than this");
-        values.into_iter().fold(self, |args, value| args.field(bytemuck::bytes_of(&narrowed(value)), size_of::<T>()))
-    }
-
-    pub fn long(self, value: usize) -> Self {
-        self.field(&(value as u64).to_le_bytes(), 8)
-    }
-
-    pub fn floats(self, values: impl IntoIterator<Item = f64>) -> Self {
-        values.into_iter().fold(self, |args, value| args.field(&(value as f32).to_le_bytes(), 4))
-    }
-
-    /// The fields that `add` packs are written by the kernel. All others are only read.
-    pub fn writes(mut self, add: impl FnOnce(Self) -> Self) -> Self {
-        self.writing = true;
-        Self { writing: false, ..add(self) }
-    }
-
-    /// Of the tensors that `add` packs, a stage's block touches only its own sample.
-    pub fn by_sample(mut self, add: impl FnOnce(Self) -> Self) -> Self {
-        self.by_sample = true;
-        Self { by_sample: false, ..add(self) }
-    }
-
-    /// A pointer, which is null for `None`.
-    pub fn pointer(mut self, view: impl Into<Option<View>>) -> Self {
-        let view = view.into();
-        let ranges = view.map_or_else(Vec::new, |view| self.launcher.ranges(view));
+    pub fn pointer(&mut self, Pointer { view, writes, by_sample }: Pointer) {
+        let (Job { launch, joining }, ranges) = (&mut self.job, view.map_or(vec![], |view| self.launcher.ranges(view)));
         let address = ranges.first().map_or(0, |range| range.start);
-        if let (Joining::InTurn(accesses), Some(view), Some(last)) = (&mut self.joining, view, ranges.last()) {
-            let is_sliced = self.by_sample && view.shape.n == self.launch.grid[0] as usize;
+        if let (Joining::InTurn(accesses), Some(view), Some(last)) = (joining, view, ranges.last()) {
+            let is_sliced = by_sample && view.shape.n == launch.grid[0] as usize;
             let stride = is_sliced.then_some((view.stride * Precision::GPU.contiguous) as u64);
-            accesses.push(Access { span: address..last.end, stride, writes: self.writing });
+            accesses.push(Access { span: address..last.end, stride, writes });
         }
-        if self.writing { &mut self.launch.writes } else { &mut self.launch.reads }.extend(ranges);
-        self.field(&address.to_le_bytes(), 8)
+        if writes { &mut launch.writes } else { &mut launch.reads }.extend(ranges);
+        self.bytes(&address.to_le_bytes());
     }
 
-    pub fn pointers<V: Into<Option<View>>>(self, views: impl IntoIterator<Item = V>) -> Self {
-        views.into_iter().fold(self, Self::pointer)
-    }
-
-    /// Pointers that the kernel writes through.
-    pub fn outputs<V: Into<Option<View>>>(self, views: impl IntoIterator<Item = V>) -> Self {
-        self.writes(|args| args.pointers(views))
-    }
-
-    /// A `Map`.
-    pub fn map(self, view: impl Into<Option<View>>) -> Self {
-        let view = view.into();
-        let (stride, Shape { n, c, h, w }) = view.map_or((0, Shape::new(0, 0, 0, 0)), |view| (view.stride, view.shape));
-        self.pointer(view).ints([stride / LANES, n, c, h, w]).align(8)
-    }
-
-    /// A `Map` that the kernel writes.
-    pub fn output_map(self, view: impl Into<Option<View>>) -> Self {
-        self.writes(|args| args.map(view))
-    }
-
-    /// A `TensorMap` over a view, from its spec at the view's address. It is zeros on a chip without TMA.
-    pub fn tensor_map(mut self, view: View, spec: impl FnOnce(u64) -> TensorMapSpec) -> Self {
-        let address =
-            self.launcher.ranges(view).first().map(|range| range.start).filter(|_| self.launcher.chip().has_wgmma);
-        let encoded = address.and_then(|address| {
-            self.launcher.place?.gpu?.encode(&spec(address)).map_err(|error| self.error = Some(error)).ok()
-        });
-        self.field(&encoded.unwrap_or([0; 128]), 64)
-    }
-
-    /// Sets the size of a block, and its dynamic shared memory.
-    pub fn block(mut self, threads: usize, shared_bytes: usize) -> Self {
-        (self.launch.threads, self.launch.shared_bytes) = (threads as u32, shared_bytes as u32);
-        self
-    }
-
-    pub fn launch(self) {
-        let alignment = self.alignment;
-        let Args { launcher, launch, joining, error, .. } = self.align(alignment);
-        launcher.launches.push(error.map_or(Ok(Job { launch, joining }), Err));
+    /// The bytes of a tensor map over a view. A chip without TMA has none.
+    pub fn encode(&mut self, view: View, spec: TensorMapSpec) -> Option<[u8; 128]> {
+        let gpu = self.launcher.place?.gpu.filter(|_| self.launcher.chip.has_wgmma)?;
+        let spec = TensorMapSpec { address: self.launcher.ranges(view).first()?.start, ..spec };
+        gpu.encode(&spec).map_err(|error| self.error = Some(error)).ok()
     }
 }

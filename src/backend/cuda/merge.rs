@@ -4,14 +4,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use super::args::jobs::MOST_JOBS;
+use super::args::per_sample::{MOST_STAGES, STAGE_BYTES};
 use super::gpu::Launch;
 use super::order::dependencies;
 
-/// `MOST_JOBS` in `cuda/jobs.cuh`.
-const MOST_JOBS: usize = 16;
-/// `MOST_STAGES` and the size of a `Stage`, in `cuda/per_sample.cu`.
-const MOST_STAGES: usize = 12;
-const STAGE_BYTES: usize = 120;
 /// A job can be put off if this many launches follow it before one that needs it.
 const FAR: usize = 64;
 

@@ -1,6 +1,7 @@
 //! The CUDA backend. Each call becomes one or a few launches, and a plan becomes one graph whose edges come from
 //! the bytes that the launches read and write.
 
+mod args;
 pub mod detect;
 pub mod driver;
 pub mod gpu;

@@ -1,12 +1,15 @@
 use super::conv_weights::{Cut, Packed, pack};
+use super::operands::pair;
+use super::pipeline::source;
 use super::reduce::in_parts;
 use super::windows::Windows;
-use super::{TYPICAL_SMS, pair, per_sample};
+use super::{TYPICAL_SMS, per_sample};
 use crate::backend::call::Conv;
-use crate::backend::cuda::launcher::{Launcher, THREADS, WARPS};
+use crate::backend::cuda::args::conv::{ConvArgs, THREADS, TILE_ROWS, TILES, Tile, WARPS};
+use crate::backend::cuda::args::{input, output};
+use crate::backend::cuda::launcher::Launcher;
 use crate::backend::{Activation, Part, View};
 
-const TILE_ROWS: usize = 16;
 /// The most units, and a quarter of it the fewest, once each takes a run of tiles. Fewer units leave fewer parts of the
 /// moments, and this many still spread evenly over any card.
 const MOST_UNITS: usize = 32 * TYPICAL_SMS;
@@ -19,27 +22,6 @@ const PRODUCTS_OF_A_SPLIT: usize = 64;
 const LEAST_SPLITS: usize = 4;
 const MOST_SPLITS: usize = 16;
 
-/// One of the table in `cuda/conv.cu`.
-#[derive(Clone, Copy)]
-struct Tile {
-    channels: usize,
-    /// Runs of eight columns.
-    across: usize,
-    /// On sm_80, which lacks some tiles, and on Hopper.
-    per_sm: [usize; 2],
-}
-
-const TILES: [Tile; 8] = [
-    Tile { channels: 128, across: 2, per_sm: [1, 1] },
-    Tile { channels: 64, across: 4, per_sm: [0, 1] },
-    Tile { channels: 64, across: 2, per_sm: [1, 2] },
-    Tile { channels: 32, across: 4, per_sm: [0, 2] },
-    Tile { channels: 32, across: 2, per_sm: [2, 2] },
-    Tile { channels: 16, across: 4, per_sm: [2, 2] },
-    Tile { channels: 8, across: 4, per_sm: [2, 2] },
-    Tile { channels: 32, across: 1, per_sm: [2, 2] },
-];
-
 impl Tile {
     /// The tile that finishes soonest, for `bands` of a tile's rows that are each `width` pixels wide.
     fn choose(channels: usize, bands: usize, width: usize, suits: impl Fn(&Self) -> bool) -> Self {
@@ -49,17 +31,7 @@ impl Tile {
             let product = usize::max(16 + tile.channels / 4, tile.channels / 2);
             tiles.div_ceil(TYPICAL_SMS) * (2 * tile.across * product + TILE_COST)
         };
-        TILES.into_iter().filter(suits).min_by_key(cost).expect("the narrow tiles always suit")
-    }
-
-    /// Input blocks in a stage. Few taps or few pixels need more for a stage to be worth its barriers.
-    fn depth(self, window: usize, blocks: usize) -> usize {
-        match (window, self.across) {
-            (3, _) if self.channels == 8 && blocks == 1 => 1,
-            (1, 1) => 8,
-            (1, _) | (2, 1) => 4,
-            _ => 2,
-        }
+        TILES.iter().copied().filter(suits).min_by_key(cost).expect("the narrow tiles always suit")
     }
 }
 
@@ -82,11 +54,13 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let tiles_down = out.h.div_ceil(windows.phases() * TILE_ROWS);
     let tile = Tile::choose(out.c, planes * tiles_down, width, |tile| {
         // Hopper's broad tiles load fewer weights for each pixel, and only a deep sum hides their longer epilogue.
-        let is_deep = windows.len == 3 && call.x.shape.c >= tile.channels;
-        (tile.per_sm[0] > 0 || launcher.chip().has_wgmma && is_deep)
+        let is_deep = call.x.shape.c >= tile.channels;
+        tile.window == windows.len
+            && (tile.depth > 1 || call.x.shape.blocks() == 1)
+            && (tile.per_sm80 > 0 || launcher.chip().has_wgmma && is_deep)
             && (call.epilogue.activation() != Activation::Silu || tile.channels * tile.across <= 64)
     });
-    let (Tile { channels, across, per_sm }, depth) = (tile, tile.depth(windows.len, call.x.shape.blocks()));
+    let Tile { window, channels, across, depth, per_sm80, per_sm90 } = tile;
     let (slabs, chunks) = (out.c.div_ceil(channels), call.x.shape.blocks().div_ceil(depth));
     let (tiles_across, halo) = (width.div_ceil(8 * across), windows.len - 1);
     let tiles = tiles_down * tiles_across;
@@ -107,29 +81,29 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     // Each launch sums `own` chunks in each of its `rows` of blocks, and `added` partials.
     let launch_for = |launcher: &mut Launcher, [rows, own, added]: [usize; 3], parts: [Option<View>; 2]| {
         let ending = |view: Option<View>| view.filter(|_| rows == 1);
-        launcher
-            .pipelined(&format!("conv_w{}_n{channels}_a{across}_d{depth}", windows.len), [units, rows], THREADS, per_sm)
-            .source(call.x, windows.step, [TILE_ROWS + halo, depth, 8 * across + halo])
-            .pointer(weights)
-            .pointers([bias, call.epilogue.mean_gradient()].map(ending))
-            .map(ending(call.epilogue.addend))
-            .output_map(call.out)
-            .outputs(parts)
-            .outputs([partials])
-            .windows(&windows)
-            .ints([
-                sample_stages,
-                slabs,
-                own,
-                chunks,
-                added,
-                tiles_across,
-                tiles,
-                run,
-                units,
-                call.epilogue.activation() as usize,
-            ])
-            .launch();
+        let args = ConvArgs {
+            x: source(call.x, windows.step, [TILE_ROWS + halo, depth, 8 * across + halo]),
+            weights: input(weights),
+            bias: input(ending(bias)),
+            mean_gradient: input(ending(call.epilogue.mean_gradient())),
+            addend: input(ending(call.epilogue.addend)),
+            out: output(call.out),
+            moments: parts.map(output).into(),
+            partials: output(partials),
+            windows: windows.args(),
+            sample_stages,
+            slabs,
+            chunks: own,
+            all_chunks: chunks,
+            splits: added,
+            tiles_across,
+            tiles,
+            run,
+            units,
+            activation: call.epilogue.activation(),
+        };
+        let name = format!("conv_w{window}_n{channels}_a{across}_d{depth}");
+        launcher.pipelined(&name, [units, rows], THREADS, [per_sm80, per_sm90], args);
     };
     let launch = |launcher: &mut Launcher, parts| {
         if partials.is_none() {

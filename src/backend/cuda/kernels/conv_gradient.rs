@@ -1,49 +1,38 @@
 use super::TYPICAL_SMS;
 use super::conv_weights::unmix;
+use super::pipeline::source;
 use super::reduce::in_copies;
 use super::windows::Windows;
 use crate::backend::LANES;
 use crate::backend::call::ConvGradient;
+use crate::backend::cuda::args::conv_gradient::{ConvGradientArgs, TILE_COLUMNS, TILES, Tile, WARPGROUP};
+use crate::backend::cuda::args::output;
 use crate::backend::cuda::launcher::Launcher;
 
-const TILE_COLUMNS: usize = 16;
 /// Each unit writes a whole slab of fp32 sums, so a shorter run would spend more on that than on its pixels.
 const LEAST_RUN: usize = 8;
 /// What starting a unit and storing its sums costs, in tiles.
 const UNIT_COST: usize = 4;
 
-/// One of the table in `cuda/conv_gradient.cu`.
-struct Tile {
-    blocks: usize,
-    channels: usize,
-    stack: usize,
-}
-
 impl Tile {
     fn choose(inputs: usize, outputs: usize, window: usize, is_hopper: bool) -> Self {
-        let stack = if window == 3 { 2 } else { 1 };
-        let (blocks, channels, stack) = match (inputs, outputs) {
+        let size = match (inputs, outputs) {
             // With one tap, only a larger tile does enough with each byte. Two of its stages fit on Hopper alone.
-            (97.., 97..) if window == 1 && is_hopper => (16, 128, 1),
+            (97.., 97..) if window == 1 && is_hopper => (16, 128),
             // Two taps mean a stride, whose boxes are slow to load, so each is used for as many outputs as fit.
-            (..=32, 33..) if window == 2 => (4, 64, 1),
-            (_, 97..) if window == 2 && is_hopper => (8, 128, 1),
-            (..=8, ..=8) if window == 3 => (1, 8, 4),
-            (..=8, _) if window == 3 => (1, 32, 2),
-            (..=16, ..=16) => (2, 16, stack),
-            (..=32, _) => (4, 32, stack),
-            (_, ..=32) => (8, 32, 1),
-            _ => (8, 64, 1),
+            (..=32, 33..) if window == 2 => (4, 64),
+            (_, 97..) if window == 2 && is_hopper => (8, 128),
+            (..=8, ..=8) if window == 3 => (1, 8),
+            (..=8, _) if window == 3 => (1, 32),
+            (..=16, ..=16) => (2, 16),
+            (..=32, _) => (4, 32),
+            (_, ..=32) => (8, 32),
+            _ => (8, 64),
         };
-        Self { blocks, channels, stack }
-    }
-
-    fn rows(&self) -> usize {
-        match self.blocks * LANES + self.channels {
-            ..=16 => 32,
-            17..=48 => 16,
-            _ => 8,
-        }
+        *TILES
+            .iter()
+            .find(|tile| tile.window == window && (tile.blocks, tile.channels) == size)
+            .expect("it is in the table")
     }
 }
 
@@ -57,11 +46,10 @@ fn choose_run(set_tiles: usize, units_per_part: usize, at_once: usize) -> usize 
 pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
     let (windows, x, dy) = (Windows::new(call.geometry, false), call.x.shape, call.dy.shape);
     let is_hopper = launcher.chip().has_wgmma;
-    let tile = Tile::choose(x.c, dy.c, windows.len, is_hopper);
-    let Tile { blocks, channels, stack } = tile;
+    let Tile { window, blocks, channels, stack, rows, per_sm80 } = Tile::choose(x.c, dy.c, windows.len, is_hopper);
     let (in_slabs, out_slabs) = (x.blocks().div_ceil(blocks), dy.c.div_ceil(channels));
     let (sets, tiles_across) = (call.kernels(), dy.w.div_ceil(TILE_COLUMNS));
-    let tiles = tiles_across * dy.h.div_ceil(tile.rows());
+    let tiles = tiles_across * dy.h.div_ceil(rows);
     let (set_tiles, units_per_part) = (tiles * x.n / sets, sets * in_slabs * out_slabs * windows.groups().pow(2));
     // Other cards differ widely in size, and smaller units spread more evenly over them.
     let run = choose_run(set_tiles, units_per_part, if is_hopper { TYPICAL_SMS } else { 3 * TYPICAL_SMS });
@@ -70,19 +58,24 @@ pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
     let gradients =
         if call.experts.is_some() { launcher.scratch(sets * call.d_weight.sample_len()) } else { call.d_weight };
     in_copies(launcher, gradients, stack * parts, |launcher, out| {
-        launcher
-            .pipelined(
-                &format!("conv_gradient_w{}_b{blocks}_n{channels}", windows.len),
-                [parts * units_per_part, 1],
-                windows.len * 128,
-                [1, 1],
-            )
-            .source(call.x, windows.step, [tile.rows() + halo, blocks, TILE_COLUMNS + halo])
-            .source(call.dy, 1, [tile.rows(), channels / LANES, TILE_COLUMNS])
-            .outputs([out])
-            .windows(&windows)
-            .ints([in_slabs, out_slabs, parts, sets, tiles_across, tiles, set_tiles, run, parts * units_per_part])
-            .launch();
+        let units = parts * units_per_part;
+        let args = ConvGradientArgs {
+            x: source(call.x, windows.step, [rows + halo, blocks, TILE_COLUMNS + halo]),
+            dy: source(call.dy, 1, [rows, channels / LANES, TILE_COLUMNS]),
+            out: output(out),
+            windows: windows.args(),
+            in_slabs,
+            out_slabs,
+            parts,
+            sets,
+            tiles_across,
+            tiles,
+            set_tiles,
+            run,
+            units,
+        };
+        let name = format!("conv_gradient_w{window}_b{blocks}_n{channels}");
+        launcher.pipelined(&name, [units, 1], window * WARPGROUP, [per_sm80, 1], args);
     });
     if let Some(experts) = call.experts {
         unmix(gradients, experts, call.d_weight, launcher);

@@ -1,11 +1,12 @@
 use super::TYPICAL_SMS;
+use super::operands::normalization;
 use super::reduce::in_sample_parts;
 use super::windows::Windows;
 use crate::backend::call::Conv;
-use crate::backend::cuda::launcher::{Launcher, THREADS};
+use crate::backend::cuda::args::conv_weights::{PackArgs, THREADS, UnmixArgs, VALUES};
+use crate::backend::cuda::args::{input, output};
+use crate::backend::cuda::launcher::Launcher;
 use crate::backend::{Experts, LANES, Part, Shape, View};
-
-const UNMIX_VALUES: usize = 2;
 
 /// A convolution's kernels as its stages take them.
 pub struct Packed {
@@ -38,28 +39,31 @@ pub fn pack(
     let weights = launcher.scratch(samples * rows * LANES / 2);
     let shifts = call.epilogue.norm().map(|_| launcher.scratch(call.out.shape.c));
     if launcher.part != Part::AfterPacking {
-        let args = if call.filter.routing.is_some() {
-            // Samples share a block, which then reads the experts once, unless that leaves too few blocks.
-            let blocks = rows.div_ceil(THREADS);
-            launcher.kernel("mix_weights", [blocks, (2 * TYPICAL_SMS / blocks).clamp(1, samples), 1])
-        } else {
-            launcher.job("pack_weights", (kernels * rows).div_ceil(THREADS))
-        };
-        let args = args.pointers([Some(call.filter.weight), call.filter.routing]).normalization(call.epilogue.norm());
-        let args = args.outputs([Some(weights), shifts]).windows(windows);
-        args.ints([
+        let args = PackArgs {
+            weight: input(call.filter.weight),
+            routing: input(call.filter.routing),
+            norm: normalization(call.epilogue.norm()),
+            out: output(weights),
+            bias: output(shifts),
+            windows: windows.args(),
             kernels,
             outputs,
             inputs,
-            call.transposed.into(),
+            transposed: call.transposed.into(),
             samples,
-            windows.len,
+            window: windows.len,
             width,
             slabs,
             depth,
             chunks,
-        ])
-        .launch();
+        };
+        if call.filter.routing.is_some() {
+            // Samples share a block, which then reads the experts once, unless that leaves too few blocks.
+            let blocks = rows.div_ceil(THREADS);
+            launcher.launch("mix_weights", [blocks, (2 * TYPICAL_SMS / blocks).clamp(1, samples), 1], args);
+        } else {
+            launcher.job("pack_weights", (kernels * rows).div_ceil(THREADS), args);
+        }
     }
     Packed { weights, sample_stages: if samples > 1 { stages } else { 0 }, bias: shifts.or(call.epilogue.bias()) }
 }
@@ -72,9 +76,11 @@ pub fn unmix(
     launcher: &mut Launcher,
 ) {
     let (count, experts) = (weight.sample_len(), weight.shape.n);
-    let blocks = count.div_ceil(UNMIX_VALUES * THREADS);
+    let blocks = count.div_ceil(VALUES * THREADS);
     in_sample_parts(launcher, Some(d_routing), blocks, 1.0, |launcher, d_routing| {
-        let args = launcher.kernel("unmix_gradient", [blocks, 1, 1]).pointers([gradients, weight, routing]);
-        args.outputs([d_weight]).sample_sums(d_routing).ints([count, experts, routing.shape.n]).launch();
+        let ([gradients, weight, routing], samples) = ([gradients, weight, routing].map(input), routing.shape.n);
+        let args =
+            UnmixArgs { gradients, weight, routing, d_weight: output(d_weight), d_routing, count, experts, samples };
+        launcher.launch("unmix_gradient", [blocks, 1, 1], args);
     });
 }

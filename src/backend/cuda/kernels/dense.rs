@@ -1,23 +1,21 @@
 use super::TYPICAL_SMS;
-use super::per_sample::{self, Kind};
+use super::operands::gating;
+use super::per_sample::{self, by_sample};
 use super::reduce::in_copies;
 use crate::backend::call::{ChannelMix, Matmul};
-use crate::backend::cuda::launcher::{Args, Launcher, THREADS};
-use crate::backend::{Gating, Matrix, View};
+use crate::backend::cuda::args::dense::{ChannelMixArgs, Factor, MatmulArgs, SIDE, SoftmaxArgs, THREADS};
+use crate::backend::cuda::args::per_sample::{CHANNEL_MIX, SOFTMAX};
+use crate::backend::cuda::args::{Field, input, output};
+use crate::backend::cuda::launcher::Launcher;
+use crate::backend::{Matrix, Shape, View};
 
-const SIDE: usize = 64;
 /// The least depth that is worth a block and a copy of the result.
 const LEAST_RUN: usize = 64;
 
-impl Args<'_, '_> {
-    pub(super) fn gating(self, gating: Option<Gating>) -> Self {
-        self.outputs([gating.map(|gating| gating.out)]).floats([gating.map_or(0.0, |gating| gating.factor)]).align(8)
-    }
-
-    /// A matrix whose columns are the axis that is summed.
-    fn factor(self, matrix: Matrix) -> Self {
-        self.pointer(matrix.view).ints(matrix.strides()).ints([matrix.activation as i32]).align(8)
-    }
+/// A matrix whose columns are the axis that is summed.
+fn factor(matrix: Matrix) -> Factor {
+    let [stride, depth_stride] = matrix.strides();
+    Factor { values: input(matrix.view), stride, depth_stride, activation: matrix.activation }
 }
 
 pub fn matmul(call: &Matmul, launcher: &mut Launcher) {
@@ -30,35 +28,44 @@ pub fn matmul(call: &Matmul, launcher: &mut Launcher) {
     let is_long_sum = depth > 4 * LEAST_RUN && *call == Matmul::plain(call.a, call.b, call.out);
     let run = if is_long_sum { depth.div_ceil((2 * TYPICAL_SMS / tiles).max(1)).max(LEAST_RUN) } else { depth };
     in_copies(launcher, call.out, depth.div_ceil(run), |launcher, out| {
-        let args = launcher.job("matmul", tiles * depth.div_ceil(run)).factor(call.a).factor(call.b.t());
-        let args = args.pointers([call.bias, call.slope_at.map(|at| at.view)]).outputs([Some(out), call.row_sums]);
-        let args = args.gating(call.gating);
-        args.ints([rows, columns, depth, run, call.slope_at.map_or(0, |at| at.activation as usize)]).launch();
+        let args = MatmulArgs {
+            a: factor(call.a),
+            b: factor(call.b.t()),
+            bias: input(call.bias),
+            slope_at: input(call.slope_at.map(|at| at.view)),
+            out: output(out),
+            row_sums: output(call.row_sums),
+            gating: gating(call.gating),
+            rows,
+            columns,
+            depth,
+            run,
+            slope_of: call.slope_at.map(|at| at.activation).unwrap_or_default(),
+        };
+        launcher.job("matmul", tiles * depth.div_ceil(run), args);
     });
 }
 
-/// Starts a step with a thread for each pixel of `out`, and packs its tensors and their pixels.
-fn over_pixels<'l, 'a>(
-    launcher: &'l mut Launcher<'a>,
-    (name, kind): (&str, Kind),
-    inputs: [Option<View>; 2],
-    out: View,
-) -> Args<'l, 'a> {
-    let count = out.shape.n * out.shape.area();
-    let args = if per_sample::takes(out.shape.n, out.shape.area()) {
-        per_sample::stage(launcher, kind, out.shape.n)
+/// Launches a thread for each pixel of `out`: as a stage of that kind if they are few, or else as the kernel `name`.
+fn over_pixels(launcher: &mut Launcher, (name, kind): (&str, usize), out: Shape, args: impl Field) {
+    if per_sample::takes(out.n, out.area()) {
+        per_sample::stage(launcher, kind, [out.n, 1], args);
     } else {
-        launcher.kernel(name, [count.div_ceil(THREADS), 1, 1])
-    };
-    args.by_sample(|args| args.pointers(inputs).outputs([out])).ints([count, out.shape.area()])
+        launcher.launch(name, [(out.n * out.area()).div_ceil(THREADS), 1, 1], args);
+    }
 }
 
 pub fn channel_mix(call: &ChannelMix, launcher: &mut Launcher) {
-    let args = over_pixels(launcher, ("channel_mix", Kind::ChannelMix), [call.x, call.addend], call.out);
-    let args = args.ints([call.x.map_or(0, |x| x.shape.c), call.out.shape.c]);
-    args.floats(call.weights.into_iter().flatten().chain([call.constant])).launch();
+    let ([x, addend, out], shape) =
+        ([input(call.x), input(call.addend), output(call.out)].map(by_sample), call.out.shape);
+    let (inputs, area, &ChannelMix { weights, constant, .. }) = (call.x.map_or(0, |x| x.shape.c), shape.area(), call);
+    let args =
+        ChannelMixArgs { x, addend, out, count: shape.n * area, area, inputs, outputs: shape.c, weights, constant };
+    over_pixels(launcher, ("channel_mix", CHANNEL_MIX), shape, args);
 }
 
 pub fn softmax(x: View, dy: Option<View>, out: View, launcher: &mut Launcher) {
-    over_pixels(launcher, ("softmax", Kind::Softmax), [Some(x), dy], out).ints([x.shape.c]).launch();
+    let ([x, dy, out], shape) = ([input(x), input(dy), output(out)].map(by_sample), x.shape);
+    let args = SoftmaxArgs { x, dy, out, count: shape.n * shape.area(), area: shape.area(), channels: shape.c };
+    over_pixels(launcher, ("softmax", SOFTMAX), shape, args);
 }

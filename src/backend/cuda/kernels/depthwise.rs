@@ -1,38 +1,47 @@
-use super::pair;
-use super::reduce::{SampleSums, in_parts, in_sample_parts};
+use super::operands::{normalization, pair};
+use super::reduce::{in_parts, in_sample_parts};
+use super::tiles;
+use crate::backend::Geometry;
 use crate::backend::call::{Depthwise, DepthwiseGradient};
+use crate::backend::cuda::args::depthwise::{DepthwiseArgs, TILE};
+use crate::backend::cuda::args::{input, output};
 use crate::backend::cuda::launcher::Launcher;
-use crate::backend::{Geometry, Shape};
 
-const TILE: usize = 16;
 /// Tiles that a block of the gradient adds before its sums are exchanged.
 const ROUNDS: usize = 4;
-
-fn tiles(shape: Shape) -> usize {
-    shape.h.div_ceil(TILE) * shape.w.div_ceil(TILE)
-}
 
 pub fn depthwise(call: &Depthwise, launcher: &mut Launcher) {
     let (Geometry { size, stride, padding: [padding, _], .. }, out) = (call.geometry, call.out.shape);
     let (step, spread, before) =
         if call.transposed { (1, stride - 1, size - 1 - padding) } else { (stride, 0, padding) };
-    in_sample_parts(launcher, call.epilogue.means(), tiles(out), out.mean_factor(), |launcher, means| {
-        in_parts(launcher, pair(call.epilogue.moments()), tiles(out) * out.n, |launcher, parts| {
-            let args = launcher.kernel(&format!("depthwise_k{size}_s{step}"), [tiles(out), out.blocks(), out.n]);
-            let args = args.map(call.x).map(call.epilogue.addend).output_map(call.out).pointer(call.weight);
-            let args = args.normalization(call.epilogue.broadcast).outputs(parts).sample_sums(means);
-            args.ints([spread, before, call.transposed.into(), call.epilogue.activation() as usize]).launch();
+    let (tiles, epilogue) = (tiles(out, TILE), call.epilogue);
+    in_sample_parts(launcher, epilogue.means(), tiles, out.mean_factor(), |launcher, means| {
+        in_parts(launcher, pair(epilogue.moments()), tiles * out.n, |launcher, parts| {
+            let args = DepthwiseArgs {
+                x: input(call.x),
+                other: input(epilogue.addend),
+                out: output(call.out),
+                weight: input(call.weight),
+                norm: normalization(epilogue.broadcast),
+                moments: parts.map(output).into(),
+                means,
+                spread,
+                before,
+                flipped: call.transposed.into(),
+                activation: epilogue.activation(),
+            };
+            launcher.launch(&format!("depthwise_k{size}_s{step}"), [tiles, out.blocks(), out.n], args);
         });
     });
 }
 
 pub fn gradient(call: &DepthwiseGradient, launcher: &mut Launcher) {
-    let (Geometry { size, stride, padding: [padding, _], .. }, dy) = (call.geometry, call.dy.shape);
-    let runs = tiles(dy).div_ceil(ROUNDS);
-    let samples = dy.n.div_ceil((ROUNDS / tiles(dy)).max(1));
-    in_parts(launcher, [Some(call.d_weight)], runs * samples, |launcher, [parts]| {
-        let args = launcher.kernel(&format!("depthwise_gradient_k{size}_s{stride}"), [runs, dy.blocks(), samples]);
-        let args = args.map(call.x).map(call.dy).map(None).pointer(None).normalization(None);
-        args.outputs([parts, None]).sample_sums(SampleSums::default()).ints([0, padding, 0, 0]).launch();
+    let (Geometry { size, stride, padding: [before, _], .. }, dy) = (call.geometry, call.dy.shape);
+    let runs = tiles(dy, TILE).div_ceil(ROUNDS);
+    let samples = dy.n.div_ceil((ROUNDS / tiles(dy, TILE)).max(1));
+    in_parts(launcher, [Some(call.d_weight), None], runs * samples, |launcher, parts| {
+        let moments = parts.map(output).into();
+        let args = DepthwiseArgs { x: input(call.x), other: input(call.dy), moments, before, ..Default::default() };
+        launcher.launch(&format!("depthwise_gradient_k{size}_s{stride}"), [runs, dy.blocks(), samples], args);
     });
 }

@@ -1,28 +1,36 @@
 use super::pixel_grid;
 use super::reduce::in_parts;
+use crate::backend::View;
 use crate::backend::call::{LossGradient, LossSums, LossValue};
+use crate::backend::cuda::args::loss::{LossArgs, LossValueArgs};
+use crate::backend::cuda::args::{input, output};
 use crate::backend::cuda::launcher::Launcher;
 
 /// Pixels that a thread adds before its block's sums are exchanged.
 const ROUNDS: usize = 16;
 
+fn inputs(logits: View, labels: View) -> LossArgs {
+    let stride = labels.shape.w / logits.shape.w;
+    LossArgs { logits: input(logits), labels: input(labels), stride, ..Default::default() }
+}
+
 pub fn sums(call: &LossSums, launcher: &mut Launcher) {
     // Where one block can take all samples, it does, and the sums need no second launch.
     let [turns, blocks, samples] = pixel_grid(call.logits.shape, 1);
     let grid = if turns * samples <= ROUNDS { [1, blocks, 1] } else { [turns.div_ceil(ROUNDS), blocks, samples] };
-    in_parts(launcher, [Some(call.sums)], grid[0] * grid[2], |launcher, parts| {
-        let args = launcher.kernel("loss_sums", grid).map(call.logits).pointer(call.labels).outputs(parts);
-        args.pointer(None).map(None).ints([call.labels.shape.w / call.logits.shape.w]).floats([0.0]).launch();
+    in_parts(launcher, [Some(call.sums)], grid[0] * grid[2], |launcher, [parts]| {
+        launcher.launch("loss_sums", grid, LossArgs { sums: output(parts), ..inputs(call.logits, call.labels) });
     });
 }
 
 pub fn value(call: &LossValue, launcher: &mut Launcher) {
-    let args = launcher.kernel("loss_value", [1; 3]).pointers([Some(call.sums), call.addend]).outputs([call.out]);
-    args.ints([call.sums.shape.rows()]).floats([call.bce_weight]).launch();
+    let (sums, addend, out) = (input(call.sums), input(call.addend), output(call.out));
+    let args = LossValueArgs { sums, addend, out, classes: call.sums.shape.rows(), bce_weight: call.bce_weight };
+    launcher.launch("loss_value", [1; 3], args);
 }
 
 pub fn gradient(call: &LossGradient, launcher: &mut Launcher) {
-    let args = launcher.kernel("loss_gradient", pixel_grid(call.logits.shape, 4)).map(call.logits);
-    let args = args.pointers([call.labels, call.sums, call.dy]).output_map(call.out);
-    args.ints([call.labels.shape.w / call.logits.shape.w]).floats([call.bce_weight]).launch();
+    let (sums, dy, out) = (input(call.sums), input(call.dy), output(call.out));
+    let args = LossArgs { sums, dy, out, bce_weight: call.bce_weight, ..inputs(call.logits, call.labels) };
+    launcher.launch("loss_gradient", pixel_grid(call.logits.shape, 4), args);
 }

@@ -1,4 +1,4 @@
-//! Turns calls into launches. Each file here packs the arguments of the file of the same name in `cuda/`, and
+//! Turns calls into launches. Each file here fills the arguments of the file of the same name in `cuda/`, and
 //! chooses its tiles and grids by rules that read only the shape and the kind of tensor cores.
 
 mod activate;
@@ -12,6 +12,7 @@ mod gate;
 mod loss;
 mod muon;
 mod norm;
+mod operands;
 mod optimizer;
 mod per_sample;
 mod pipeline;
@@ -23,8 +24,9 @@ mod sweep;
 mod warp;
 mod windows;
 
-use super::launcher::{Launcher, THREADS};
-use crate::backend::{Call, Moments, Shape, View};
+use super::args::common::THREADS;
+use super::launcher::Launcher;
+use crate::backend::{Call, Shape};
 
 pub fn lower(call: &Call, launcher: &mut Launcher) {
     match call {
@@ -72,19 +74,11 @@ fn pixel_grid(shape: Shape, per_thread: usize) -> [usize; 3] {
     [shape.area().div_ceil(per_thread * THREADS), shape.blocks(), shape.n]
 }
 
-/// The 32×32 tiles that cover a plane.
-fn tiles(shape: Shape) -> usize {
-    shape.h.div_ceil(TILE) * shape.w.div_ceil(TILE)
+/// The square tiles that cover a plane.
+fn tiles(shape: Shape, side: usize) -> usize {
+    shape.h.div_ceil(side) * shape.w.div_ceil(side)
 }
-
-/// `TILE` in `cuda/prologue.cuh` and `cuda/plane_conv.cu`.
-const TILE: usize = 32;
 
 /// Multiprocessors of the card that work is cut for. The cut sets the order of sums, so it must not follow the card
 /// at hand.
 const TYPICAL_SMS: usize = 132;
-
-/// The two pointers of a `Moments`.
-fn pair(moments: Option<Moments>) -> [Option<View>; 2] {
-    [moments.map(|moments| moments.first), moments.map(|moments| moments.second)]
-}

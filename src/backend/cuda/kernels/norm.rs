@@ -1,21 +1,16 @@
-use super::reduce::{SampleSums, in_parts, in_sample_parts};
-use super::{pair, sweep};
+use super::operands::{fused, normalization, pair};
+use super::reduce::{in_parts, in_sample_parts};
+use super::sweep;
 use crate::backend::call::{BatchNorm, BatchNormGradient, ChannelSums, Norm, NormGradient};
-use crate::backend::cuda::launcher::{Args, Launcher};
+use crate::backend::cuda::args::norm::{NormArgs, SampleSums};
+use crate::backend::cuda::args::{input, output};
+use crate::backend::cuda::launcher::Launcher;
 use crate::backend::{Activation, Expansion, FusedOperand, Moments, Normalization, View};
 
 const FORWARD: &str = "norm_forward";
 const GRADIENT: &str = "norm_gradient";
 
-impl Args<'_, '_> {
-    pub(super) fn normalization(self, norm: Option<Normalization>) -> Self {
-        let (count, epsilon) = norm.map_or((0, 0.0), |norm| (norm.count.unwrap_or(0), norm.epsilon));
-        let args = self.pointers([norm.map(|norm| norm.weight), norm.map(|norm| norm.bias)]);
-        args.pointers(pair(norm.map(|norm| norm.moments))).floats([count as f64, epsilon])
-    }
-}
-
-/// `NormArgs`, which every kernel here takes.
+/// What decides a kernel's variant and its [`NormArgs`].
 #[derive(Clone, Copy)]
 struct Operands {
     x: View,
@@ -42,9 +37,19 @@ impl Operands {
     }
 
     fn launch(self, name: &str, grid: [usize; 3], launcher: &mut Launcher) {
-        let args = launcher.kernel(name, grid).map(self.x).operand(self.dy).normalization(self.norm);
-        let args = args.pointers(self.parts.0).outputs(self.sums).outputs(pair(self.observed)).output_map(self.out);
-        args.sample_sums(self.means).ints([self.parts.1, self.activation as usize]).launch();
+        let args = NormArgs {
+            x: input(self.x),
+            dy: self.dy.map(fused).unwrap_or_default(),
+            norm: normalization(self.norm),
+            parts: self.parts.0.map(input).into(),
+            sums: self.sums.map(output).into(),
+            observed: pair(self.observed).map(output).into(),
+            out: output(self.out),
+            means: self.means,
+            count: self.parts.1,
+            activation: self.activation,
+        };
+        launcher.launch(name, grid, args);
     }
 
     fn expansion(self) -> Expansion {

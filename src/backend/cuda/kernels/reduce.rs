@@ -1,8 +1,9 @@
 use super::per_sample;
 use crate::backend::View;
-use crate::backend::cuda::launcher::{Args, Launcher, THREADS, WARPS};
+use crate::backend::cuda::args::reduce::{SampleSums, SumColumnsArgs, SumRowsArgs, THREADS, WARPS};
+use crate::backend::cuda::args::{input, output};
+use crate::backend::cuda::launcher::Launcher;
 
-const MOST_OUTPUTS: usize = 3;
 /// Parts that one warp adds in a single round of loads.
 const SHORT_ROW: usize = 256;
 /// Enough to keep a large card's memory busy.
@@ -21,11 +22,12 @@ pub fn in_parts<const N: usize>(
     };
     let parts = outputs.map(|output| output.map(|_| launcher.scratch(rows * count)));
     launch(launcher, parts);
-    let padded = |views: [Option<View>; N]| (0..MOST_OUTPUTS).map(move |index| views.get(index).copied().flatten());
+    let padded = |views: [Option<View>; N]| std::array::from_fn(|index| views.get(index).copied().flatten());
     let (name, blocks) =
         if count <= SHORT_ROW { ("sum_short_rows", rows.div_ceil(WARPS)) } else { ("sum_long_rows", rows) };
     let grid = [blocks, outputs.iter().flatten().count(), 1];
-    launcher.kernel(name, grid).pointers(padded(parts)).outputs(padded(outputs)).ints([rows, count]).launch();
+    let args = SumRowsArgs { parts: padded(parts).map(input), out: padded(outputs).map(output), rows, count };
+    launcher.launch(name, grid, args);
 }
 
 /// As [`in_parts`], for a kernel that writes `count` whole copies of `out`, one after another.
@@ -38,22 +40,8 @@ pub fn in_copies(launcher: &mut Launcher, out: View, count: usize, launch: impl 
     launch(launcher, parts);
     // Threads share a column until there are enough of them, or each has one round of loads.
     let ways = MANY_THREADS.div_ceil(columns).min(count.div_ceil(8)).next_power_of_two().min(32);
-    let args = launcher.job("sum_columns", columns.div_ceil(THREADS / ways)).pointer(parts);
-    args.outputs([out]).ints([columns, count, ways]).launch();
-}
-
-/// Where a kernel leaves one sum for each sample and channel.
-#[derive(Clone, Copy, Default)]
-pub struct SampleSums {
-    parts: Option<View>,
-    stride: usize,
-    factor: f64,
-}
-
-impl Args<'_, '_> {
-    pub(super) fn sample_sums(self, sums: SampleSums) -> Self {
-        self.outputs([sums.parts]).ints([sums.stride]).floats([sums.factor])
-    }
+    let args = SumColumnsArgs { parts: input(parts), out: output(out), columns, count, ways };
+    launcher.job("sum_columns", columns.div_ceil(THREADS / ways), args);
 }
 
 /// As [`in_parts`], for `factor` times the sums in `out`, whose first axis is the sample.
@@ -65,9 +53,9 @@ pub fn in_sample_parts(
     launch: impl FnOnce(&mut Launcher, SampleSums),
 ) {
     let Some(out) = out.filter(|_| count > 1) else {
-        return launch(launcher, SampleSums { parts: out, stride: out.map_or(0, |out| out.stride), factor });
+        return launch(launcher, SampleSums { data: output(out), stride: out.map_or(0, |out| out.stride), factor });
     };
     let (parts, channels) = (launcher.scratch(out.stored_len() * count), out.sample_len());
-    launch(launcher, SampleSums { parts: Some(parts), stride: channels, factor });
+    launch(launcher, SampleSums { data: output(parts), stride: channels, factor });
     per_sample::sum(parts, [channels * count, count], count, 1.0, out, launcher);
 }

@@ -1,19 +1,17 @@
 use super::pixel_grid;
 use crate::backend::call::{Resample, ResampleGradient};
+use crate::backend::cuda::args::resample::ResampleArgs;
+use crate::backend::cuda::args::{input, output};
 use crate::backend::cuda::launcher::Launcher;
 
 pub fn resample(call: &Resample, launcher: &mut Launcher) {
-    let args = launcher.kernel("resample", pixel_grid(call.out.shape, 1));
-    args.map(call.x).map(None).map(None).output_map(call.out).outputs([call.indices]).ints([call.mode as i32]).launch();
+    let (x, out, indices) = (input(call.x), output(call.out), output(call.indices));
+    let args = ResampleArgs { x, out, indices, mode: call.mode, ..Default::default() };
+    launcher.launch("resample", pixel_grid(call.out.shape, 1), args);
 }
 
 pub fn gradient(call: &ResampleGradient, launcher: &mut Launcher) {
-    let args = launcher.kernel("resample_gradient", pixel_grid(call.out.shape, 1));
-    args.map(None)
-        .map(call.dy)
-        .map(call.addend)
-        .output_map(call.out)
-        .pointer(call.indices)
-        .ints([call.mode as i32])
-        .launch();
+    let (dy, addend, out, indices) = (input(call.dy), input(call.addend), output(call.out), input(call.indices));
+    let args = ResampleArgs { dy, addend, out, indices, mode: call.mode, ..Default::default() };
+    launcher.launch("resample_gradient", pixel_grid(call.out.shape, 1), args);
 }

@@ -1,8 +1,7 @@
 use super::TYPICAL_SMS;
-use crate::backend::cuda::launcher::{Args, THREADS};
-use crate::backend::{FusedOperand, Shape};
+use crate::backend::Shape;
+use crate::backend::cuda::args::sweep::{SLOTS, THREADS};
 
-const SLOTS: usize = 4;
 /// The largest side of a grid, but for its first.
 const MOST_GROUPS: usize = 65_535;
 
@@ -23,11 +22,4 @@ pub fn grid(shape: Shape) -> [usize; 3] {
 pub fn resident_grid(shape: Shape, per_sm: usize) -> [usize; 3] {
     let most = (per_sm * TYPICAL_SMS / shape.blocks()).max(1);
     [shape.blocks(), turns(shape).div_ceil(turns(shape).div_ceil(most)), 1]
-}
-
-impl Args<'_, '_> {
-    pub(super) fn operand(self, operand: Option<FusedOperand>) -> Self {
-        let args = self.map(operand.map(|operand| operand.map)).map(operand.and_then(|operand| operand.addend));
-        args.pointers(operand.map_or([None; 3], |operand| [operand.scale, operand.mean_gradient, operand.indices]))
-    }
 }

@@ -1,15 +1,15 @@
 use super::pixel_grid;
 use crate::backend::call::{Unblock, Warp};
+use crate::backend::cuda::args::warp::{UnblockArgs, WarpArgs};
+use crate::backend::cuda::args::{input, output};
 use crate::backend::cuda::launcher::Launcher;
 
 pub fn warp(call: &Warp, launcher: &mut Launcher) {
-    let args = launcher.kernel("warp", pixel_grid(call.out.shape, 1));
-    args.pointers([Some(call.images), call.labels, call.warps])
-        .output_map(call.out)
-        .outputs([call.out_labels])
-        .launch();
+    let (images, labels, warps) = (input(call.images), input(call.labels), input(call.warps));
+    let args = WarpArgs { images, labels, warps, out: output(call.out), out_labels: output(call.out_labels) };
+    launcher.launch("warp", pixel_grid(call.out.shape, 1), args);
 }
 
 pub fn unblock(call: &Unblock, launcher: &mut Launcher) {
-    launcher.kernel("unblock", pixel_grid(call.x.shape, 1)).map(call.x).outputs([call.out]).launch();
+    launcher.launch("unblock", pixel_grid(call.x.shape, 1), UnblockArgs { x: input(call.x), out: output(call.out) });
 }

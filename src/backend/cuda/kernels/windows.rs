@@ -1,9 +1,6 @@
 use crate::backend::Geometry;
-use crate::backend::cuda::launcher::Args;
+use crate::backend::cuda::args::windows::{self, MOST_WINDOW, MOST_WINDOWS};
 use crate::backend::geometry::Tap;
-
-const MOST_WINDOWS: usize = 16;
-const MOST_WINDOW: usize = 3;
 
 /// Taps that read neighbouring pixels of one box, from `offset` on.
 #[derive(Clone, Copy, Default)]
@@ -60,15 +57,17 @@ impl Windows {
     pub fn groups(&self) -> usize {
         self.phases[0].len()
     }
-}
 
-impl Args<'_, '_> {
-    pub(super) fn windows(self, windows: &Windows) -> Self {
-        let mut all = windows.phases.concat();
-        all.resize(MOST_WINDOWS, Window::default());
-        let args = self
-            .ints([windows.size, windows.phases.len(), windows.groups()])
-            .narrow::<i16>(all.iter().map(|window| window.offset));
-        args.narrow::<i8>(all.iter().flat_map(|window| window.taps).map(|tap| tap.map_or(-1, |index| index as isize)))
+    /// As the kernels take them.
+    pub fn args(&self) -> windows::Windows {
+        let all = self.phases.concat();
+        let all: [Window; MOST_WINDOWS] = std::array::from_fn(|index| all.get(index).copied().unwrap_or_default());
+        windows::Windows {
+            size: self.size,
+            phases: self.phases(),
+            groups: self.groups(),
+            offsets: all.map(|window| window.offset.try_into().expect("a kernel reaches less far than this")),
+            taps: all.map(|window| window.taps.map(|tap| tap.map_or(-1, |index| index as i8))),
+        }
     }
 }

@@ -155,7 +155,7 @@ mod tests {
             (Cuda::planning_for_h100(), |buffer| View::whole(buffer, Layout::Contiguous, Shape::vector(5)));
         let launch = |buffer| {
             let call = AllReduce { parts: Vec::new(), sums: vec![view(buffer)] };
-            cuda.rehearse(&call.into(), Part::Whole).finish().unwrap().remove(0).launch
+            cuda.dry_run(&call.into(), Part::Whole).finish().unwrap().remove(0).launch
         };
         assert_eq!(order::dependencies(&[0, 1, 2].map(launch)), [vec![], vec![0], vec![1]]);
     }
