@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use d2hu::backend::{Augmentation, Device, DeviceChoice, Plan};
+use d2hu::backend::{Augmentation, Device, DeviceChoice};
 use d2hu::engine::{Model, Optimizer};
 use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
 

@@ -82,6 +82,7 @@ impl Epilogue {
 
 /// What an [`Epilogue`] applies to all pixels of a channel alike.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "operands are `Copy`, and a call is boxed as a whole")]
 pub enum Broadcast {
     /// `[C]`, added.
     Bias(View),

@@ -10,7 +10,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::lanes::{Float, Lanes};
-use super::memory::{Memory, Rows};
+use super::memory::{Inputs, Rows};
 use super::tile::QUAD;
 use super::winograd::{self, MIXES};
 use crate::backend::{Geometry, Shape, View};
@@ -104,8 +104,13 @@ impl Bands {
         }
     }
 
+    /// Output rows in a band.
+    pub fn height(&self) -> usize {
+        self.lines * self.rows_per_line
+    }
+
     fn down(&self) -> usize {
-        self.out.h.div_ceil(self.lines * self.rows_per_line)
+        self.out.h.div_ceil(self.height())
     }
 
     pub fn count(&self) -> usize {
@@ -115,7 +120,7 @@ impl Bands {
     /// Bands are ordered by sample, then row.
     pub fn get(&self, index: usize) -> Band {
         let part = |index: usize, len: usize, end: usize| index * len..end.min((index + 1) * len);
-        let rows = part(index % self.down(), self.lines * self.rows_per_line, self.out.h);
+        let rows = part(index % self.down(), self.height(), self.out.h);
         Band { samples: part(index / self.down(), self.samples, self.out.n), rows }
     }
 
@@ -150,7 +155,7 @@ impl Bands {
     /// Copies `blocks` of the input of `band`.
     pub fn gather<T: Float>(
         &self,
-        memory: &Memory<T>,
+        inputs: &Inputs<T>,
         x: View,
         band: &Band,
         blocks: Range<usize>,
@@ -159,7 +164,7 @@ impl Bands {
         let zeros = vec![Lanes::default(); if self.winograd { x.shape.w } else { 0 }];
         for (block, buffer) in blocks.zip(buffer.chunks_exact_mut(self.block_len())) {
             for (n, buffer) in band.samples.clone().zip(buffer.chunks_exact_mut(self.sample_len)) {
-                let plane = memory.plane(x, n, block);
+                let plane = inputs.plane(x, n, block);
                 if self.winograd {
                     self.mix(plane, &zeros, band, buffer);
                 } else {
@@ -172,7 +177,7 @@ impl Bands {
     /// Lays out `blocks` of the gradient of `band` as its sums are, side by side. What lies outside them is zero.
     pub fn spread<T: Float>(
         &self,
-        memory: &Memory<T>,
+        inputs: &Inputs<T>,
         dy: View,
         band: &Band,
         blocks: Range<usize>,
@@ -183,7 +188,7 @@ impl Bands {
         vectorized!({
             for (lane_block, block) in blocks.enumerate() {
                 for (sample, n) in band.samples.clone().enumerate() {
-                    let rows = memory.rows(dy, &Rows { n, block, rows: band.rows.clone() });
+                    let rows = inputs.rows(dy, &Rows { n, block, rows: band.rows.clone() });
                     for (row, line) in rows.chunks_exact(self.out.w).enumerate() {
                         let start = self.row_start(sample, row, 0) * spacing + lane_block;
                         line.iter().enumerate().for_each(|(x, &value)| buffer[start + x * spacing] = value);

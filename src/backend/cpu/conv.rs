@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::band::{Bands, Cut, even_share, with_buffers};
-use super::epilogue::Writer;
+use super::epilogue::{Writer, reduce};
 use super::lanes::{Float, Lanes};
-use super::memory::{Memory, TASK_PIXELS, tasks};
+use super::memory::{Inputs, Memory, TASK_PIXELS, tasks};
 use super::norm::folded;
 use super::packing::{Packing, pack, unmix};
 use super::tile::{Operands, QUAD};
@@ -56,7 +56,7 @@ pub fn scratch_len<T: Float>(call: &Call) -> usize {
     }
 }
 
-pub fn conv<T: Float>(call: &Conv, part: Part, memory: &Memory<T>) {
+pub fn conv<T: Float>(call: &Conv, part: Part, memory: &mut Memory<T>) {
     let packing = forward_packing(call);
     if part != Part::AfterPacking {
         pack(call, memory, &packing);
@@ -66,8 +66,9 @@ pub fn conv<T: Float>(call: &Conv, part: Part, memory: &Memory<T>) {
     }
 }
 
-fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
-    let (packed, out, tile, blocks) = (memory.scratch(), call.out.shape, packing.tile, packing.blocks);
+fn convolve<T: Float>(call: &Conv, memory: &mut Memory<T>, packing: &Packing<T>) {
+    let (inputs, [output]) = memory.split([call.out]);
+    let (packed, out, tile, blocks) = (inputs.scratch(), call.out.shape, packing.tile, packing.blocks);
     let least = LEAST_PIXELS * if packing.winograd { winograd::ROWS } else { 1 };
     // A sample is cut alike in any batch, so that its means are the same.
     let pixels = (out.area() * packing.slabs / FORWARD_TASKS).clamp(least, BAND_PIXELS);
@@ -82,7 +83,7 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     let fair_share = packing.slabs * bands.count() / (2 * rayon::current_num_threads());
     let slabs_at_once = even_share(packing.slabs, fair_share.min(BAND_LEN / sums_len).max(1));
 
-    let writer = Writer { out: call.out, epilogue: call.epilogue };
+    let writer = Writer::new(output, out, &bands, call.epilogue);
     let count = packing.slabs.div_ceil(slabs_at_once) * bands.count();
     let partials = tasks(count, bands.pass_len() * blocks * packing.taps * slabs_at_once, |task| {
         let (band, slabs) = (bands.get(task % bands.count()), task / bands.count() * slabs_at_once..packing.slabs);
@@ -90,7 +91,7 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
         with_buffers([blocks_at_once * block_len, slabs_at_once * sums_len], |x, sums| {
             for first in (0..blocks).step_by(blocks_at_once) {
                 let blocks = first..blocks.min(first + blocks_at_once);
-                bands.gather(memory, call.x, &band, blocks.clone(), x);
+                bands.gather(&inputs, call.x, &band, blocks.clone(), x);
                 for (slab, sums) in slabs.clone().zip(sums.chunks_exact_mut(sums_len)) {
                     let kernel = &packed[packing.span(band.samples.start % packing.samples, slab, blocks.clone())];
                     for (taps, sums) in bands.taps.iter().zip(sums.chunks_mut(bands.pass_len() * spacing)) {
@@ -106,29 +107,32 @@ fn convolve<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
                 }
                 for (lane_block, block) in packing.out_blocks(slab, out).enumerate() {
                     let vector = |view: Option<View>, n| {
-                        view.map_or(Lanes::default(), |view| memory.block_of(view, out.c, n, block))
+                        view.map_or(Lanes::default(), |view| inputs.block_of(view, out.c, n, block))
                     };
-                    let (scale, shift) = folded(memory, call.epilogue.norm(), call.out, block);
+                    let (scale, shift) = folded(&inputs, call.epilogue.norm(), call.out, block);
                     let shift = shift + vector(call.epilogue.bias(), 0);
                     let affine =
                         |n| (scale, shift + vector(call.epilogue.mean_gradient(), n) * T::of(out.area()).recip());
                     let sums = (&sums[lane_block..], spacing);
-                    writer.store(memory, (&bands, &band, block), sums, affine, &mut partials);
+                    writer.store(&inputs, (&bands, &band, block), sums, affine, &mut partials);
                 }
             }
         });
         partials
     });
-    writer.finish(memory, partials);
+    reduce(memory, call.epilogue.reduction, out, partials);
 }
 
-pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {
+pub fn gradient<T: Float>(call: &ConvGradient, memory: &mut Memory<T>) {
     let (packing, bands) = gradient_packing(call);
-    let groups = packing.blocks.div_ceil(BLOCKS_PER_TASK);
+    let (groups, (inputs, [scratch])) = (packing.blocks.div_ceil(BLOCKS_PER_TASK), memory.split_scratch());
+    let kernels = scratch.parts(packing.blocks * packing.block_len(), BLOCKS_PER_TASK * packing.block_len());
     tasks(packing.samples * packing.slabs * groups, TASK_PIXELS, |task| {
         let (at, first) = (task / groups, task % groups * BLOCKS_PER_TASK);
         let blocks = first..packing.blocks.min(first + BLOCKS_PER_TASK);
-        partial_gradient(call, memory, &packing, &bands, (at / packing.slabs, at % packing.slabs), blocks);
+        let (part, slab) = (at / packing.slabs, at % packing.slabs);
+        let kernel = kernels.take(packing.span(part, slab, blocks.clone()));
+        partial_gradient(call, &inputs, &packing, &bands, (part, slab, blocks), kernel);
     });
     unmix(call, memory, &packing);
 }
@@ -136,20 +140,19 @@ pub fn gradient<T: Float>(call: &ConvGradient, memory: &Memory<T>) {
 /// One part of the gradient of the kernel between some input blocks and one slab.
 fn partial_gradient<T: Float>(
     call: &ConvGradient,
-    memory: &Memory<T>,
+    inputs: &Inputs<T>,
     packing: &Packing<T>,
     bands: &Bands,
-    (part, slab): (usize, usize),
-    blocks: Range<usize>,
+    (part, slab, blocks): (usize, usize, Range<usize>),
+    kernel: &mut [T],
 ) {
-    let (spacing, kernel) = (packing.spacing(), memory.scratch_mut(packing.span(part, slab, blocks.clone())));
-    let block_len = bands.block_len();
+    let (spacing, block_len) = (packing.spacing(), bands.block_len());
     kernel.fill(T::zero());
     with_buffers([blocks.len() * block_len, bands.sums_len() * spacing], |x, dy| {
         for band in part * bands.count() / packing.samples..(part + 1) * bands.count() / packing.samples {
             let band = bands.get(band);
-            bands.gather(memory, call.x, &band, blocks.clone(), x);
-            bands.spread(memory, call.dy, &band, packing.out_blocks(slab, call.dy.shape), dy);
+            bands.gather(inputs, call.x, &band, blocks.clone(), x);
+            bands.spread(inputs, call.dy, &band, packing.out_blocks(slab, call.dy.shape), dy);
             for (taps, dy) in bands.taps.iter().zip(dy.chunks(bands.pass_len() * spacing)) {
                 for (quads, dy) in bands.quads(&band).chunks(GRADIENT_RUN).zip(dy.chunks(GRADIENT_RUN * QUAD * spacing))
                 {

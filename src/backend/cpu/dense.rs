@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use super::lanes::{Float, Lanes};
-use super::memory::{Memory, over_values, tasks};
+use super::memory::{Inputs, Memory, tasks};
 use crate::backend::call::{ChannelMix, Matmul, Softmax, SoftmaxGradient};
 use crate::backend::{Activation, Gating, LANES, Matrix, Shape, View};
 
-fn activated<'a, T: Float>(memory: &'a Memory<T>, matrix: Matrix) -> Cow<'a, [T]> {
-    let mut values = Cow::from(memory.dense(matrix.view));
+fn activated<'a, T: Float>(inputs: &'a Inputs<T>, matrix: Matrix) -> Cow<'a, [T]> {
+    let mut values = Cow::from(inputs.dense(matrix.view));
     if matrix.activation != Activation::Identity {
         values
             .to_mut()
@@ -18,15 +18,17 @@ fn activated<'a, T: Float>(memory: &'a Memory<T>, matrix: Matrix) -> Cow<'a, [T]
     values
 }
 
-pub fn matmul<T: Float>(call: &Matmul, memory: &Memory<T>) {
+pub fn matmul<T: Float>(call: &Matmul, memory: &mut Memory<T>) {
     const ROWS_PER_TASK: usize = 256;
     let ([rows, depth], [b_depth, columns]) = (call.a.size(), call.b.size());
     assert_eq!(depth, b_depth);
-    let (a, b) = (activated(memory, call.a), activated(memory, call.b));
+    let (inputs, [out, row_sums]) = memory.split([Some(call.out), call.row_sums]);
+    let (a, b, out) =
+        (activated(&inputs, call.a), activated(&inputs, call.b), out.chunks::<T>(ROWS_PER_TASK * columns));
     let ([a_row, a_column], [b_row, b_column]) = (call.a.strides(), call.b.strides());
     tasks(rows.div_ceil(ROWS_PER_TASK), ROWS_PER_TASK * columns * depth / 256, |task| {
         let (first, count) = (task * ROWS_PER_TASK, ROWS_PER_TASK.min(rows - task * ROWS_PER_TASK));
-        let out = memory.part_mut::<T>(call.out, first * columns..(first + count) * columns);
+        let out = out.take(first * columns..(first + count) * columns);
         // SAFETY: each matrix fills its slice, with these sizes and strides.
         unsafe {
             #[rustfmt::skip]
@@ -38,27 +40,27 @@ pub fn matmul<T: Float>(call: &Matmul, memory: &Memory<T>) {
                 T::zero(), T::one(), false, false, false, gemm::Parallelism::None,
             );
         }
-    });
-    let out = memory.dense_mut(call.out);
-    if let Some(bias) = call.bias {
-        out.iter_mut().zip(memory.dense(bias).iter().cycle()).for_each(|(out, &bias)| *out += bias);
-    }
-    if let Some(at) = call.slope_at {
-        for (out, x) in out.chunks_mut(LANES).zip(memory.dense(at.view).chunks(LANES)) {
-            (Lanes::load(out) * Lanes::load(x).slope(at.activation)).store(out);
+
+        if let Some(bias) = call.bias {
+            out.iter_mut().zip(inputs.dense(bias).iter().cycle()).for_each(|(out, &bias)| *out += bias);
         }
-    }
-    for (row, sum) in call.row_sums.map_or(&mut [][..], |view| memory.dense_mut(view)).iter_mut().enumerate() {
+        if let Some(at) = call.slope_at {
+            for (out, x) in out.chunks_mut(LANES).zip(inputs.dense(at.view)[first * columns..].chunks(LANES)) {
+                (Lanes::load(out) * Lanes::load(x).slope(at.activation)).store(out);
+            }
+        }
+    });
+    for (row, sum) in row_sums.whole::<T>().iter_mut().enumerate() {
         *sum = (0..depth).map(|k| a[row * a_row + k * a_column]).sum();
     }
     finish_gating(call.out, call.gating, memory);
 }
 
 /// For a call that has written its `scores`.
-pub fn finish_gating<T: Float>(scores: View, gating: Option<Gating>, memory: &Memory<T>) {
+pub fn finish_gating<T: Float>(scores: View, gating: Option<Gating>, memory: &mut Memory<T>) {
     let Some(Gating { out, factor }) = gating else { return };
-    over_values(scores.shape.count(), |range| {
-        let (scores, out) = (&memory.dense(scores)[range.clone()], memory.part_mut(out, range));
+    memory.fill_values(out, |inputs, range, out| {
+        let scores = &inputs.dense(scores)[range];
         vectorized!({
             for (out, scores) in out.chunks_mut(LANES).zip(scores.chunks(LANES)) {
                 (Lanes::load(scores).sigmoid() * T::from_f64(factor)).store(out);
@@ -67,17 +69,18 @@ pub fn finish_gating<T: Float>(scores: View, gating: Option<Gating>, memory: &Me
     });
 }
 
-pub fn channel_mix<T: Float>(call: &ChannelMix, memory: &Memory<T>) {
-    let (shape, out) = (call.out.shape, memory.dense_mut(call.out));
+pub fn channel_mix<T: Float>(call: &ChannelMix, memory: &mut Memory<T>) {
+    let (inputs, [out]) = memory.split([call.out]);
+    let (shape, out) = (call.out.shape, out.whole::<T>());
     match call.addend {
         Some(addend) => {
-            out.iter_mut().zip(memory.dense(addend)).for_each(|(out, &a)| *out = a + T::from_f64(call.constant))
+            out.iter_mut().zip(inputs.dense(addend)).for_each(|(out, &a)| *out = a + T::from_f64(call.constant))
         }
         None => out.fill(T::from_f64(call.constant)),
     }
     let Some(x) = call.x else { return };
     for (index, out) in out.chunks_mut(shape.area()).enumerate() {
-        let sample = memory.dense(x)[index / shape.c * x.sample_len()..][..x.sample_len()].chunks(shape.area());
+        let sample = inputs.dense(x)[index / shape.c * x.sample_len()..][..x.sample_len()].chunks(shape.area());
         for (plane, weight) in sample.zip(call.weights[index % shape.c].map(T::from_f64)) {
             out.iter_mut().zip(plane).for_each(|(out, &x)| *out += weight * x);
         }
@@ -90,8 +93,9 @@ fn channel_runs(shape: Shape) -> impl Iterator<Item = impl Iterator<Item = usize
     (0..shape.n * area).map(move |run| (0..shape.c).map(move |c| (run / area * shape.c + c) * area + run % area))
 }
 
-pub fn softmax<T: Float>(call: &Softmax, memory: &Memory<T>) {
-    let (x, out) = (memory.dense(call.x), memory.dense_mut(call.out));
+pub fn softmax<T: Float>(call: &Softmax, memory: &mut Memory<T>) {
+    let (inputs, [out]) = memory.split([call.out]);
+    let (x, out) = (inputs.dense(call.x), out.whole::<T>());
     for run in channel_runs(call.x.shape) {
         let max = run.clone().map(|i| x[i]).fold(T::neg_infinity(), T::max);
         run.clone().for_each(|i| out[i] = (x[i] - max).exp());
@@ -100,8 +104,9 @@ pub fn softmax<T: Float>(call: &Softmax, memory: &Memory<T>) {
     }
 }
 
-pub fn softmax_gradient<T: Float>(call: &SoftmaxGradient, memory: &Memory<T>) {
-    let (y, dy, out) = (memory.dense(call.y), memory.dense(call.dy), memory.dense_mut(call.out));
+pub fn softmax_gradient<T: Float>(call: &SoftmaxGradient, memory: &mut Memory<T>) {
+    let (inputs, [out]) = memory.split([call.out]);
+    let (y, dy, out) = (inputs.dense(call.y), inputs.dense(call.dy), out.whole::<T>());
     for run in channel_runs(call.y.shape) {
         let expected: T = run.clone().map(|i| y[i] * dy[i]).sum();
         run.for_each(|i| out[i] = y[i] * (dy[i] - expected));

@@ -2,8 +2,8 @@
 
 use super::band::{Band, Bands};
 use super::lanes::{Float, Lanes, Totals, activate_all};
-use super::memory::{Memory, Rows};
-use crate::backend::{Epilogue, LANES, View};
+use super::memory::{Inputs, Memory, Output, Parts, Rows};
+use crate::backend::{Epilogue, LANES, Reduction, Shape};
 
 /// The sums of some results of one sample and block, and of their squares.
 pub struct Partial {
@@ -12,17 +12,22 @@ pub struct Partial {
     totals: Totals<2>,
 }
 
-/// Applies an epilogue, but for its broadcast, on the way to `out`.
-pub struct Writer<B> {
-    pub out: View,
-    pub epilogue: Epilogue<B>,
+/// Applies an epilogue, but for its broadcast, on the way to the output.
+pub struct Writer<'a, T: Float, B> {
+    out: Parts<'a, Lanes<T>>,
+    shape: Shape,
+    epilogue: Epilogue<B>,
 }
 
-impl<B> Writer<B> {
+impl<'a, T: Float, B> Writer<'a, T, B> {
+    pub fn new(out: Output<'a>, shape: Shape, bands: &Bands, epilogue: Epilogue<B>) -> Self {
+        Self { out: out.parts(shape.area(), bands.height() * shape.w), shape, epilogue }
+    }
+
     /// Stores one block of a band. Pixel `q` is at `sums[q * spacing]`, and `affine` gives a sample's scale and shift.
-    pub fn store<T: Float>(
+    pub fn store(
         &self,
-        memory: &Memory<T>,
+        inputs: &Inputs<T>,
         (bands, band, block): (&Bands, &Band, usize),
         (sums, spacing): (&[Lanes<T>], usize),
         affine: impl Fn(usize) -> (Lanes<T>, Lanes<T>),
@@ -30,9 +35,9 @@ impl<B> Writer<B> {
     ) {
         for (sample, n) in band.samples.clone().enumerate() {
             let (at, (scale, shift)) = (Rows { n, block, rows: band.rows.clone() }, affine(n));
-            let (out, phases) = (memory.rows_mut(self.out, &at), bands.phases);
+            let (out, phases) = (self.out.take(at.span(self.shape)), bands.phases);
             vectorized!({
-                for (row, line) in out.chunks_exact_mut(self.out.shape.w).enumerate() {
+                for (row, line) in out.chunks_exact_mut(self.shape.w).enumerate() {
                     for phase in 0..phases {
                         let (mut from, mut to) = (bands.row_start(sample, row, phase) * spacing, phase);
                         while to < line.len() {
@@ -42,7 +47,7 @@ impl<B> Writer<B> {
                     }
                 }
                 if let Some(addend) = self.epilogue.addend {
-                    out.iter_mut().zip(memory.rows(addend, &at)).for_each(|(out, &addend)| *out += addend);
+                    out.iter_mut().zip(inputs.rows(addend, &at)).for_each(|(out, &addend)| *out += addend);
                 }
                 activate_all(out, self.epilogue.activation());
                 if self.epilogue.reduction.is_some() {
@@ -57,23 +62,27 @@ impl<B> Writer<B> {
             });
         }
     }
+}
 
-    /// Stores the moments or the means, from what each task summed.
-    pub fn finish<T: Float>(&self, memory: &Memory<T>, partials: Vec<Vec<Partial>>) {
-        let (shape, by_sample) = (self.out.shape, self.epilogue.means().is_some());
-        let mut totals = vec![Totals::default(); shape.blocks() * if by_sample { shape.n } else { 1 }];
-        for partial in partials.into_iter().flatten() {
-            let first = if by_sample { partial.n * shape.blocks() } else { 0 };
-            totals[first + partial.block].add(partial.totals.0);
-        }
-        if let Some(moments) = self.epilogue.moments() {
-            memory.store_moments(moments, &totals);
-        }
-        let Some(means) = self.epilogue.means() else { return };
-        for (n, totals) in totals.chunks(shape.blocks()).enumerate() {
-            for (channel, mean) in memory.sample_mut(means, n).iter_mut().enumerate() {
-                *mean = T::from_f64(totals[channel / LANES].0[0][channel % LANES] / shape.area() as f64);
-            }
-        }
+/// Stores the moments or the means of a result of `shape`, from what each task summed.
+pub fn reduce<T: Float>(
+    memory: &mut Memory<T>,
+    reduction: Option<Reduction>,
+    shape: Shape,
+    partials: Vec<Vec<Partial>>,
+) {
+    let by_sample = matches!(reduction, Some(Reduction::Means(_)));
+    let mut totals = vec![Totals::default(); shape.blocks() * if by_sample { shape.n } else { 1 }];
+    for partial in partials.into_iter().flatten() {
+        let first = if by_sample { partial.n * shape.blocks() } else { 0 };
+        totals[first + partial.block].add(partial.totals.0);
+    }
+    match reduction {
+        Some(Reduction::Moments(moments)) => memory.store_moments(moments, &totals),
+        Some(Reduction::Means(means)) => memory.store(means, |_, index| {
+            let (n, channel) = (index / shape.c, index % shape.c);
+            T::from_f64(totals[n * shape.blocks() + channel / LANES].0[0][channel % LANES] / shape.area() as f64)
+        }),
+        None => {}
     }
 }

@@ -1,18 +1,18 @@
 //! Sums, products and gradients of gated feature maps. A gate is never stored at full size.
 
 use super::lanes::{Float, Lanes, Totals};
-use super::memory::{Memory, Rows, over_rows, tasks};
+use super::memory::{Inputs, Memory, Rows, over_rows, tasks};
 use super::pool::unpool;
 use crate::backend::call::{Combine, Dot, GateGradient};
 use crate::backend::{LANES, Prologue, Shape, View};
 
 /// Calls `each(y, values)` with a prologue's values along each of some rows.
 #[inline(always)]
-fn evaluate<T: Float>(memory: &Memory<T>, term: &Prologue, at: &Rows, mut each: impl FnMut(usize, &[Lanes<T>])) {
+fn evaluate<T: Float>(inputs: &Inputs<T>, term: &Prologue, at: &Rows, mut each: impl FnMut(usize, &[Lanes<T>])) {
     let (Shape { c, h, w, .. }, n) = (term.map.shape, at.n);
-    let vector = |view: Option<View>| view.map_or(Lanes::default(), |view| memory.block_of(view, c, n, at.block));
+    let vector = |view: Option<View>| view.map_or(Lanes::default(), |view| inputs.block_of(view, c, n, at.block));
     let along = |view: Option<View>, len: usize, i: usize| {
-        let values = view.map(|view| &memory.dense(view)[n * c * len + i..]);
+        let values = view.map(|view| &inputs.dense(view)[n * c * len + i..]);
         values.map_or(Lanes::default(), |values| Lanes::of_block(at.block, c, |channel| values[channel * len]))
     };
     let (one, is_plain, gate) = (Lanes::splat(T::one()), term.is_plain(), term.gate.unwrap_or_default());
@@ -23,10 +23,10 @@ fn evaluate<T: Float>(memory: &Memory<T>, term: &Prologue, at: &Rows, mut each: 
     let (columns, no_pixels): (Vec<_>, _) =
         ((0..len).map(|x| along(gate.columns, w, x)).collect(), vec![T::zero(); len]);
     let mut values = columns.clone();
-    for (y, mut line) in at.rows.clone().zip(memory.rows(term.map, at).chunks(w)) {
+    for (y, mut line) in at.rows.clone().zip(inputs.rows(term.map, at).chunks(w)) {
         if !is_plain {
             let row = channels + along(gate.rows, h, y);
-            let pixels = gate.pixels.map_or(&no_pixels[..], |view| &memory.dense(view)[(n * h + y) * w..]);
+            let pixels = gate.pixels.map_or(&no_pixels[..], |view| &inputs.dense(view)[(n * h + y) * w..]);
             for (((out, &value), &column), &pixel) in values.iter_mut().zip(line).zip(&columns).zip(pixels) {
                 *out = (value * scale + shift) * (row + column + pixel);
             }
@@ -36,16 +36,16 @@ fn evaluate<T: Float>(memory: &Memory<T>, term: &Prologue, at: &Rows, mut each: 
     }
 }
 
-pub fn combine<T: Float>(call: &Combine, memory: &Memory<T>) {
+pub fn combine<T: Float>(call: &Combine, memory: &mut Memory<T>) {
     let shape = call.out.shape;
-    memory.fill(call.out, |at, out| {
+    memory.fill(call.out, |inputs, at, out| {
         if call.terms.is_empty() {
             out.fill(Lanes::default());
         }
         vectorized!({
             for (index, term) in call.terms.iter().enumerate() {
                 evaluate(
-                    memory,
+                    inputs,
                     term,
                     at,
                     #[inline(always)]
@@ -57,18 +57,18 @@ pub fn combine<T: Float>(call: &Combine, memory: &Memory<T>) {
                 );
             }
             if let Some(unpooling) = &call.unpooling {
-                unpool(memory, unpooling, shape, at, out);
+                unpool(inputs, unpooling, shape, at, out);
             }
         });
     });
 }
 
-pub fn dot<T: Float>(call: &Dot, memory: &Memory<T>) {
-    let shape = call.x.map.shape;
+pub fn dot<T: Float>(call: &Dot, memory: &mut Memory<T>) {
+    let (shape, inputs) = (call.x.map.shape, &memory.inputs());
     let parts = over_rows(shape, |at| {
-        let (other, mut totals) = (call.other.map(|other| memory.plane(other, at.n, at.block)), Totals::default());
+        let (other, mut totals) = (call.other.map(|other| inputs.plane(other, at.n, at.block)), Totals::default());
         vectorized!(evaluate(
-            memory,
+            inputs,
             &call.x,
             at,
             #[inline(always)]
@@ -82,23 +82,27 @@ pub fn dot<T: Float>(call: &Dot, memory: &Memory<T>) {
         ));
         totals
     });
-    for (plane, parts) in parts.chunks(parts.len() / (shape.n * shape.blocks())).enumerate() {
-        let [total] = parts.iter().copied().sum::<Totals<1>>().0;
-        let sample = memory.sample_mut(call.out, plane % shape.n);
-        Lanes::from_fn(|lane| T::from_f64(total[lane] * call.factor)).store(&mut sample[plane / shape.n * LANES..]);
-    }
+    let totals: Vec<Totals<1>> =
+        parts.chunks(parts.len() / (shape.n * shape.blocks())).map(|parts| parts.iter().copied().sum()).collect();
+    memory.store(call.out, |_, index| {
+        let (n, channel) = (index / shape.c, index % shape.c);
+        T::from_f64(totals[channel / LANES * shape.n + n].0[0][channel % LANES] * call.factor)
+    });
 }
 
-pub fn gradient<T: Float>(call: &GateGradient, memory: &Memory<T>) {
+pub fn gradient<T: Float>(call: &GateGradient, memory: &mut Memory<T>) {
     let shape @ Shape { c, h, w, .. } = call.x.shape;
+    let (inputs, [channels, rows, columns, pixels]) = memory.split(call.out.into_array());
+    let (inputs, pixels) = (&inputs, pixels.chunks::<T>(h * w));
+    let planes = [(channels, 1), (rows, h), (columns, w)].map(|(out, len)| out.parts::<T>(c * len, LANES * len));
     tasks(shape.n, shape.blocks() * shape.area(), |n| {
-        let pixels = memory.part_mut(call.out.pixels, n * h * w..(n + 1) * h * w);
+        let pixels = pixels.take(n * h * w..(n + 1) * h * w);
         pixels.fill(T::zero());
         for block in 0..shape.blocks() {
             let (mut rows, mut columns) = (vec![Lanes::<T>::default(); h], vec![Lanes::<T>::default(); w]);
-            let input = memory.plane(call.x, n, block);
+            let input = inputs.plane(call.x, n, block);
             vectorized!(evaluate(
-                memory,
+                inputs,
                 &call.dy,
                 &Rows { n, block, rows: 0..h },
                 #[inline(always)]
@@ -116,10 +120,10 @@ pub fn gradient<T: Float>(call: &GateGradient, memory: &Memory<T>) {
                 }
             ));
             let whole = [rows.iter().fold(Lanes::default(), |sum, &row| sum + row)];
-            for (view, lines) in [(call.out.channels, &whole[..]), (call.out.rows, &rows), (call.out.columns, &columns)]
-            {
-                for (lane, channel) in (n * c + block * LANES..(n + 1) * c).take(LANES).enumerate() {
-                    let out = memory.part_mut(view, channel * lines.len()..(channel + 1) * lines.len());
+            for (plane, lines) in planes.iter().zip([&whole[..], &rows, &columns]) {
+                let [start, end] =
+                    [block * LANES, c.min((block + 1) * LANES)].map(|channel| (n * c + channel) * lines.len());
+                for (lane, out) in plane.take(start..end).chunks_mut(lines.len()).enumerate() {
                     out.iter_mut().zip(lines).for_each(|(out, line)| *out = line[lane]);
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use bytemuck::Pod;
@@ -13,7 +14,10 @@ use crate::backend::{LANES, Moments, Placement, Shape, Step, View};
 /// Pixel blocks that are worth a task of their own.
 pub const TASK_PIXELS: usize = 4096;
 
-/// Checks what [`Memory`] relies on: all in bounds, and nothing that a step writes is otherwise used by it.
+/// The same for dense values.
+const TASK_VALUES: usize = TASK_PIXELS * LANES / 2;
+
+/// Checks that all is in bounds, and that nothing which a step writes is otherwise used by it.
 pub fn check_disjoint(step: &Step, placement: &Placement, bytes: usize) -> Result<()> {
     let ranges = |views: Vec<View>| views.into_iter().flat_map(|view| placement.ranges(view));
     let written = ranges(step.call.writes()).chain([step.scratch.clone()]).map(|range| (range, true));
@@ -35,55 +39,104 @@ pub fn check_disjoint(step: &Step, placement: &Placement, bytes: usize) -> Resul
     Ok(())
 }
 
-/// The memory during one step that has passed [`check_disjoint`].
-///
-/// A kernel takes shared slices of what its call reads, and takes each part of what it writes once. It may take
-/// a part again once it is done with it.
+/// The memory during one step. A kernel splits it into the outputs that it is about to write, and the rest.
 pub struct Memory<'a, T> {
-    base: *mut u8,
+    bytes: &'a mut [u8],
     placement: &'a Placement,
     scratch: Range<usize>,
-    borrow: PhantomData<&'a mut [T]>,
+    float: PhantomData<T>,
 }
 
-// SAFETY: threads only ever write disjoint parts, as the type's contract says.
-unsafe impl<T: Sync> Sync for Memory<'_, T> {}
-
-/// Some rows of one channel block of one sample.
-pub struct Rows {
-    pub n: usize,
-    pub block: usize,
-    pub rows: Range<usize>,
-}
-
-#[allow(clippy::mut_from_ref, reason = "outputs are disjoint, see the type's contract")]
 impl<'a, T: Float> Memory<'a, T> {
     pub fn new(bytes: &'a mut [u8], placement: &'a Placement, step: &Step) -> Self {
-        Self { base: bytes.as_mut_ptr(), placement, scratch: step.scratch.clone(), borrow: PhantomData }
+        Self { bytes, placement, scratch: step.scratch.clone(), float: PhantomData }
     }
 
-    /// Elements `range` of sample `n`, counted in `E`s.
+    /// All of it, to read.
+    pub fn inputs(&self) -> Inputs<'_, T> {
+        Inputs {
+            stretches: vec![(0, self.bytes)],
+            placement: self.placement,
+            scratch: self.scratch.clone(),
+            float: PhantomData,
+        }
+    }
+
+    pub fn split<const N: usize>(&mut self, outputs: [impl Into<Option<View>>; N]) -> (Inputs<'_, T>, [Output<'_>; N]) {
+        let placement = self.placement;
+        self.split_ranges(outputs.map(|view| view.into().map_or(Vec::new(), |view| placement.ranges(view).collect())))
+    }
+
+    pub fn split_scratch(&mut self) -> (Inputs<'_, T>, [Output<'_>; 1]) {
+        self.split_ranges([vec![self.scratch.clone()]])
+    }
+
+    fn split_ranges<const N: usize>(&mut self, ranges: [Vec<Range<usize>>; N]) -> (Inputs<'_, T>, [Output<'_>; N]) {
+        let owned =
+            ranges.into_iter().enumerate().flat_map(|(owner, own)| own.into_iter().map(move |range| (range, owner)));
+        let mut owned: Vec<_> = owned.filter(|(range, _)| !range.is_empty()).collect();
+        owned.sort_by_key(|(range, _)| range.start);
+        let (mut stretches, mut outputs) = (Vec::new(), [(); N].map(|()| Output(Vec::new())));
+        let (mut rest, mut start) = (&mut *self.bytes, 0);
+        for (range, owner) in owned {
+            let mut next = |len| rest.split_off_mut(..len).expect("the plan was checked as it was loaded");
+            stretches.push((start, &*next(range.start - start)));
+            outputs[owner].0.push(next(range.len()));
+            start = range.end;
+        }
+        stretches.push((start, rest));
+        (Inputs { stretches, placement: self.placement, scratch: self.scratch.clone(), float: PhantomData }, outputs)
+    }
+
+    /// Fills a feature map in parallel.
+    pub fn fill(&mut self, view: View, f: impl Fn(&Inputs<T>, &Rows, &mut [Lanes<T>]) + Sync) {
+        let (inputs, [out]) = self.split([view]);
+        let out = out.rows(view.shape);
+        over_rows(view.shape, |at| f(&inputs, at, out.take(at.span(view.shape))));
+    }
+
+    /// Fills a dense tensor in parallel.
+    pub fn fill_values(&mut self, view: View, f: impl Fn(&Inputs<T>, Range<usize>, &mut [T]) + Sync) {
+        let (inputs, [out]) = self.split([view]);
+        let out = out.values();
+        over_values(view.shape.count(), |range| f(&inputs, range.clone(), out.take(range)));
+    }
+
+    /// Stores a small dense tensor, which may be strided, from its value at each index.
+    pub fn store(&mut self, view: impl Into<Option<View>>, value: impl Fn(&Inputs<T>, usize) -> T) {
+        let (inputs, [out]) = self.split([view]);
+        let values = out.0.into_iter().flat_map(bytemuck::cast_slice_mut);
+        values.enumerate().for_each(|(index, out)| *out = value(&inputs, index));
+    }
+
+    /// Stores the first two of each block's totals.
+    pub fn store_moments(&mut self, moments: Moments, totals: &[Totals<2>]) {
+        for (k, view) in [moments.first, moments.second].into_iter().enumerate() {
+            self.store(view, |_, channel| T::from_f64(totals[channel / LANES].0[k][channel % LANES]));
+        }
+    }
+}
+
+/// The memory that is not being written.
+pub struct Inputs<'a, T> {
+    /// What lies between the outputs, with its address.
+    stretches: Vec<(usize, &'a [u8])>,
+    placement: &'a Placement,
+    scratch: Range<usize>,
+    float: PhantomData<T>,
+}
+
+impl<T: Float> Inputs<'_, T> {
     #[inline(always)]
-    fn locate<E>(&self, view: View, n: usize, range: Range<usize>, samples: usize) -> *mut [E] {
-        let size = self.placement.precision.bytes(view.layout);
-        assert!(n + samples <= view.shape.n && range.end * size_of::<E>() <= samples * view.sample_len() * size);
-        let start = self.base.wrapping_add(self.placement.address(view) + n * view.stride * size).cast::<E>();
-        assert!(start.is_aligned());
-        std::ptr::slice_from_raw_parts_mut(start.wrapping_add(range.start), range.len())
+    fn slice<E: Pod>(&self, address: usize, len: usize) -> &[E] {
+        let (start, bytes) = self.stretches[self.stretches.partition_point(|&(start, _)| start <= address) - 1];
+        bytemuck::cast_slice(&bytes[address - start..][..len * size_of::<E>()])
     }
 
     /// A dense tensor of any element type.
     #[inline(always)]
     pub fn values<E: Pod>(&self, view: View) -> &[E] {
-        // SAFETY: in bounds and aligned, and this step does not write what it reads.
-        unsafe { &*self.locate(view, 0, 0..view.shape.count(), view.shape.n) }
-    }
-
-    /// Part of a dense output.
-    #[inline(always)]
-    pub fn part_mut<E: Pod>(&self, view: View, range: Range<usize>) -> &mut [E] {
-        // SAFETY: in bounds and aligned, and each part of an output is taken once.
-        unsafe { &mut *self.locate(view, 0, range, view.shape.n) }
+        self.slice(self.placement.address(view), view.shape.count())
     }
 
     #[inline(always)]
@@ -91,52 +144,17 @@ impl<'a, T: Float> Memory<'a, T> {
         self.values(view)
     }
 
-    #[inline(always)]
-    pub fn dense_mut(&self, view: View) -> &mut [T] {
-        self.part_mut(view, 0..view.shape.count())
-    }
-
-    /// One sample of a dense output, which may be strided.
-    pub fn sample_mut(&self, view: View, n: usize) -> &mut [T] {
-        // SAFETY: as for `part_mut`.
-        unsafe { &mut *self.locate(view, n, 0..view.sample_len(), 1) }
-    }
-
-    fn locate_scratch(&self, range: Range<usize>) -> *mut [T] {
-        assert!(range.end * size_of::<T>() <= self.scratch.len());
-        let start = self.base.wrapping_add(self.scratch.start).cast::<T>();
-        std::ptr::slice_from_raw_parts_mut(start.wrapping_add(range.start), range.len())
-    }
-
-    /// The scratch, once all of it is written.
     pub fn scratch(&self) -> &[T] {
-        // SAFETY: in bounds, aligned by the planner, and apart from every view.
-        unsafe { &*self.locate_scratch(0..self.scratch.len() / size_of::<T>()) }
-    }
-
-    pub fn scratch_mut(&self, range: Range<usize>) -> &mut [T] {
-        // SAFETY: as above, and each part is taken once.
-        unsafe { &mut *self.locate_scratch(range) }
-    }
-
-    #[inline(always)]
-    fn locate_rows(&self, view: View, at: &Rows) -> *mut [Lanes<T>] {
-        let Shape { h, w, .. } = view.shape;
-        self.locate(view, at.n, (at.block * h + at.rows.start) * w..(at.block * h + at.rows.end) * w, 1)
+        self.slice(self.scratch.start, self.scratch.len() / size_of::<T>())
     }
 
     /// Rows of a feature map.
     #[inline(always)]
     pub fn rows(&self, view: View, at: &Rows) -> &[Lanes<T>] {
-        // SAFETY: as for `values`.
-        unsafe { &*self.locate_rows(view, at) }
-    }
-
-    /// Rows of a feature map that is an output.
-    #[inline(always)]
-    pub fn rows_mut(&self, view: View, at: &Rows) -> &mut [Lanes<T>] {
-        // SAFETY: as for `part_mut`.
-        unsafe { &mut *self.locate_rows(view, at) }
+        let Shape { n, h, w, .. } = view.shape;
+        assert!(at.n < n && at.block < view.shape.blocks() && at.rows.end <= h);
+        let first = at.n * view.stride + (at.block * h + at.rows.start) * w * LANES;
+        self.slice(self.placement.address(view) + first * size_of::<T>(), at.rows.len() * w)
     }
 
     /// All rows of one block of a feature map.
@@ -150,25 +168,81 @@ impl<'a, T: Float> Memory<'a, T> {
     pub fn block_of(&self, view: View, channels: usize, n: usize, block: usize) -> Lanes<T> {
         Lanes::load(&self.dense(view)[n * channels..][block * LANES..channels])
     }
+}
 
-    /// Fills a feature map in parallel.
-    pub fn fill(&self, out: View, f: impl Fn(&Rows, &mut [Lanes<T>]) + Sync) {
-        over_rows(out.shape, |at| f(at, self.rows_mut(out, at)));
+/// The bytes of a tensor that is being written: one run, or one for each sample if it is strided.
+pub struct Output<'a>(Vec<&'a mut [u8]>);
+
+impl<'a> Output<'a> {
+    /// All of one that is not strided. One that is absent is empty.
+    pub fn whole<E: Pod>(mut self) -> &'a mut [E] {
+        assert!(self.0.len() <= 1);
+        self.0.pop().map(bytemuck::cast_slice_mut).unwrap_or_default()
     }
 
-    /// Stores the first two of each block's totals.
-    pub fn store_moments(&self, moments: Moments, totals: &[Totals<2>]) {
-        for (k, view) in [moments.first, moments.second].into_iter().enumerate() {
-            for (channel, value) in self.dense_mut(view).iter_mut().enumerate() {
-                *value = T::from_f64(totals[channel / LANES].0[k][channel % LANES]);
-            }
-        }
+    /// Cuts each `plane` of elements into parts of `len`.
+    pub fn parts<E: Pod>(self, plane: usize, len: usize) -> Parts<'a, E> {
+        let planes = self.0.into_iter().flat_map(|run| bytemuck::cast_slice_mut(run).chunks_mut(plane));
+        let parts = planes.flat_map(|plane| plane.chunks_mut(len)).map(|part| Mutex::new(Some(part))).collect();
+        Parts { parts, plane, len }
     }
+
+    /// Cuts all of it into parts of `len`.
+    pub fn chunks<E: Pod>(self, len: usize) -> Parts<'a, E> {
+        self.parts(len, len)
+    }
+
+    /// The parts of [`over_rows`].
+    pub fn rows<E: Pod>(self, shape: Shape) -> Parts<'a, E> {
+        self.parts(shape.area(), task_rows(shape) * shape.w)
+    }
+
+    /// The parts of [`over_values`].
+    pub fn values<E: Pod>(self) -> Parts<'a, E> {
+        self.chunks(TASK_VALUES)
+    }
+}
+
+/// The parts of an [`Output`], each of which goes to the one task that asks for it.
+pub struct Parts<'a, E> {
+    parts: Vec<Mutex<Option<&'a mut [E]>>>,
+    plane: usize,
+    len: usize,
+}
+
+impl<'a, E> Parts<'a, E> {
+    /// Moves out the part with these elements, counted as if the tensor were not strided.
+    pub fn take(&self, range: Range<usize>) -> &'a mut [E] {
+        let (plane, within) = (range.start / self.plane, range.start % self.plane);
+        let slot = &self.parts[plane * self.plane.div_ceil(self.len) + within / self.len];
+        let part = slot.lock().ok().and_then(|mut slot| slot.take()).expect("each part is taken once");
+        assert!(within.is_multiple_of(self.len) && part.len() == range.len());
+        part
+    }
+}
+
+/// Some rows of one channel block of one sample.
+pub struct Rows {
+    pub n: usize,
+    pub block: usize,
+    pub rows: Range<usize>,
+}
+
+impl Rows {
+    /// Their pixels, among all of a feature map's.
+    pub fn span(&self, shape: Shape) -> Range<usize> {
+        let first = (self.n * shape.blocks() + self.block) * shape.h;
+        (first + self.rows.start) * shape.w..(first + self.rows.end) * shape.w
+    }
+}
+
+fn task_rows(shape: Shape) -> usize {
+    TASK_PIXELS.div_ceil(shape.w).min(shape.h)
 }
 
 /// Runs `f` on bands of rows in parallel. The results are ordered by block, then sample, then row.
 pub fn over_rows<R: Send>(shape: Shape, f: impl Fn(&Rows) -> R + Sync) -> Vec<R> {
-    let height = TASK_PIXELS.div_ceil(shape.w).min(shape.h);
+    let height = task_rows(shape);
     let bands = shape.h.div_ceil(height);
     tasks(shape.blocks() * shape.n * bands, height * shape.w, |task| {
         let (plane, top) = (task / bands, task % bands * height);
@@ -191,6 +265,5 @@ pub fn tasks<R: Send>(count: usize, pixels: usize, f: impl Fn(usize) -> R + Sync
 
 /// Runs `f` on ranges that cover `len` dense values.
 pub fn over_values<R: Send>(len: usize, f: impl Fn(Range<usize>) -> R + Sync) -> Vec<R> {
-    const CHUNK: usize = TASK_PIXELS * LANES / 2;
-    tasks(len.div_ceil(CHUNK), TASK_PIXELS, |task| f(task * CHUNK..len.min((task + 1) * CHUNK)))
+    tasks(len.div_ceil(TASK_VALUES), TASK_PIXELS, |task| f(task * TASK_VALUES..len.min((task + 1) * TASK_VALUES)))
 }

@@ -70,19 +70,19 @@ impl<T: Float> Cpu<T> {
     }
 
     /// Hands `each` every step, with a function that runs it.
-    fn run_with(&mut self, plan: Loaded, mut each: impl FnMut(&dyn Fn()) + Send) {
+    fn run_with(&mut self, plan: Loaded, mut each: impl FnMut(&mut dyn FnMut()) + Send) {
         let (plan, bytes) = (&self.plans[plan.0], self.memory.as_deref_mut().unwrap_or_default());
         // Running on a worker saves each call a hand-over to the pool and back.
         rayon::scope(|_| {
             for step in &plan.steps {
-                let memory = Memory::<T>::new(bytes, &plan.placement, step);
-                each(&|| execute(step, &memory));
+                let mut memory = Memory::<T>::new(bytes, &plan.placement, step);
+                each(&mut || execute(step, &mut memory));
             }
         });
     }
 }
 
-fn execute<T: Float>(step: &Step, memory: &Memory<T>) {
+fn execute<T: Float>(step: &Step, memory: &mut Memory<T>) {
     match &step.call {
         Call::Warp(call) => warp::warp(call, memory),
         Call::Unblock(call) => warp::unblock(call, memory),

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use super::band::with_buffers;
 use super::lanes::{Float, Lanes, transposed};
-use super::memory::{Memory, tasks};
+use super::memory::{Inputs, Memory, tasks};
 use super::tile::Tile;
 use super::winograd;
 use crate::backend::call::{Conv, ConvGradient, MAX_EXPERTS};
-use crate::backend::{Experts, Geometry, LANES, Shape, View};
+use crate::backend::{Geometry, LANES, Shape, View};
 
 /// Kernels, or their gradients, as `[sample][slab][input block][tap][8][width]`. A slab is one tile's output channels.
 /// For Winograd, the taps are those of the six mixes, and an unmixed kernel takes the first half of them.
@@ -55,9 +55,9 @@ impl<T: Float> Packing<T> {
 }
 
 /// The kernels that a sample mixes, by their indices in the weight, and its routing weight for each.
-fn mixture<T: Float>(memory: &Memory<T>, routing: Option<View>, kernels: usize, n: usize) -> (Range<usize>, Lanes<T>) {
+fn mixture<T: Float>(inputs: &Inputs<T>, routing: Option<View>, kernels: usize, n: usize) -> (Range<usize>, Lanes<T>) {
     match routing {
-        Some(routing) => (0..kernels, Lanes::load(&memory.dense(routing)[n * kernels..][..kernels])),
+        Some(routing) => (0..kernels, Lanes::load(&inputs.dense(routing)[n * kernels..][..kernels])),
         None => (n % kernels..n % kernels + 1, Lanes::splat(T::one())),
     }
 }
@@ -75,8 +75,10 @@ fn add_scaled<T: Float>(sums: &mut [T], values: &[T], factor: T) {
 }
 
 /// Mixes each sample's kernel into the scratch. A task reads whole lines of the weight, which stream well from memory.
-pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
-    let (weight, shape, spacing) = (memory.dense(call.filter.weight), call.filter.weight.shape, packing.spacing());
+pub fn pack<T: Float>(call: &Conv, memory: &mut Memory<T>, packing: &Packing<T>) {
+    let (inputs, [scratch]) = memory.split_scratch();
+    let packed = scratch.chunks::<T>(packing.block_len());
+    let (weight, shape, spacing) = (inputs.dense(call.filter.weight), call.filter.weight.shape, packing.spacing());
     // A task's outputs of the weight are a slab, or if it is transposed, a block of inputs.
     let (outputs, groups, pieces, line_len) = match call.transposed {
         false => (packing.tile.width, packing.slabs, packing.blocks, packing.blocks),
@@ -84,10 +86,10 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
     };
     tasks(packing.samples * groups, outputs * shape.h * line_len, |task| {
         let (n, group) = (task / groups, task % groups);
-        let (experts, routing) = mixture(memory, call.filter.routing, shape.n, n);
+        let (experts, routing) = mixture(&inputs, call.filter.routing, shape.n, n);
         let piece = |piece: usize| {
             let (slab, block) = if call.transposed { (piece, group) } else { (group, piece) };
-            bytemuck::cast_slice_mut(memory.scratch_mut(packing.span(n, slab, block..block + 1)))
+            bytemuck::cast_slice_mut(packed.take(packing.span(n, slab, block..block + 1)))
         };
         let mut pieces: Vec<&mut [Lanes<T>]> = (0..pieces).map(piece).collect();
         with_buffers::<T, _>([outputs * line_len, 0], |lines, _| {
@@ -123,14 +125,16 @@ pub fn pack<T: Float>(call: &Conv, memory: &Memory<T>, packing: &Packing<T>) {
 }
 
 /// From each sample's gradient G: `d_weight[k] = Σ routing[n, k] * G[n]` and `d_routing[n, k] = ⟨G[n], weight[k]⟩`.
-pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packing<T>) {
-    let (shape, weight) = (call.d_weight.shape, call.experts.map(|experts| memory.dense(experts.weight)));
-    let (packed, &Packing { samples, blocks, .. }, spacing) = (memory.scratch(), packing, packing.spacing());
+pub fn unmix<T: Float>(call: &ConvGradient, memory: &mut Memory<T>, packing: &Packing<T>) {
+    let (inputs, [d_weight]) = memory.split([call.d_weight]);
+    let d_weight = d_weight.chunks::<T>(call.d_weight.shape.w);
+    let (shape, weight) = (call.d_weight.shape, call.experts.map(|experts| inputs.dense(experts.weight)));
+    let (packed, &Packing { samples, blocks, .. }, spacing) = (inputs.scratch(), packing, packing.spacing());
     let mixtures: Vec<_> =
-        (0..samples).map(|n| mixture(memory, call.experts.map(|experts| experts.routing), shape.n, n)).collect();
+        (0..samples).map(|n| mixture(&inputs, call.experts.map(|experts| experts.routing), shape.n, n)).collect();
     let parts = tasks(packing.slabs * shape.h, samples * packing.tile.width * blocks, |task| {
         let (slab, tap) = (task / shape.h, task % shape.h);
-        let mut products = vec![[T::zero(); MAX_EXPERTS]; samples];
+        let (mut products, mut sums) = (vec![[T::zero(); MAX_EXPERTS]; samples], Vec::new());
         with_buffers::<T, _>([LANES * samples * blocks, 0], |lines, _| {
             vectorized!({
                 for (column, out_block) in packing.out_blocks(slab, shape).enumerate() {
@@ -143,13 +147,14 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packin
                         }
                     }
                     for (output, lines) in (out_block * LANES..shape.c).zip(lines.chunks_exact(samples * blocks)) {
-                        let sums = |kernel| memory.part_mut::<T>(call.d_weight, line(shape, kernel, output, tap));
-                        (0..shape.n).for_each(|kernel| sums(kernel).fill(T::zero()));
+                        sums.clear();
+                        sums.extend((0..shape.n).map(|kernel| d_weight.take(line(shape, kernel, output, tap))));
+                        sums.iter_mut().for_each(|sums| sums.fill(T::zero()));
                         for ((g, (experts, routing)), products) in
                             lines.chunks_exact(blocks).zip(&mixtures).zip(&mut products)
                         {
                             for (expert, &factor) in experts.clone().zip(routing.iter()) {
-                                add_scaled(sums(expert), bytemuck::cast_slice(g), factor);
+                                add_scaled(sums[expert], bytemuck::cast_slice(g), factor);
                                 let Some(weight) = weight else { continue };
                                 let mut product = Lanes::default();
                                 for (&g, weight) in g.iter().zip(weight[line(shape, expert, output, tap)].chunks(LANES))
@@ -165,9 +170,6 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &Memory<T>, packing: &Packin
         });
         products
     });
-    if let Some(Experts { d_routing, .. }) = call.experts {
-        for (index, out) in memory.dense_mut(d_routing).iter_mut().enumerate() {
-            *out = parts.iter().map(|part| part[index / shape.n][index % shape.n]).sum();
-        }
-    }
+    let d_routing = call.experts.map(|experts| experts.d_routing);
+    memory.store(d_routing, |_, index| parts.iter().map(|part| part[index / shape.n][index % shape.n]).sum());
 }

@@ -40,15 +40,17 @@ fn offset(shape: Shape, tap: usize) -> usize {
     tap / PLANE_KERNEL * pitch(shape) + tap % PLANE_KERNEL
 }
 
-pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &Memory<T>) {
-    let (shape, inputs, weight) = (call.out.shape, call.x.shape.c, memory.dense(call.weight));
+pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &mut Memory<T>) {
+    let (inputs, [out]) = memory.split([call.out]);
+    let out = out.chunks::<T>(call.out.shape.area());
+    let (shape, channels, weight) = (call.out.shape, call.x.shape.c, inputs.dense(call.weight));
     let (area, offsets) = (shape.area(), std::array::from_fn::<_, TAPS, _>(|tap| offset(shape, tap)));
     tasks(shape.n * shape.c, area, |plane| {
         with_buffers::<T, _>([padded_len(shape) / LANES; 2], |padded, sums| {
             let padded: &mut [T] = bytemuck::cast_slice_mut(padded);
             sums.fill(Lanes::default());
-            for input in 0..inputs {
-                pad(&memory.dense(call.x)[(plane / shape.c * inputs + input) * area..][..area], shape, REACH, padded);
+            for input in 0..channels {
+                pad(&inputs.dense(call.x)[(plane / shape.c * channels + input) * area..][..area], shape, REACH, padded);
                 let kernel: [T; TAPS] = std::array::from_fn(|tap| {
                     if call.transposed {
                         weight[plane % shape.c * TAPS + TAPS - 1 - tap]
@@ -68,9 +70,7 @@ pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &Memory<T>) {
                 });
             }
             let lines = bytemuck::cast_slice::<_, T>(sums).chunks(pitch(shape));
-            for (row, line) in
-                memory.part_mut(call.out, plane * area..(plane + 1) * area).chunks_mut(shape.w).zip(lines)
-            {
+            for (row, line) in out.take(plane * area..(plane + 1) * area).chunks_mut(shape.w).zip(lines) {
                 row.copy_from_slice(&line[..shape.w]);
             }
         });
@@ -78,13 +78,13 @@ pub fn plane_conv<T: Float>(call: &PlaneConv, memory: &Memory<T>) {
     finish_gating(call.out, call.gating, memory);
 }
 
-pub fn gradient<T: Float>(call: &PlaneConvGradient, memory: &Memory<T>) {
-    let (shape, area) = (call.x.shape, call.x.shape.area());
+pub fn gradient<T: Float>(call: &PlaneConvGradient, memory: &mut Memory<T>) {
+    let (shape, area, inputs) = (call.x.shape, call.x.shape.area(), memory.inputs());
     let parts = tasks(shape.n * shape.c, area, |plane| {
         with_buffers::<T, _>([padded_len(shape) / LANES; 2], |x, dy| {
             let (x, dy): (&mut [T], &mut [T]) = (bytemuck::cast_slice_mut(x), bytemuck::cast_slice_mut(dy));
-            pad(&memory.dense(call.x)[plane * area..][..area], shape, REACH, x);
-            pad(&memory.dense(call.dy)[plane / shape.c * area..][..area], shape, 0, dy);
+            pad(&inputs.dense(call.x)[plane * area..][..area], shape, REACH, x);
+            pad(&inputs.dense(call.dy)[plane / shape.c * area..][..area], shape, 0, dy);
             let mut sums = [T::zero(); TAPS];
             vectorized!({
                 for (tap, sum) in sums.iter_mut().enumerate() {
@@ -99,7 +99,7 @@ pub fn gradient<T: Float>(call: &PlaneConvGradient, memory: &Memory<T>) {
             sums
         })
     });
-    for (index, out) in memory.dense_mut(call.d_weight).iter_mut().enumerate() {
-        *out = parts.iter().skip(index / TAPS).step_by(shape.c).map(|part| part[index % TAPS]).sum();
-    }
+    memory.store(call.d_weight, |_, index| {
+        parts.iter().skip(index / TAPS).step_by(shape.c).map(|part| part[index % TAPS]).sum()
+    });
 }

@@ -4,7 +4,7 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::lanes::{Float, Lanes};
-use super::memory::{Memory, Rows};
+use super::memory::{Inputs, Memory, Rows, over_rows};
 use crate::backend::call::{Resample, ResampleGradient};
 use crate::backend::{Resampling, Shape, View};
 
@@ -22,7 +22,7 @@ fn larger<T: Float>(a: Lanes<T>, b: Lanes<T>) -> Lanes<T> {
 
 /// Two bits for each lane: the first of the four pixels that has the largest value.
 #[inline(always)]
-fn winner<T: Float>([a, b, c, d]: [Lanes<T>; 4]) -> u32 {
+fn argmax<T: Float>([a, b, c, d]: [Lanes<T>; 4]) -> u32 {
     let [first, second, third, fourth] = [0, 1, 2, 3].map(|index| Lanes::splat(T::of(index)));
     let (top, bottom) = (b.pick(T::gt, a, second, first), d.pick(T::gt, c, fourth, third));
     let indices = larger(c, d).pick(T::gt, larger(a, b), bottom, top);
@@ -42,10 +42,13 @@ fn neighbours(i: usize, len: usize) -> [usize; 2] {
     [i.saturating_sub(1), (i + 1).min(len - 1)]
 }
 
-pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
+pub fn resample<T: Float>(call: &Resample, memory: &mut Memory<T>) {
     let (Shape { h, w, .. }, quarter, most) = (call.x.shape, T::from_f64(0.25), T::from_f64(0.75));
-    memory.fill(call.out, |at, out| {
-        let plane = memory.plane(call.x, at.n, at.block);
+    let (shape, (inputs, [out, indices])) = (call.out.shape, memory.split([Some(call.out), call.indices]));
+    let (out, indices) = (out.rows::<Lanes<T>>(shape), indices.rows::<u32>(shape));
+    over_rows(shape, |at| {
+        let (plane, out) = (inputs.plane(call.x, at.n, at.block), out.take(at.span(shape)));
+        let mut indices = call.indices.map(|_| indices.take(at.span(shape)).chunks_mut(shape.w));
         vectorized!({
             for (y, line) in at.rows.clone().zip(out.chunks_mut(call.out.shape.w)) {
                 if call.mode == Resampling::Bilinear {
@@ -66,8 +69,8 @@ pub fn resample<T: Float>(call: &Resample, memory: &Memory<T>) {
                     let is_max = call.mode == Resampling::MaxPool;
                     *out = if is_max { larger(larger(a, b), larger(c, d)) } else { (a + b + c + d) * quarter };
                 }
-                if let Some(indices) = call.indices {
-                    for (x, out) in memory.part_mut(indices, row_of(indices, at, y)).iter_mut().enumerate() {
+                if let Some(line) = indices.as_mut().and_then(Iterator::next) {
+                    for (x, out) in line.iter_mut().enumerate() {
                         *out = argmax(window(plane, w, y, x));
                     }
                 }
@@ -84,10 +87,10 @@ fn reached<T: Float>([before, first, second, after]: [Lanes<T>; 4]) -> Lanes<T> 
 
 /// Fills rows of a max pooling's input with the gradient `dy` of its result.
 #[inline(always)]
-pub fn max_unpool<T: Float>(memory: &Memory<T>, [dy, indices]: [View; 2], at: &Rows, out: &mut [Lanes<T>]) {
-    let (w, plane) = (dy.shape.w, memory.plane(dy, at.n, at.block));
+pub fn max_unpool<T: Float>(inputs: &Inputs<T>, [dy, indices]: [View; 2], at: &Rows, out: &mut [Lanes<T>]) {
+    let (w, plane) = (dy.shape.w, inputs.plane(dy, at.n, at.block));
     for (y, line) in at.rows.clone().zip(out.chunks_mut(2 * w)) {
-        let indices = &memory.values::<u32>(indices)[row_of(indices, at, y / 2)];
+        let indices = &inputs.values::<u32>(indices)[row_of(indices, at, y / 2)];
         for ((pair, &dy), &bits) in line.as_chunks_mut::<2>().0.iter_mut().zip(&plane[y / 2 * w..]).zip(indices) {
             for (column, out) in pair.iter_mut().enumerate() {
                 let own = (y % 2 * 2 + column) as u32;
@@ -122,17 +125,17 @@ fn from_averaged<T: Float>(dy: &[Lanes<T>], w: usize, at: &Rows, out: &mut [Lane
     }
 }
 
-pub fn gradient<T: Float>(call: &ResampleGradient, memory: &Memory<T>) {
-    memory.fill(call.out, |at, out| {
-        let dy = memory.plane(call.dy, at.n, at.block);
+pub fn gradient<T: Float>(call: &ResampleGradient, memory: &mut Memory<T>) {
+    memory.fill(call.out, |inputs, at, out| {
+        let dy = inputs.plane(call.dy, at.n, at.block);
         vectorized!({
             match (call.indices, call.mode) {
-                (Some(indices), _) => max_unpool(memory, [call.dy, indices], at, out),
+                (Some(indices), _) => max_unpool(inputs, [call.dy, indices], at, out),
                 (None, Resampling::Bilinear) => from_enlarged(dy, call.dy.shape, at, out),
                 (None, _) => from_averaged(dy, call.dy.shape.w, at, out),
             }
             if let Some(addend) = call.addend {
-                out.iter_mut().zip(memory.rows(addend, at)).for_each(|(out, &addend)| *out += addend);
+                out.iter_mut().zip(inputs.rows(addend, at)).for_each(|(out, &addend)| *out += addend);
             }
         });
     });

@@ -1,7 +1,7 @@
 //! Between dense tensors and feature maps, with augmentation on the way in.
 
 use super::lanes::{Float, Lanes};
-use super::memory::{Memory, tasks};
+use super::memory::{Inputs, Memory, tasks};
 use crate::backend::augmentation::GAMMA_RANGE;
 use crate::backend::call::{Unblock, Warp};
 use crate::backend::{Augmentation, LANES, Shape};
@@ -120,13 +120,15 @@ impl Sampler {
     }
 }
 
-pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
+pub fn warp<T: Float>(call: &Warp, memory: &mut Memory<T>) {
     let (shape, area) = (call.out.shape, call.out.shape.area());
-    let sampler = |n: usize| call.warps.map(|warps| Sampler::new(&memory.dense(warps)[n * Augmentation::LEN..], shape));
-    memory.fill(call.out, |at, out| {
-        let image = &memory.dense(call.images)[at.n * shape.c * area..][..shape.c * area];
+    let sampler = |inputs: &Inputs<T>, n: usize| {
+        call.warps.map(|warps| Sampler::new(&inputs.dense(warps)[n * Augmentation::LEN..], shape))
+    };
+    memory.fill(call.out, |inputs, at, out| {
+        let image = &inputs.dense(call.images)[at.n * shape.c * area..][..shape.c * area];
         let (planes, sampler): (Vec<_>, _) =
-            (image.chunks(area).skip(at.block * LANES).take(LANES).collect(), sampler(at.n));
+            (image.chunks(area).skip(at.block * LANES).take(LANES).collect(), sampler(inputs, at.n));
         vectorized!({
             for (row, line) in at.rows.clone().zip(out.chunks_mut(shape.w)) {
                 for (column, out) in line.iter_mut().enumerate() {
@@ -139,12 +141,14 @@ pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
         });
     });
     let (Some(labels), Some(out_labels)) = (call.labels, call.out_labels) else { return };
+    let (inputs, [out]) = memory.split([out_labels]);
+    let out = out.chunks::<u8>(area);
     tasks(shape.n, area, |n| {
         let (span, half, sampler) =
-            (n * area..(n + 1) * area, T::from_f64(0.5), sampler(n).expect("labels come with warps"));
-        let labels = &memory.values::<u8>(labels)[span.clone()];
+            (n * area..(n + 1) * area, T::from_f64(0.5), sampler(&inputs, n).expect("labels come with warps"));
+        let labels = &inputs.values::<u8>(labels)[span.clone()];
         vectorized!({
-            for (row, line) in memory.part_mut::<u8>(out_labels, span).chunks_mut(shape.w).enumerate() {
+            for (row, line) in out.take(span).chunks_mut(shape.w).enumerate() {
                 for (column, out) in line.iter_mut().enumerate() {
                     let [x, y] = sampler.source::<T>([column, row]);
                     *out = sampler.inside((x + half).floor(), (y + half).floor()).map_or(0, |index| labels[index]);
@@ -154,11 +158,13 @@ pub fn warp<T: Float>(call: &Warp, memory: &Memory<T>) {
     });
 }
 
-pub fn unblock<T: Float>(call: &Unblock, memory: &Memory<T>) {
+pub fn unblock<T: Float>(call: &Unblock, memory: &mut Memory<T>) {
     let (shape, area) = (call.x.shape, call.x.shape.area());
+    let (inputs, [out]) = memory.split([call.out]);
+    let out = out.chunks::<T>(area);
     tasks(shape.n * shape.c, area, |plane| {
-        let (channel, out) = (plane % shape.c, memory.part_mut(call.out, plane * area..(plane + 1) * area));
-        let pixels = memory.plane(call.x, plane / shape.c, channel / LANES);
+        let (channel, out) = (plane % shape.c, out.take(plane * area..(plane + 1) * area));
+        let pixels = inputs.plane(call.x, plane / shape.c, channel / LANES);
         out.iter_mut().zip(pixels).for_each(|(out, pixel)| *out = pixel[channel % LANES]);
     });
 }

@@ -6,7 +6,7 @@ use crate::backend::{Activation, Call, Gating};
 
 pub fn fold_sigmoid(calls: &mut Calls, index: usize) -> Option<()> {
     let Call::Activate(call) = calls.get(index)? else { return None };
-    let Activate { x, norm: None, share: None, out, activation: Activation::Sigmoid, .. } = *call else { return None };
+    let Activate { x, norm: None, scale: None, out, activation: Activation::Sigmoid, .. } = *call else { return None };
     let producer = calls.producer(x)?;
     let mut fused = calls.get(producer)?;
     let (_, gating) = fused.gating_mut().filter(|(scores, gating)| scores.buffer == x.buffer && gating.is_none())?;
