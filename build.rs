@@ -9,9 +9,10 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-/// Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later chips.
+/// Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later chips. Only the PTX for
+/// compute_90 lets a kernel start early.
 /// `tools/check_kernels.py` reads the log that `-v` gives.
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 9] = [
     "-fatbin",
     "-std=c++17",
     "-O3",
@@ -19,6 +20,7 @@ const FLAGS: [&str; 8] = [
     "-Xptxas=-v",
     "-Xfatbin=-compress-all",
     "-gencode=arch=compute_80,code=[sm_80,compute_80]",
+    "-gencode=arch=compute_90,code=compute_90",
     "-gencode=arch=compute_90a,code=sm_90a",
 ];
 
@@ -84,8 +86,10 @@ fn files_ending_in(extension: &str) -> Vec<PathBuf> {
 
 /// Returns the fatbins. A file is compiled again only when it, a header, the flags or nvcc changed.
 fn compile_all(nvcc: &Path, banner: &str, out: &Path) -> Vec<PathBuf> {
+    // nvcc 12.0, which Ubuntu 24.04 has, crashes on line information for sm_90a.
+    let flags: Vec<_> = FLAGS.into_iter().filter(|&flag| flag != "-lineinfo" || release(banner) != (12, 0)).collect();
     let mut common = DefaultHasher::new();
-    (banner, FLAGS).hash(&mut common);
+    (banner, &flags).hash(&mut common);
     for header in files_ending_in("cuh") {
         fs::read(header).unwrap().hash(&mut common);
     }
@@ -98,7 +102,7 @@ fn compile_all(nvcc: &Path, banner: &str, out: &Path) -> Vec<PathBuf> {
             return;
         }
         fs::write(&stamp, "").unwrap();
-        let log = run(Command::new(nvcc).args(FLAGS).arg(source).arg("-o").arg(&image));
+        let log = run(Command::new(nvcc).args(&flags).arg(source).arg("-o").arg(&image));
         fs::write(image.with_extension("log"), log).unwrap();
         fs::write(stamp, digest).unwrap();
     };

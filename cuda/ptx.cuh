@@ -39,10 +39,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// On Hopper a kernel may start while those that it waits for still run, which hides the cost of a launch. It must call
-// this before it touches global memory.
+// From Hopper on, a kernel may start while those that it waits for still run, which hides the cost of a launch. It must
+// call this before it touches global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
-#if HAS_WGMMA
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -50,7 +50,7 @@ __device__ __forceinline__ void await_earlier_kernels() {
 // The next kernel starts once a thread of every block has called this, or has ended. It then holds its registers and
 // shared memory while it waits, so a block that runs long calls this near its end.
 __device__ __forceinline__ void admit_next_kernel() {
-#if HAS_WGMMA
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -1,7 +1,7 @@
 """Checks the machine code of the kernels that cargo built. Reads cargo's JSON messages on standard input.
 
 No kernel may spill registers or have its wgmmas serialized, and the convolutions must use the tensor cores.
-On Hopper, a kernel must wait for those before it ahead of its first access to global memory.
+From Hopper on, a kernel must wait for those before it ahead of its first access to global memory.
 """
 
 import json
@@ -65,6 +65,18 @@ def waiting_problems(code: dict[tuple[str, str], str]) -> Iterator[str]:
             yield f"'{name}' may touch global memory before earlier kernels have finished"
 
 
+def ptx_waiting_problems(fatbin: Path) -> Iterator[str]:
+    """The same for the PTX that chips after Hopper get."""
+    listing = subprocess.check_output([str(TOOLS / "cuobjdump"), "-ptx", str(fatbin)], text=True)
+    sections = [section for section in listing.split("Fatbin ptx code:") if re.search(r"\.target sm_90\b", section)]
+    if not sections:
+        yield f"{fatbin.name} has no PTX for compute_90"
+    for entry in (entry for section in sections for entry in section.split(".entry ")[1:]):
+        first = re.search(r"griddepcontrol\.wait|ld\.global|st\.global|cp\.async", entry)
+        if not first or first[0] != "griddepcontrol.wait" or "ld.global.nc" in entry:
+            yield f"'{entry.split('(')[0]}' in PTX may touch global memory before earlier kernels have finished"
+
+
 def main() -> None:
     fatbins = built_fatbins()
     if not fatbins:
@@ -73,6 +85,7 @@ def main() -> None:
     code = dict(kernel for fatbin in fatbins for kernel in machine_code(fatbin))
     problems = [problem for fatbin in fatbins for problem in log_problems(fatbin.with_suffix(".log").read_text())]
     problems += [*tensor_core_problems(code), *waiting_problems(code)]
+    problems += [problem for fatbin in fatbins for problem in ptx_waiting_problems(fatbin)]
     if problems:
         sys.exit("\n".join(problems))
     print(f"{len({name for name, _ in code})} kernels: no spills, and tensor cores where due.", file=sys.stderr)

@@ -38,7 +38,7 @@ impl Drop for ProfilerRange {
 
 pub struct Driver {
     chip: Chip,
-    /// Only the Hopper image has `await_earlier_kernels`, and only drivers from CUDA 12.3 on have edges for it.
+    /// From Hopper on, and under drivers from CUDA 12.3 on, which have edges for it.
     starts_kernels_early: bool,
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
@@ -73,7 +73,7 @@ impl Driver {
         let stream = context.new_stream()?;
         let staging = Staging::new(&stream)?;
         Ok(Self {
-            starts_kernels_early: chip.has_wgmma && detect::driver_release()? >= (12, 3),
+            starts_kernels_early: context.compute_capability()? >= (9, 0) && detect::driver_release()? >= (12, 3),
             chip,
             context,
             stream,
@@ -267,8 +267,10 @@ impl Gpu for Driver {
                     return collectives.connect(&earlier.iter().map(|&index| nodes[index]).collect::<Vec<_>>());
                 }
                 let node = self.add_node(graph.template, launch)?;
+                // In the PTX for compute_80, which a driver is free to choose, `await_earlier_kernels` is empty.
+                let awaits = self.starts_kernels_early && self.functions[&launch.kernel].ptx_version()? >= 90;
                 for &index in &earlier {
-                    let early = self.starts_kernels_early && follows == Some(index) && is_kernel(&launches[index]);
+                    let early = awaits && follows == Some(index) && is_kernel(&launches[index]);
                     graph.connect(nodes[index], node, early)?;
                 }
                 Ok(node)
