@@ -79,8 +79,7 @@ pub fn conv_many_tiles(c: &mut Case, geometry: Geometry, from: usize, outputs: [
 }
 
 pub fn conv_broad_tiles(c: &mut Case, outputs: [usize; 2]) -> Conv {
-    let call = conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32);
-    Conv { epilogue: Epilogue { activation: None, ..call.epilogue }, ..call }
+    conv_of_samples(c, Geometry::same(3), outputs[0], outputs, 32)
 }
 
 fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usize; 2], columns: usize) -> Conv {
@@ -89,7 +88,11 @@ fn conv_of_samples(c: &mut Case, geometry: Geometry, from: usize, outputs: [usiz
     let x = Shape::new(samples, from, c.pick(1..=16), columns - c.pick(0..=7));
     let out = Shape::new(x.n, to, geometry.stride * x.h, geometry.stride * x.w);
     let [input, output] = if transposed { [out, x] } else { [x, out] };
-    conv_between(c, [input, output, Shape::new(1, output.c, geometry.size.pow(2), input.c)], geometry, transposed)
+    let weight = Shape::new(1, output.c, geometry.size.pow(2), input.c);
+    let mut call = conv_between(c, [input, output, weight], geometry, transposed);
+    // SiLU would keep it off the large tiles.
+    call.epilogue.activation.take_if(|&mut activation| activation == Rectifier::Silu && to > 16);
+    call
 }
 
 /// Where tiles are very many, a block sums its moments over a run of them. Thin samples give that cheaply.
