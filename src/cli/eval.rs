@@ -6,8 +6,7 @@ use anyhow::Result;
 
 use crate::data::{DataOptions, LabelOptions};
 use crate::messages::{print, usage};
-use crate::metrics::DEFAULT_TOLERANCE;
-use crate::predict::Comparison;
+use crate::predict::{Comparison, Scoring};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,12 +17,28 @@ pub struct Args {
     /// Score only the cases that have a prediction, such as a test set
     #[arg(long)]
     subset: bool,
-    /// The distance up to which surface Dice takes two surfaces to agree, in mm or pixels
-    #[arg(long, value_name = "DISTANCE", default_value_t = DEFAULT_TOLERANCE)]
-    tolerance: f64,
+    #[command(flatten)]
+    scoring: Scoring,
+    /// Also give the AUC, from the maps that `predict --probabilities` wrote beside the masks
+    #[arg(long)]
+    probabilities: bool,
     /// The mm between pixels, for files that do not say
     #[arg(long, value_name = "X,Y[,Z]", value_delimiter = ',')]
     spacing: Vec<f64>,
+    #[command(flatten)]
+    reading: ReadingArgs,
+    /// Print JSON, with every case and the summary
+    #[arg(long)]
+    json: bool,
+    /// Print CSV, with one row for each case and class
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+}
+
+/// Those of [`DataOptions`] that say what the true masks are.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct ReadingArgs {
     /// Where the dataset has several kinds of mask, such as one for each observer: the kinds to use
     #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
     masks: Vec<String>,
@@ -38,12 +53,12 @@ pub struct Args {
     dataset: Option<String>,
     #[command(flatten)]
     labels: LabelOptions,
-    /// Print JSON, with every case and the summary
-    #[arg(long)]
-    json: bool,
-    /// Print CSV, with one row for each case and class
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
+}
+
+impl From<ReadingArgs> for DataOptions {
+    fn from(ReadingArgs { masks, class_per_mask, exclude, dataset, labels }: ReadingArgs) -> Self {
+        Self { masks, class_per_mask, exclude, dataset, labels, ..Self::default() }
+    }
 }
 
 pub(super) fn check_spacing(spacing: &[f64]) -> Result<()> {
@@ -52,11 +67,10 @@ pub(super) fn check_spacing(spacing: &[f64]) -> Result<()> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { predictions, truth, subset, tolerance, masks, class_per_mask, exclude, dataset, labels, .. } = args;
-    usage(tolerance.is_finite() && tolerance >= 0.0, "--tolerance must be 0 or more")?;
-    check_spacing(&args.spacing)?;
-    let reading = DataOptions { masks, class_per_mask, exclude, dataset, labels, ..DataOptions::default() };
-    let evaluation = Comparison { reading, subset, tolerance, spacing: args.spacing }.evaluate(&predictions, &truth)?;
+    let Args { predictions, truth, subset, scoring, probabilities, spacing, reading, .. } = args;
+    check_spacing(&spacing)?;
+    let comparison = Comparison { reading: reading.into(), subset, scoring, probabilities, spacing };
+    let evaluation = comparison.evaluate(&predictions, &truth)?;
     if args.json {
         print(serde_json::to_string_pretty(&evaluation)?)
     } else if args.csv {

@@ -53,5 +53,5 @@ fn write_sheet(dataset: &Dataset, path: &Path) -> Result<()> {
             "it is part of the dataset"
         );
     }
-    Ok(dataset.contact_sheet()?.save_with_format(path, image::ImageFormat::Png)?)
+    Ok(crate::report::contact_sheet(dataset)?.save_with_format(path, image::ImageFormat::Png)?)
 }

@@ -9,7 +9,9 @@ mod doctor;
 mod eval;
 mod export;
 mod inspect;
+mod model;
 mod predict;
+mod test;
 mod train;
 
 use std::process::ExitCode;
@@ -36,6 +38,8 @@ enum Command {
     Train(train::Args),
     /// Write masks for new scans with a trained network
     Predict(predict::Args),
+    /// Predict, score and report on labelled data with a trained network
+    Test(test::Args),
     /// Score any tool's masks against the true ones
     Eval(eval::Args),
     /// Write a trained network as an ONNX model
@@ -55,6 +59,7 @@ fn run(command: Command) -> Result<()> {
         Command::Inspect(args) => inspect::run(args),
         Command::Train(args) => train::run(args),
         Command::Predict(args) => predict::run(args),
+        Command::Test(args) => test::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Export(args) => export::run(args),
         Command::Compare(args) => compare::run(args),

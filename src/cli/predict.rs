@@ -1,15 +1,13 @@
 //! `d2hu predict`
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::backend::{Device, DeviceChoice};
-use crate::checkpoint;
+use super::model::ModelArgs;
 use crate::data::Given;
-use crate::messages::{counted, print, say, usage};
-use crate::predict::{Counts, Member, Outputs, Predictor, predict_files};
+use crate::messages::{counted, print, say};
+use crate::predict::{Counts, Outputs, predict_files};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,36 +20,14 @@ pub struct Args {
     outputs: Outputs,
     #[command(flatten)]
     given: Given,
-    /// Average with another run of the same classes. Repeat it for more
-    #[arg(long, value_name = "RUN")]
-    ensemble: Vec<PathBuf>,
-    /// Average over four mirrored views, at four times the cost [default: as the run was tested]
-    #[arg(long, visible_alias = "tta")]
-    mirror: bool,
-    /// Predict from one view
-    #[arg(long, conflicts_with = "mirror")]
-    no_mirror: bool,
-    /// Images or windows in one pass [default: as suits the device]
-    #[arg(long, value_name = "N")]
-    batch: Option<NonZeroUsize>,
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, default_value_t)]
-    device: DeviceChoice,
+    #[command(flatten)]
+    model: ModelArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     super::eval::check_spacing(&args.given.spacing)?;
-    let runs = [&args.run].into_iter().chain(&args.ensemble).map(|run| checkpoint::find(run));
-    let (paths, device) = (runs.collect::<Result<Vec<_>>>()?.concat(), Device::open(args.device)?);
-    let members = &mut Member::load_all(&paths, &device, args.batch.map(usize::from))?;
-    usage(
-        !args.mirror || members.iter().all(|member| member.preprocessing.mirror),
-        "this model was trained without mirroring, which could swap its left and right classes; leave out --mirror",
-    )?;
-    say(format!("device     {device}"));
-    paths.iter().for_each(|path| say(format!("model      {}", path.display())));
-    let predictor = &mut Predictor::new(members);
-    predictor.mirror = args.mirror || predictor.mirror && !args.no_mirror;
+    let members = &mut args.model.load(&args.model.checkpoints(&args.run)?)?;
+    let predictor = &mut args.model.predictor(members);
     let Counts { written, empty, skipped, failed } =
         predict_files(predictor, &args.inputs, &args.given, &args.outputs)?;
     if skipped > 0 {

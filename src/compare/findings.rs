@@ -14,7 +14,7 @@ use crate::data::Size;
 use crate::engine::Footprint;
 use crate::interrupt;
 use crate::messages::say;
-use crate::metrics::mean;
+use crate::metrics::{ClassName, mean};
 use crate::nets::Purpose;
 use crate::predict::{Member, Predictor, Workload, class_names};
 use crate::train::folder::{CONFIG, TEST};
@@ -31,6 +31,7 @@ const RANKS: [(&str, f64); 5] =
 pub struct Findings {
     /// The scores over all classes, and then of each class if there are several.
     pub sections: Vec<Section>,
+    pub classes: Vec<ClassName>,
     pub costs: Vec<Cost>,
     /// Each run's settings, by network and seed.
     pub settings: Vec<Vec<Options>>,
@@ -100,7 +101,15 @@ impl Findings {
                 ms: 1e3 * stopwatch.median(REPEATS, PATIENCE)?,
             });
         }
-        Ok(Self { sections, costs, settings, gallery, unit: scores[0][0].unit.clone(), patients: patients.count })
+        Ok(Self {
+            sections,
+            classes,
+            costs,
+            settings,
+            gallery,
+            unit: scores[0][0].unit.clone(),
+            patients: patients.count,
+        })
     }
 }
 

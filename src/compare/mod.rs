@@ -46,7 +46,7 @@ pub fn compare(options: Options, entrants: &[Entrant], seeds: u64, out: Option<P
     study.folder.write("comparison.md", &markdown)?;
     study.folder.write("comparison.csv", tables::csv(&study, &findings)?)?;
     study.folder.write("comparison.tex", document.to_latex())?;
-    study.folder.write("comparison.html", document.to_html(&findings.gallery))?;
+    study.folder.write("comparison.html", document.to_html(&findings.gallery, &findings.classes))?;
     say(format!("\ncomparison.md, .csv, .tex and .html are in {}\n", out.display()));
     Ok(Some(markdown))
 }

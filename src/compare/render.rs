@@ -3,7 +3,7 @@
 use maud::html;
 
 use super::findings::{Strip, View};
-use crate::metrics::COLUMNS;
+use crate::metrics::{COLUMNS, ClassName};
 use crate::report::{outline_key, outlines, page};
 
 /// Over the rows' names.
@@ -100,7 +100,7 @@ impl Document {
         format!("% Needs \\usepackage{{booktabs,graphicx}}.\n{facts}{tables}")
     }
 
-    pub fn to_html(&self, gallery: &[Strip]) -> String {
+    pub fn to_html(&self, gallery: &[Strip], classes: &[ClassName]) -> String {
         let body = html! {
             dl { @for (name, value) in &self.facts { dt { (name) } dd { (value) } } }
             @for Table { title, note, headings, rows } in &self.tables {
@@ -120,7 +120,8 @@ impl Document {
                     }
                 }
             }
-            h2 { "Predictions" (outline_key()) }
+            h2 { "Predictions" }
+            p { (outline_key(classes.iter())) }
             p.faint { "From each network's first seed. Test cases are ranked by their Dice over all the networks." }
             @for Strip { rank, name, views, .. } in gallery {
                 p { b { (rank) } " " span.faint { (name) } }

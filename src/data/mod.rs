@@ -53,15 +53,16 @@ mod voxels;
 
 pub use crate::backend::IGNORED;
 pub use batches::{Augment, Augmenter, Batch, Domain, Given, Prediction, Preprocessing, Sampler, Slices};
-pub(crate) use cases::Undrawn;
 pub use cases::{
     DataOptions, Fit, LabelMode, LabelOptions, LabelRule, LeftOut, MAX_DOWNSAMPLE, MaskSet, NoPairs, RECIPES, Source,
     Subset, case_keys, declared_labels, find_scans, mask_keys, masks_among, stem,
 };
+pub(crate) use cases::{RESULTS_MARKER, Undrawn};
 pub use dataset::{Case, Caveats, Dataset, Ratios, Seen, Sizing, Split, Survey, Thickness, TrueMasks};
 pub use demo::write_demo;
+pub(crate) use formats::dicom::SourceImages;
 pub use formats::{csv_safe, csv_unsafe};
-pub use inspect::Summary;
+pub use inspect::{Section, Summary};
 pub(crate) use refusal::all_or_refuse;
 pub use voxels::{
     Affine, Class, Classes, Grid, Label, MAX_CHANNELS, MAX_CLASSES, MAX_PIXELS, MAX_VOXELS, Mask, Modality, Names,

@@ -2,18 +2,30 @@
 //!
 //! Label maps hold class indices: 0 is background, and [`IGNORED`] in the truth is left out of every score.
 
+mod components;
+mod detection;
 mod distance;
+mod measure;
+mod roc;
+mod scorer;
+mod skeleton;
 mod summary;
 mod surface;
 mod table;
 
-pub use summary::{CaseScores, ClassName, ClassSummary, Evaluation, Row, Summary, bootstrap, deviation};
+pub(crate) use components::Components;
+pub use detection::{CaseDetection, LesionDetection, Lesions};
+pub use measure::{Measurement, VoxelSize};
+pub use scorer::{ScoreOptions, Scorer};
+pub use summary::{
+    Agreement, CaseScores, ClassName, ClassSummary, Evaluation, Group, Row, Summary, bootstrap, deviation,
+};
 pub use table::{COLUMNS, Column};
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::data::IGNORED;
+use crate::data::{Grid, IGNORED};
 use surface::Voxel;
 
 /// Surface Dice's default tolerance, in the grid's unit.
@@ -27,6 +39,12 @@ pub struct Lattice {
 }
 
 impl Lattice {
+    /// With steps of 1 where the grid has no spacing.
+    pub fn of(grid: &Grid) -> Self {
+        let ([width, height, depth], [dx, dy, dz]) = (grid.shape, grid.spacing.unwrap_or([1.0; 3]));
+        Self { shape: [depth, height, width], spacing: [dz, dy, dx] }
+    }
+
     fn diagonal(&self) -> f64 {
         let extents = self.shape.iter().zip(self.spacing).filter(|(n, _)| **n > 1).map(|(&n, step)| n as f64 * step);
         extents.map(|extent| extent * extent).sum::<f64>().sqrt()
@@ -65,6 +83,15 @@ impl Overlap {
         let total = self.predicted + self.truth;
         (total > 0).then(|| 2.0 * self.both as f64 / total as f64)
     }
+
+    /// Among `voxels` in all. `None` where they are all of the class.
+    fn specificity(&self, voxels: u64) -> Option<f64> {
+        (voxels > self.truth).then(|| 1.0 - (self.predicted - self.both) as f64 / (voxels - self.truth) as f64)
+    }
+
+    fn accuracy(&self, voxels: u64) -> Option<f64> {
+        (voxels > 0).then(|| 1.0 - (self.predicted + self.truth - 2 * self.both) as f64 / voxels as f64)
+    }
 }
 
 impl std::iter::Sum for Overlap {
@@ -95,52 +122,129 @@ pub struct Metrics<T> {
     pub surface_dice: T,
     pub precision: T,
     pub recall: T,
+    pub specificity: T,
+    pub accuracy: T,
+    pub auc: T,
+    pub cl_dice: T,
 }
 
 impl<T: Copy> Metrics<T> {
     /// The values in the order of [`COLUMNS`].
     pub fn to_array(self) -> [T; COLUMNS.len()] {
-        let Self { dice, iou, ravd, abs_ravd, assd, mssd, hd95, surface_dice, precision, recall } = self;
-        [dice, iou, ravd, abs_ravd, assd, mssd, hd95, surface_dice, precision, recall]
+        let Self {
+            dice,
+            iou,
+            ravd,
+            abs_ravd,
+            assd,
+            mssd,
+            hd95,
+            surface_dice,
+            precision,
+            recall,
+            specificity,
+            accuracy,
+            auc,
+            cl_dice,
+        } = self;
+        [
+            dice,
+            iou,
+            ravd,
+            abs_ravd,
+            assd,
+            mssd,
+            hd95,
+            surface_dice,
+            precision,
+            recall,
+            specificity,
+            accuracy,
+            auc,
+            cl_dice,
+        ]
     }
 
     fn from_array(values: [T; COLUMNS.len()]) -> Self {
-        let [dice, iou, ravd, abs_ravd, assd, mssd, hd95, surface_dice, precision, recall] = values;
-        Self { dice, iou, ravd, abs_ravd, assd, mssd, hd95, surface_dice, precision, recall }
+        let [
+            dice,
+            iou,
+            ravd,
+            abs_ravd,
+            assd,
+            mssd,
+            hd95,
+            surface_dice,
+            precision,
+            recall,
+            specificity,
+            accuracy,
+            auc,
+            cl_dice,
+        ] = values;
+        Self {
+            dice,
+            iou,
+            ravd,
+            abs_ravd,
+            assd,
+            mssd,
+            hd95,
+            surface_dice,
+            precision,
+            recall,
+            specificity,
+            accuracy,
+            auc,
+            cl_dice,
+        }
     }
 }
 
 /// The scores of one class in one case.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Scores {
-    /// Only the RAVD of an invented structure is `None`: it divides by a true volume of zero.
+    /// A metric is `None` where it would divide by zero, as the RAVD of an invented structure does, or was not asked for.
     #[serde(flatten)]
     pub metrics: Metrics<Option<f64>>,
     pub voxels: Overlap,
+    pub lesions: Lesions,
 }
 
 /// The scores of classes 1 to `classes`, with `None` for a class that is in neither map.
 ///
 /// `tolerance` is the distance up to which surface Dice takes two surfaces to agree.
 pub fn score(predicted: &[u8], truth: &[u8], lattice: Lattice, classes: usize, tolerance: f64) -> Vec<Option<Scores>> {
+    score_with(predicted, truth, lattice, classes, ScoreOptions { tolerance, cl_dice: false })
+}
+
+fn score_with(
+    predicted: &[u8],
+    truth: &[u8],
+    lattice: Lattice,
+    classes: usize,
+    options: ScoreOptions,
+) -> Vec<Option<Scores>> {
     assert_eq!(truth.len(), lattice.shape.iter().product::<usize>(), "a label map that does not fill its lattice");
     let masked: Vec<u8>;
-    let predicted = if truth.contains(&IGNORED) {
+    let ignored = truth.iter().filter(|&&class| class == IGNORED).count();
+    let predicted = if ignored > 0 {
         masked = predicted.iter().zip(truth).map(|(&p, &t)| if t == IGNORED { 0 } else { p }).collect();
         &masked
     } else {
         predicted
     };
     let surfaces = |labels| surface::surfaces(labels, lattice.shape, classes);
-    let (overlaps, (predicted, truth)) = rayon::join(
-        || Overlap::count(predicted, truth, classes),
+    let ((overlaps, lesions), (ours, theirs)) = rayon::join(
+        || (Overlap::count(predicted, truth, classes), Lesions::count(predicted, truth, lattice.shape, classes)),
         || rayon::join(|| surfaces(predicted), || surfaces(truth)),
     );
-    (overlaps, predicted, truth)
+    let counted = (truth.len() - ignored) as u64;
+    (0..classes, overlaps, lesions, ours, theirs)
         .into_par_iter()
-        .map(|(voxels, predicted, truth)| {
+        .map(|(index, voxels, lesions, ours, theirs)| {
             let dice = voxels.dice()?;
-            let [assd, mssd, hd95, surface_dice] = surface_metrics(&predicted, &truth, lattice, tolerance);
+            let [assd, mssd, hd95, surface_dice] = surface_metrics(&ours, &theirs, lattice, options.tolerance);
             let share_of = |whole: u64| voxels.both as f64 / whole.max(1) as f64;
             let ravd = (voxels.truth > 0).then(|| voxels.predicted as f64 / voxels.truth as f64 - 1.0);
             let metrics = Metrics {
@@ -154,8 +258,14 @@ pub fn score(predicted: &[u8], truth: &[u8], lattice: Lattice, classes: usize, t
                 surface_dice: Some(surface_dice),
                 precision: Some(share_of(voxels.predicted)),
                 recall: Some(share_of(voxels.truth)),
+                specificity: voxels.specificity(counted),
+                accuracy: voxels.accuracy(counted),
+                auc: None,
+                cl_dice: options
+                    .cl_dice
+                    .then(|| skeleton::cl_dice([(predicted, &ours), (truth, &theirs)], lattice.shape, index as u8 + 1)),
             };
-            Some(Scores { metrics, voxels })
+            Some(Scores { metrics, voxels, lesions })
         })
         .collect()
 }

@@ -6,17 +6,15 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 
-use super::{case_scores, class_names, folder};
-use crate::data::{Classes, DataOptions, Grid, Label, LabelMode, LabelOptions, LabelRule, Mask, Source, find_scans};
+use super::files::probability_folder;
+use super::folder::is_yes;
+use super::pairing::{by_name, masks_at};
+use super::{Scoring, folder};
+use crate::data::{Class, Samples, Scan, stem};
+use crate::data::{Classes, DataOptions, Grid, Label, LabelMode, LabelOptions, LabelRule, Mask, Source};
 use crate::data::{MAX_CLASSES, MaskSet, NoPairs, TrueMasks, Undrawn, all_or_refuse, declared_labels};
 use crate::messages::say;
-use crate::metrics::{CaseScores, Evaluation};
-
-/// What tools add to a case's name to say what a file is, after `_` or `-`.
-const ENDINGS: [&str; 11] =
-    ["mask", "segmentation", "seg", "label", "labels", "gt", "truth", "pred", "prediction", "predicted", "0000"];
-/// The values that files of 1, 8 and 16 bits give to "yes".
-const FULL_SCALES: [i32; 3] = [1, 255, 65535];
+use crate::metrics::{CaseScores, Evaluation, Scorer};
 
 /// How to compare.
 pub struct Comparison {
@@ -24,8 +22,9 @@ pub struct Comparison {
     pub reading: DataOptions,
     /// Whether cases without a prediction are left out. They are an error otherwise.
     pub subset: bool,
-    /// That of surface Dice.
-    pub tolerance: f64,
+    pub scoring: Scoring,
+    /// Whether to read the probabilities that lie among the predictions, for the AUC.
+    pub probabilities: bool,
     /// Millimetres along x, y and perhaps z for files that have none, or empty.
     pub spacing: Vec<f64>,
 }
@@ -79,6 +78,18 @@ impl Comparison {
             check_values_meet(truth.classes(), &rule.classes, &table)?;
         }
 
+        let scored: Vec<String> = pairs.iter().map(|&(case, _)| names[case].clone()).collect();
+        let column = |heading: &str| match &truth {
+            Truth::Dataset(dataset) => {
+                dataset.column(heading).map(|all| pairs.iter().map(|&(case, _)| all[case].clone()).collect())
+            }
+            Truth::Files(..) => {
+                bail!("--by {heading} needs a dataset with a table as the truth, and not its masks alone")
+            }
+        };
+        let (groups, fields) = (self.scoring.groups(&scored, column)?, self.scoring.fields_of_view(&scored)?);
+        let scorer = Scorer::new(&classes, self.scoring.metrics);
+        let ranked = if self.probabilities { &rule.classes.foreground[..] } else { &[] };
         let score = |&(case, file): &(usize, &Source)| -> Result<(CaseScores, Option<Undrawn>)> {
             let mut found = rule.read(file.path())?;
             let mut truth = truth.mask(case, &found.grid)?;
@@ -96,36 +107,35 @@ impl Comparison {
             let given = (!self.spacing.is_empty())
                 .then(|| [0, 1, 2].map(|axis| self.spacing.get(axis).copied().unwrap_or(1.0)));
             truth.grid.spacing = truth.grid.spacing.or(given).or(own_spacing);
-            Ok((case_scores(&names[case], &found, &truth, classes.count(), self.tolerance), undrawn))
+            fields.iter().try_for_each(|fields| fields.apply(&names[case], &mut truth))?;
+            let mut scores = scorer.score(&names[case], &found, &truth);
+            for (own, &class) in ranked.iter().zip(&table[1..]) {
+                let (grid, probabilities) = read_probabilities(own, predictions, file.path())?;
+                let laid = truth
+                    .evened()
+                    .into_owned()
+                    .onto(&Grid::plain(grid.shape).with_affine(grid.affine.unwrap_or_default()));
+                let laid = laid.with_context(|| format!("the probabilities of {shown} do not fit its true mask"))?;
+                scorer.add_auc(&mut scores, usize::from(class) - 1, &probabilities, &laid);
+            }
+            Ok((scores, undrawn))
         };
         let scores = all_or_refuse("these cases cannot be scored", pairs.par_iter().map(score).collect())?;
         let (scores, undrawn): (Vec<_>, Vec<_>) = scores.into_iter().unzip();
         let undrawn = pairs.iter().zip(undrawn).filter_map(|(&(case, _), own)| Some((truth.path(case), own?)));
         Undrawn::ask(undrawn, truth.classes())?;
-        Ok(Evaluation::new(&scores, &class_names(&classes), self.tolerance))
+        let mut evaluation = scorer.finish(&scores);
+        groups.inspect(|groups| groups.add_to(&mut evaluation));
+        Ok(evaluation)
     }
 
-    /// Each true case with its prediction: the one of the same name, or else the only one with the same [`key`].
+    /// Each true case with its prediction.
     fn pairs<'a>(&self, names: &[String], predicted: &'a [Source]) -> Result<Vec<(usize, &'a Source)>> {
-        let (by_name, truths) = (index(predicted, |file| file.name.clone()), index(names, String::clone));
-        // `predict` writes overlays and probabilities under the mask's name, in subfolders.
-        let is_free = |file: &&Source| !truths.contains_key(&file.name) && !super::files::is_extra(&file.name);
-        let unclaimed: Vec<&Source> = predicted.iter().filter(is_free).collect();
-        let (by_key, true_keys) = (index(&unclaimed, |file| key(&file.name)), index(names, |name| key(name)));
         let (mut pairs, mut missing) = (Vec::new(), Vec::new());
-        for (case, name) in names.iter().enumerate() {
-            ensure!(truths[name].len() == 1, "the truth has several files named {name}; keep one");
-            let similar: Vec<&Source> =
-                by_key.get(&key(name)).into_iter().flatten().take(2).map(|file| **file).collect();
-            match by_name.get(name).unwrap_or(&similar)[..] {
-                [] => missing.push(name.as_str()),
-                [file] if file.name == *name || true_keys[&key(name)].len() == 1 => pairs.push((case, file)),
-                [file] => bail!("{} could be the prediction of several cases; name it {name}", file.path().display()),
-                [a, b, ..] => bail!(
-                    "{} and {} could both be the prediction of {name}; keep one",
-                    a.path().display(),
-                    b.path().display()
-                ),
+        for (case, file) in by_name(names, predicted, "prediction")?.into_iter().enumerate() {
+            match file {
+                Some(file) => pairs.push((case, file)),
+                None => missing.push(names[case].as_str()),
             }
         }
         let (count, listed) = (
@@ -170,13 +180,24 @@ impl Truth {
     }
 }
 
-fn masks_at(path: &Path) -> Result<Vec<Source>> {
-    let masks = find_scans(path, 0)?;
-    ensure!(!masks.is_empty(), "{} holds no mask in a format that can be read", path.display());
-    if let Some(series) = masks.iter().find(|mask| mask.paths.len() > 1) {
-        bail!("{} is part of a DICOM series, which cannot be scored; save the masks as NIfTI", series.path().display());
-    }
-    Ok(masks)
+/// The probabilities of `class` that go with `mask`, which is or lies below `predictions`. 65535 stands for 1.
+fn read_probabilities(class: &Class, predictions: &Path, mask: &Path) -> Result<(Grid, Vec<u16>)> {
+    let folder = predictions.parent().filter(|_| predictions.is_file()).unwrap_or(predictions);
+    let own = probability_folder(folder, class).join(mask.strip_prefix(folder)?);
+    let named = |ending: &str| own.with_file_name(format!("{}.{ending}", stem(mask)));
+    let path = [own.clone(), named("png"), named("nii.gz")].into_iter().find(|path| path.exists());
+    let path =
+        path.with_context(|| format!("{} is missing; predict every case with --probabilities", own.display()))?;
+    let scan = Scan::read(&path)?;
+    let one = match scan.samples {
+        Samples::U8(_) => 255.0,
+        _ if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("png")) => 65535.0,
+        _ => 1.0,
+    };
+    let values = scan.samples.into_f32();
+    let is_map = scan.channels == 1 && values.iter().all(|value| (0.0..=one).contains(value));
+    ensure!(is_map, "{} does not hold one probability from 0 to 1 for each voxel", path.display());
+    Ok((scan.grid, values.into_iter().map(|value| (value / one * 65535.0).round() as u16).collect()))
 }
 
 /// `predict` names a mask after its image's path, such as `p1/ct` for the case `p1`. Where every prediction is named so,
@@ -190,19 +211,6 @@ fn name_after_cases(predicted: &mut [Source], dataset: &TrueMasks) {
     if masks.iter().all(|file| owners.get(&file.name).is_some_and(|cases| cases.len() == 1)) {
         masks.into_iter().for_each(|file| file.name = owners[&file.name][0].to_owned());
     }
-}
-
-fn index<T>(items: &[T], key: impl Fn(&T) -> String) -> HashMap<String, Vec<&T>> {
-    let mut index = HashMap::<String, Vec<&T>>::new();
-    items.iter().for_each(|item| index.entry(key(item)).or_default().push(item));
-    index
-}
-
-/// A name without its folders, its letter case, and an ending such as `_mask`.
-fn key(name: &str) -> String {
-    let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
-    let split = name.rsplit_once(['_', '-']).filter(|(_, ending)| ENDINGS.contains(ending));
-    split.map_or(&*name, |(start, _)| start).to_owned()
 }
 
 /// Whether a folder that could not be read as a dataset is one all the same, so that its images would pass for masks.
@@ -247,11 +255,6 @@ fn check_values_meet(truth: &Classes, predicted: &Classes, table: &[u8; 256]) ->
         listed(truth)
     );
     Ok(())
-}
-
-/// Whether there is one class, with a value that stands for "yes".
-fn is_yes(classes: &Classes) -> bool {
-    classes.count() == 1 && classes.foreground[0].value.as_number().is_some_and(|value| FULL_SCALES.contains(&value))
 }
 
 /// The truth's classes and then any that only the predictions have, and for each predicted class its place there.

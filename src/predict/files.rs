@@ -9,23 +9,42 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{HumanBytes, ProgressBar};
 use rayon::prelude::*;
 
-use super::{Predictor, components, folder, lanes, overlay, slice_bytes, sliced_alike};
+use super::measurements::MeasurementsFile;
+use super::{Predictor, folder, lanes, slice_bytes, sliced_alike};
 use crate::atomic;
 use crate::backend::{Device, DeviceChoice};
 use crate::data::{
-    Classes, Given, Grid, Prediction, Preprocessing, Scan, Size, Slices, Source, find_scans, masks_among,
+    Class, Classes, Given, Grid, Prediction, Preprocessing, Scan, Slices, Source, SourceImages, find_scans, masks_among,
 };
 use crate::messages::{counted, say};
+use crate::metrics::{ClassName, Measurement};
+use crate::report::picture;
 
 /// A file's size is all that is known before it is read. Compression rarely packs a scan tighter than this.
 const VOXELS_PER_BYTE: usize = 4;
 
 const PROBABILITIES: &str = "probabilities";
 const OVERLAYS: &str = "overlays";
+/// A smaller slice is enlarged until its longer side is this.
+const OVERLAY_SIDE: usize = 512;
 
 /// Whether a path below the output folder is that of something other than a mask.
 pub(super) fn is_extra(name: &str) -> bool {
     name.split_once('/').is_some_and(|(folder, _)| [PROBABILITIES, OVERLAYS].contains(&folder))
+}
+
+/// Where the probabilities of a class lie, in a folder of masks.
+pub(super) fn probability_folder(out: &Path, class: &Class) -> PathBuf {
+    out.join(PROBABILITIES).join(class.value.to_string().trim_start_matches('#'))
+}
+
+/// A format for viewers, which holds the names and colours of the classes.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
+pub enum MaskFormat {
+    /// 3D Slicer's segmentation
+    SegNrrd,
+    /// A DICOM Segmentation that refers to the input's images
+    DicomSeg,
 }
 
 /// What to write, and where.
@@ -34,15 +53,15 @@ pub struct Outputs {
     /// The folder for the masks
     #[arg(long, short, value_name = "DIR")]
     pub out: PathBuf,
+    /// The format of the masks [default: PNG for a picture, NIfTI for a volume]
+    #[arg(long)]
+    pub format: Option<MaskFormat>,
     /// Also write each class's probabilities, under DIR/probabilities
     #[arg(long)]
     pub probabilities: bool,
     /// Also write each picture, or each volume's fullest slice, with the mask outlined, under DIR/overlays
     #[arg(long, alias = "overlay")]
     pub overlays: bool,
-    /// Keep only the largest connected component of each class
-    #[arg(long)]
-    pub largest_component: bool,
     /// Replace files that are already in DIR. An input is never replaced
     #[arg(long)]
     pub overwrite: bool,
@@ -53,6 +72,7 @@ pub struct Outputs {
 
 /// The files of one scan's results.
 struct Targets {
+    name: String,
     mask: PathBuf,
     probabilities: Vec<PathBuf>,
     overlay: Option<PathBuf>,
@@ -88,6 +108,7 @@ pub fn predict_files(
     outputs.check_folder(&jobs, &protected, classes)?;
     let all = jobs.len();
     jobs.retain(|(_, name)| !outputs.is_done(name, &protected, classes));
+    let measurements = MeasurementsFile::open(&outputs.out)?;
     if !jobs.is_empty() {
         folder::note_classes(&outputs.out, classes)?;
     }
@@ -106,7 +127,10 @@ pub fn predict_files(
             preprocessings.iter().map(view).collect::<Result<Vec<_>>>().and_then(sliced_alike)
         };
         let views = views().with_context(|| source.path().display().to_string())?;
-        Ok(((targets, outputs.overlays.then_some(scan)), views))
+        let images =
+            (outputs.format == Some(MaskFormat::DicomSeg)).then(|| SourceImages::read(&source.paths)).transpose();
+        let images = images.with_context(|| source.path().display().to_string())?;
+        Ok(((targets, outputs.overlays.then_some(scan), images), views))
     };
     let bytes = |path: &PathBuf| fs::metadata(path).map_or(0, |file| file.len() as usize);
     // A voxel's probabilities take as much as two voxels do for each class.
@@ -120,7 +144,13 @@ pub fn predict_files(
         let prepared: Vec<_> = group.par_iter().map(prepare).collect();
         let (ready, scans): (Vec<_>, Vec<_>) = failures.report(prepared).into_iter().unzip();
         let results = ready.into_par_iter().zip(predictor.predict(&scans, outputs.probabilities)?);
-        let results = results.map(|((targets, scan), prediction)| outputs.write(&targets, prediction, scan, classes));
+        let results = results.map(|((targets, scan, images), mut prediction)| {
+            if outputs.write(&targets, &prediction, scan, images, classes)? {
+                prediction.mask.grid = given.spaced(&prediction.mask.grid)?;
+                measurements.add(&Measurement::all(&targets.name, &prediction.mask, &ClassName::all(classes)))?;
+            }
+            Ok(prediction.mask.classes.iter().all(|&class| class == 0))
+        });
         let mut results: Vec<_> = results.collect();
         if let Some(full) = results.iter().position(|result| result.as_ref().is_err_and(folder::is_disk_full)) {
             let remedy = "the disk is full; make room, and then go on with --skip-existing";
@@ -131,6 +161,7 @@ pub fn predict_files(
     });
     failures.bar.finish_and_clear();
     let emptiness = emptiness?.concat();
+    measurements.rewrite()?;
     Ok(Counts {
         written: emptiness.len(),
         empty: emptiness.iter().filter(|&&empty| empty).count(),
@@ -243,12 +274,13 @@ impl Targets {
 impl Outputs {
     /// `endings` are those of the mask and of the probabilities.
     fn targets(&self, name: &str, endings: [&str; 2], classes: &Classes) -> Targets {
-        let [mask, map] = endings.map(|ending| format!("{name}.{ending}"));
+        let own = self.format.map(|format| if format == MaskFormat::SegNrrd { "seg.nrrd" } else { "seg.dcm" });
+        let [mask, map] = [own.unwrap_or(endings[0]), endings[1]].map(|ending| format!("{name}.{ending}"));
         let wanted = classes.foreground.iter().filter(|_| self.probabilities);
-        let folder = |value: String| self.out.join(PROBABILITIES).join(value.trim_start_matches('#'));
         Targets {
+            name: name.to_owned(),
             mask: self.out.join(mask),
-            probabilities: wanted.map(|class| folder(class.value.to_string()).join(&map)).collect(),
+            probabilities: wanted.map(|class| probability_folder(&self.out, class).join(&map)).collect(),
             overlay: self.overlays.then(|| self.out.join(OVERLAYS).join(format!("{name}.png"))),
         }
     }
@@ -304,35 +336,33 @@ impl Outputs {
         Ok(())
     }
 
-    /// Returns whether the mask is empty.
+    /// Returns whether the mask was written. One that is there already may be kept.
     fn write(
         &self,
         targets: &Targets,
-        mut prediction: Prediction,
+        prediction: &Prediction,
         scan: Option<Scan>,
+        images: Option<SourceImages>,
         classes: &Classes,
     ) -> Result<bool> {
         for folder in targets.all().filter_map(|path| path.parent()) {
             fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
         }
-        if self.largest_component {
-            let [width, height, depth] = prediction.mask.grid.shape;
-            components::keep_largest(&mut prediction.mask.classes, [depth, height, width]);
-        }
         let (mask, is_wanted) = (&prediction.mask, |path: &Path| !(self.skip_existing && path.exists()));
-        if is_wanted(&targets.mask) {
-            mask.write(&targets.mask, classes)?;
+        let is_new = is_wanted(&targets.mask);
+        match images {
+            _ if !is_new => {}
+            Some(images) => images.write_seg(&targets.mask, mask, classes)?,
+            None if self.format == Some(MaskFormat::SegNrrd) => mask.write_seg_nrrd(&targets.mask, classes)?,
+            None => mask.write(&targets.mask, classes)?,
         }
         for (class, path) in targets.probabilities.iter().enumerate().filter(|(_, path)| is_wanted(path)) {
             prediction.write_probabilities(class, path)?;
         }
         if let Some((path, scan)) = targets.overlay.as_ref().filter(|path| is_wanted(path)).zip(scan) {
-            let (slice, colour) = (mask.fullest_slice(), |class: u8| classes.foreground[usize::from(class) - 1].colour);
-            let picture = scan.picture(slice);
-            let size = Size { width: picture.width() as usize, height: picture.height() as usize };
-            atomic::write(path, overlay::outlined_png(&picture, size, &[(&mask.slice(slice), &colour)])?)?;
+            atomic::write(path, picture::png(&[scan.section(mask, OVERLAY_SIDE)], classes)?)?;
         }
-        Ok(mask.classes.iter().all(|&class| class == 0))
+        Ok(is_new)
     }
 }
 

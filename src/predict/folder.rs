@@ -12,6 +12,12 @@ use crate::data::{Classes, Names, Source, case_keys, mask_keys, stem};
 
 const CLASSES: &str = ".d2hu-classes.json";
 
+/// Whether there is one class, with a value that files of 1, 8 or 16 bits give to "yes".
+pub(super) fn is_yes(classes: &Classes) -> bool {
+    classes.count() == 1
+        && classes.foreground[0].value.as_number().is_some_and(|value| [1, 255, 65535].contains(&value))
+}
+
 /// Notes the names of the classes beside the masks, so that `eval` can match them with a truth that numbers them
 /// differently.
 pub(super) fn note_classes(out: &Path, classes: &Classes) -> Result<()> {

@@ -3,18 +3,26 @@
 mod assess;
 mod budget;
 mod compare;
-mod components;
 mod files;
 mod folder;
+mod gallery;
 mod lanes;
+mod measurements;
 pub mod onnx;
-mod overlay;
+mod pairing;
+mod postprocess;
+mod results_folder;
+mod scoring;
+mod test;
 mod window;
 
-pub use assess::{case_scores, check_scoring_memory, class_names};
+pub use assess::{check_scoring_memory, class_names};
 pub use budget::Workload;
 pub use compare::Comparison;
-pub use files::{Counts, Outputs, predict_files};
+pub use files::{Counts, MaskFormat, Outputs, predict_files};
+pub use postprocess::Postprocessing;
+pub use scoring::Scoring;
+pub use test::{Test, TestScores, save_figures};
 
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -100,12 +108,13 @@ pub struct Predictor<'a> {
     pub members: &'a mut [Member],
     /// Whether to average over mirrored views too.
     pub mirror: bool,
+    pub postprocessing: Postprocessing,
 }
 
 impl<'a> Predictor<'a> {
     /// Predicts as the members were tested: with mirrored views if they all were.
     pub fn new(members: &'a mut [Member]) -> Self {
-        Self { mirror: members.iter().all(|member| member.mirror), members }
+        Self { mirror: members.iter().all(|member| member.mirror), postprocessing: Postprocessing::default(), members }
     }
 
     /// The passes of the network that cover a slice of `size`, for each view.
@@ -124,7 +133,12 @@ impl<'a> Predictor<'a> {
             preprocessing,
             batch: *batch,
         });
-        Shared { members: members.collect(), mirror: self.mirror, large: Mutex::new(()) }
+        Shared {
+            members: members.collect(),
+            mirror: self.mirror,
+            postprocessing: self.postprocessing,
+            large: Mutex::new(()),
+        }
     }
 }
 
@@ -132,6 +146,7 @@ impl<'a> Predictor<'a> {
 struct Shared<'a> {
     members: Vec<SharedMember<'a>>,
     mirror: bool,
+    postprocessing: Postprocessing,
     /// Held by the lane that has the logits of a large slice in memory.
     large: Mutex<()>,
 }
@@ -178,6 +193,7 @@ impl Shared<'_> {
         let finest: Vec<&Slices> =
             scans.iter().flat_map(|views| views.iter().max_by_key(|v| v.size().pixels())).collect();
         let mut predictions: Vec<Prediction> = finest.iter().map(|scan| scan.prediction(probabilities)).collect();
+        predictions.iter_mut().for_each(|prediction| prediction.threshold = self.postprocessing.threshold_logit());
         let slices: Vec<(usize, usize)> = finest
             .iter()
             .enumerate()
@@ -207,6 +223,7 @@ impl Shared<'_> {
                 own.for_each(|(&(_, index), mean)| prediction.set_slice(index, mean));
             });
         }
+        predictions.par_iter_mut().for_each(|prediction| self.postprocessing.remove_components(&mut prediction.mask));
         Ok(predictions)
     }
 

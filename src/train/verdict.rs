@@ -1,13 +1,12 @@
 //! `test.json`: the test scores, with what qualifies them.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use serde::Serialize;
 
 use crate::data::{Dataset, Split};
 use crate::messages::counted;
-use crate::metrics::{CaseScores, Evaluation};
-use crate::predict::class_names;
+use crate::metrics::Evaluation;
 
 #[derive(Serialize)]
 pub struct Verdict<'a> {
@@ -26,7 +25,8 @@ impl<'a> Verdict<'a> {
         let (caveats, name) = (dataset.caveats(split), |case: &usize| dataset.cases()[*case].name.as_str());
         let (near, others): (Vec<usize>, Vec<usize>) =
             split.test.iter().partition(|case| caveats.near_training.binary_search(case).is_ok());
-        let without = (!near.is_empty() && !others.is_empty()).then(|| part_of(evaluation, dataset, &others));
+        let others: HashSet<&str> = others.iter().map(name).collect();
+        let without = (!near.is_empty() && !others.is_empty()).then(|| evaluation.part(|name| others.contains(name)));
         Self {
             evaluation,
             notes: caveats.notes,
@@ -48,21 +48,4 @@ impl<'a> Verdict<'a> {
             None => (!self.near_training.is_empty()).then(|| format!("{near}, so no score is free of them")),
         }
     }
-}
-
-/// The scores of some of the cases that `whole` has.
-fn part_of(whole: &Evaluation, dataset: &Dataset, cases: &[usize]) -> Evaluation {
-    let (classes, mut rows) = (class_names(dataset.classes()), HashMap::<&str, Vec<_>>::new());
-    whole.cases.iter().for_each(|row| rows.entry(&row.name).or_default().push(row));
-    let scores = |&case: &usize| {
-        let case = &dataset.cases()[case];
-        let rows = rows.get(case.name.as_str()).map_or(&[][..], Vec::as_slice);
-        let own = classes.iter().map(|class| Some(rows.iter().find(|row| row.class.value == class.value)?.scores));
-        CaseScores {
-            name: case.name.clone(),
-            unit: rows.first().map_or(whole.unit, |row| row.unit),
-            classes: own.collect(),
-        }
-    };
-    Evaluation::new(&cases.iter().map(scores).collect::<Vec<_>>(), &classes, whole.tolerance)
 }

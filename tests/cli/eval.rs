@@ -169,3 +169,44 @@ fn named_classes_meet_whatever_their_values() {
     truth.save(sandbox.path("truth/image.png")).unwrap();
     assert_eq!(sandbox.run_json("eval masks truth --subset --json")["mean"]["dice"], 1.0);
 }
+
+#[test]
+fn probabilities_give_the_auc_within_a_field_of_view() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "truth/a.png", &[(0, 255)]);
+    squares(&sandbox, "found/a.png", &[(5, 255), (30, 255)]);
+    squares(&sandbox, "found/probabilities/255/a.png", &[(5, 200), (0, 100), (30, 250)]);
+    squares(&sandbox, "fov/a_fov.png", &[(0, 1), (10, 1)]);
+    let near = |found: &serde_json::Value, expected: f64| {
+        assert!((found.as_f64().unwrap() - expected).abs() < 1e-12, "{found}")
+    };
+    // Half of the true pixels tie with 50 of the others and the rest lose to those. All lose to 100 more.
+    near(&sandbox.run_json("eval found truth --json --probabilities")["pooled_auc"], (950.0 + 12.5) / 1100.0);
+    let inside = sandbox.run_json("eval found truth --json --fov fov --cldice --probabilities");
+    for (key, expected) in [("auc", 0.625), ("specificity", 0.5), ("accuracy", 0.5), ("dice", 0.5)] {
+        near(&inside["mean"][key], expected);
+    }
+    assert!(inside["mean"]["cl_dice"].is_number());
+    std::fs::rename(sandbox.path("fov/a_fov.png"), sandbox.path("fov/b.png")).unwrap();
+    sandbox.refuses("eval found truth --fov fov", 1, "no field of view for a");
+}
+
+#[test]
+fn scores_are_given_by_a_column_or_by_folder() {
+    let sandbox = Sandbox::new();
+    for (name, left) in [("north/a", 0), ("north/b", 5), ("south/c", 20)] {
+        squares(&sandbox, &format!("data/images/{name}.png"), &[(left, 90)]);
+        squares(&sandbox, &format!("data/masks/{name}.png"), &[(0, 255)]);
+        squares(&sandbox, &format!("found/{name}.png"), &[(left, 255)]);
+    }
+    std::fs::write(sandbox.path("data/cases.csv"), "image,Scanner\nimages/north/a.png,GE\nc,GE\n").unwrap();
+    let groups = |by: &str| {
+        let scores = sandbox.run_json(&format!("eval found data --json --by {by}"));
+        json!(Vec::from_iter(
+            scores["groups"].as_array().unwrap().iter().map(|own| [&own["name"], &own["mean"]["dice"]])
+        ))
+    };
+    assert_eq!(groups("folder"), json!([["north", 0.75], ["south", 0.0]]));
+    assert_eq!(groups("scanner"), json!([["(none)", 0.5], ["GE", 0.5]]));
+    sandbox.refuses("eval found data --by site", 1, "Scanner");
+}

@@ -13,5 +13,6 @@ mod python;
 mod resume;
 mod sandbox;
 mod splits;
+mod test;
 mod train;
 mod volumes;

@@ -25,7 +25,7 @@ fn one_unreadable_input_fails_the_status_and_the_others_are_written() {
     assert!(message.contains("in/b.png") && message.contains("absent.png"), "{message}");
     assert_eq!(sandbox.grey("masks/a.png"), sandbox.grey("masks/deep/c.png"));
     assert!(sandbox.grey("masks/a.png").iter().all(|value| [0, 255].contains(value)));
-    assert_ne!(image::open(sandbox.path("masks/overlays/a.png")).unwrap().into_rgb8(), image(&sandbox));
+    assert_eq!(sandbox.grey("masks/overlays/a.png").dimensions(), (512, 512));
 }
 
 #[test]
@@ -97,6 +97,26 @@ fn the_sliding_window_finds_every_copy_of_a_blob_at_any_batch_size() {
     sandbox.run("predict patches large.png --out largest --largest-component");
     let kept = sandbox.grey("largest/large.png").iter().filter(|&&label| label != 0).count();
     assert!(kept > 0 && kept * 5 < foreground, "{kept} of {foreground}");
+}
+
+#[test]
+fn the_threshold_and_the_least_size_shape_the_masks_and_their_measurements() {
+    let sandbox = Sandbox::new();
+    ["in/a.png", "in/=b.png"].into_iter().for_each(|name| sandbox.copy("fixture/image.png", name));
+    sandbox.run("predict fixture in --out masks --threshold 0.7 --probabilities --spacing 0.5,3");
+    let (mask, probabilities) = (sandbox.grey("masks/a.png"), sandbox.probabilities("masks/probabilities/255/a.png"));
+    assert!(probabilities.iter().any(|own| (0.5..0.7).contains(own)));
+    assert!(mask.iter().zip(&probabilities).all(|(&label, &own)| (label != 0) == (own > 0.7)));
+    let pixels = mask.iter().filter(|&&label| label != 0).count();
+    let row = format!("'=b,255,255,{pixels},,{0},1,{pixels},,{0}", pixels as f64 * 1.5);
+    assert_eq!(sandbox.text("masks/measurements.csv").lines().nth(1).unwrap(), row);
+
+    // A later call replaces its own rows, and keeps the others.
+    sandbox.run(&format!("predict fixture in/a.png --out masks --overwrite --threshold 0.7 --min-size {}", pixels + 1));
+    assert!(sandbox.text("masks/measurements.csv").ends_with(&format!("largest_mm2\n{row}\na,255,255,0,,,0,0,,\n")));
+    fs::write(sandbox.fresh("mine/measurements.csv"), "my,table\n").unwrap();
+    sandbox.refuses("predict fixture in --out mine", 1, "measurements.csv is not as d2hu wrote it");
+    sandbox.refuses("predict fixture in --out none --threshold 1", 2, "between 0 and 1");
 }
 
 #[test]
@@ -191,7 +211,7 @@ fn more_channel_files_than_the_model_has_are_refused() {
     variant(&sandbox, "one", |checkpoint| checkpoint.header.preprocessing.channel_files = 1);
     ["a_0000", "a_0001", "b_0000"].iter().for_each(|name| sandbox.copy("fixture/image.png", &format!("in/{name}.png")));
     sandbox.refuses("predict one in --out masks", 1, "a_0001.png is one more channel");
-    assert_eq!(fs::read_dir(sandbox.path("masks")).unwrap().count(), 1);
+    assert!(sandbox.path("masks/b.png").exists() && !sandbox.path("masks/a.png").exists());
 }
 
 #[test]
@@ -208,9 +228,10 @@ fn scoring_needs_none_of_the_datasets_files_and_its_memory_is_known_before() {
     let check = |reserved| check_scoring_memory(&dataset, &[3], &members[0].preprocessing, 1, reserved);
     assert!(check(0).is_ok() && check(u64::MAX).unwrap_err().to_string().contains("case03.png"));
 
-    let mut predictor = Predictor { members, mirror: false };
+    let mut predictor = Predictor::new(members);
     let before = predictor.pictures(&dataset, &[0, 1, 2]).unwrap();
     fs::remove_dir_all(sandbox.path("data")).unwrap();
     let (evaluation, examples) = predictor.assess(&dataset, &[0, 1, 2]).unwrap();
     assert!(evaluation.case_count == 3 && examples.len() == 3 && examples.iter().all(|own| before.contains(&own.png)));
+    assert!(examples.is_sorted_by(|a, b| a.dice <= b.dice));
 }

@@ -15,32 +15,35 @@ fn write(sandbox: &Sandbox, name: &str, grid: &Grid, value: impl Fn([usize; 3]) 
 }
 
 /// Coarsest along x, so that the slices are not those of the file.
-fn grid() -> Grid {
+pub fn grid() -> Grid {
     Grid::plain([6, 50, 40]).with_affine([[-4.0, 0.0, 0.0, 12.5], [0.0, 0.5, 0.0, -30.0], [0.0, 0.0, 0.75, 7.0]])
+}
+
+/// A noisy volume with a slanted tube, and its mask, in `data`.
+pub fn write_case(sandbox: &Sandbox, case: usize, grid: &Grid) {
+    let inside =
+        |[x, y, z]: [usize; 3]| x > 0 && y.abs_diff(12 + 5 * case).pow(2) + z.abs_diff(14 + 2 * x).pow(2) < 100;
+    let noise = |[x, y, z]: [usize; 3]| ((x * 31 + y * 73 + z * 151 + case).pow(2) % 41) as u8;
+    write(sandbox, &format!("data/images/v{case}.nii.gz"), grid, |at| noise(at) + 150 * u8::from(inside(at)));
+    write(sandbox, &format!("data/masks/v{case}.nii.gz"), grid, |at| 3 * u8::from(inside(at)));
 }
 
 #[test]
 fn volumes_are_predicted_and_scored_on_their_own_grid() {
     let sandbox = Sandbox::new();
-    let write_case = |case: usize, grid: &Grid| {
-        let inside =
-            |[x, y, z]: [usize; 3]| x > 0 && y.abs_diff(12 + 5 * case).pow(2) + z.abs_diff(14 + 2 * x).pow(2) < 100;
-        let noise = |[x, y, z]: [usize; 3]| ((x * 31 + y * 73 + z * 151 + case).pow(2) % 41) as u8;
-        write(&sandbox, &format!("data/images/v{case}.nii.gz"), grid, |at| noise(at) + 150 * u8::from(inside(at)));
-        write(&sandbox, &format!("data/masks/v{case}.nii.gz"), grid, |at| 3 * u8::from(inside(at)));
-    };
-    (0..5).for_each(|case| write_case(case, &grid()));
+    (0..5).for_each(|case| write_case(&sandbox, case, &grid()));
     sandbox.run(&format!("train data --out run {TINY} --epochs 8 --rate 0.01"));
     sandbox.run("predict run data/images --out masks --probabilities --overlays --device cpu");
     for file in ["masks/v0.nii.gz", "masks/probabilities/3/v0.nii.gz"] {
         assert_eq!(Scan::read(&sandbox.path(file)).unwrap().grid, grid());
     }
-    let (tested, all) = (sandbox.json("run/test.json"), sandbox.run_json("eval masks data/masks --json"));
+    let (tested, all) =
+        (sandbox.json("run/test.json"), sandbox.run_json("eval masks data/masks --json --probabilities"));
     assert!(all["unit"] == "mm" && all["mean"]["dice"].as_f64().unwrap() > 0.8, "{}", all["mean"]);
     assert!(all["cases"].as_array().unwrap().contains(&tested["cases"][0]));
 
     let stretched = grid().with_affine([[-4.0, 0.0, 0.0, 12.5], [0.0, 0.6, 0.0, -30.0], [0.0, 0.0, 0.75, 7.0]]);
-    write_case(0, &stretched);
+    write_case(&sandbox, 0, &stretched);
     sandbox.refuses("train run --resume --epochs 9", 1, "spacing has changed");
 }
 

@@ -1,10 +1,13 @@
-//! The metrics against SciPy (see expected.py) and against hand calculations.
+//! The metrics against SciPy, scikit-learn and scikit-image (see expected.py) and against hand calculations.
+
+mod report;
 
 use std::collections::BTreeMap;
 
-use d2hu::data::IGNORED;
-use d2hu::metrics::{CaseScores, ClassName, Evaluation, Lattice, score};
+use d2hu::data::{Class, Classes, Grid, IGNORED, Label, Mask};
+use d2hu::metrics::{CaseScores, ClassName, Evaluation, Measurement, ScoreOptions, Scorer};
 use serde::Deserialize;
+use serde_json::json;
 
 #[derive(Deserialize)]
 struct Expected {
@@ -28,16 +31,35 @@ fn labels([depth, height, width]: [usize; 3], shift: i64) -> Vec<u8> {
     (0..depth * height * width).map(|index| label(index) as u8).collect()
 }
 
+fn numbered(count: usize) -> Classes {
+    let class = |value| Class { value: Label::number(value).unwrap(), name: format!("@organ {value}"), colour: [0; 3] };
+    Classes { background: Label::colour([0; 3]), foreground: (1..=count as i64).map(class).collect(), paletted: false }
+}
+
+fn mask(classes: Vec<u8>, [depth, height, width]: [usize; 3], [z, y, x]: [f64; 3]) -> Mask {
+    Mask { grid: Grid::plain([width, height, depth]).with_spacing([x, y, z]), classes }
+}
+
 #[test]
-fn every_metric_agrees_with_scipy() {
+fn every_metric_agrees_with_python() {
     let cases: Vec<Expected> = serde_json::from_str(include_str!("expected.json")).unwrap();
     assert_eq!(cases.len(), 3);
     for Expected { shape, spacing, tolerance, classes } in cases {
-        let scores = score(&labels(shape, 2), &labels(shape, 0), Lattice { shape, spacing }, 3, tolerance);
-        for (scores, expected) in scores.into_iter().zip(classes) {
-            let found = serde_json::to_value(scores.unwrap().metrics).unwrap();
+        let [predicted, truth] = [2, 0].map(|shift| mask(labels(shape, shift), shape, spacing));
+        let scorer = Scorer::new(&numbered(3), ScoreOptions { tolerance, cl_dice: true });
+        let mut scores = scorer.score("a", &predicted, &truth);
+        for index in 0..3 {
+            let level =
+                |(at, &class): (usize, &u8)| 20000 * u16::from(class == index + 1) + (at * at % 41 * 1000) as u16;
+            let probabilities: Vec<u16> = predicted.classes.iter().enumerate().map(level).collect();
+            scorer.add_auc(&mut scores, index.into(), &probabilities, &truth);
+        }
+        let rows = scorer.finish(&[scores]).cases;
+        let sizes = Measurement::all("a", &predicted, &ClassName::all(&numbered(3)));
+        for (index, expected) in classes.into_iter().enumerate() {
+            let (row, sizes) = (json!(rows[index]), json!(sizes[index]));
             for (name, expected) in expected {
-                let found = found[&name].as_f64().unwrap();
+                let found = row.pointer(&format!("/{name}")).unwrap_or(&sizes[&name]).as_f64().unwrap();
                 assert!((found - expected).abs() < 1e-9, "{name} on {shape:?} is {found}, not {expected}");
             }
         }
@@ -46,13 +68,67 @@ fn every_metric_agrees_with_scipy() {
 
 /// A row of pixels 0.5 mm apart.
 fn case(name: &str, predicted: &[u8], truth: &[u8], classes: usize) -> CaseScores {
-    let lattice = Lattice { shape: [1, 1, truth.len()], spacing: [9.0, 9.0, 0.5] };
-    CaseScores { name: name.into(), unit: "mm", classes: score(predicted, truth, lattice, classes, 1.0) }
+    let [predicted, truth] = [predicted, truth].map(|row| mask(row.to_vec(), [1, 1, row.len()], [9.0, 9.0, 0.5]));
+    Scorer::new(&numbered(classes), ScoreOptions::default()).score(name, &predicted, &truth)
 }
 
 fn evaluate(cases: &[CaseScores]) -> Evaluation {
-    let class = |value: usize| ClassName { value: value.into(), name: format!("@organ {value}") };
-    Evaluation::new(cases, &(1..=cases[0].classes.len()).map(class).collect::<Vec<_>>(), 1.0)
+    Evaluation::new(cases, &ClassName::all(&numbered(cases[0].classes.len())), 1.0)
+}
+
+#[test]
+fn detection_counts_overlaps_and_correct_normals_get_a_row() {
+    let mut all = evaluate(&[
+        case("found", &[1, 0, 0, 0, 1], &[1, 1, 0, 1, 0], 1),
+        case("misplaced", &[1, 0, 0, 0, 0], &[0, 0, 1, 0, 0], 1),
+        case("missed", &[0; 5], &[0, 0, 1, 0, 0], 1),
+        case("alarm", &[1, 0, 1, 0, 0], &[0; 5], 1),
+        case("normal", &[0; 5], &[0; 5], 1),
+    ]);
+    let summary = json!(all.overall);
+    let (cases, lesions) = (&summary["by_case"], &summary["by_lesion"]);
+    assert_eq!(json!([summary["missed"], summary["misplaced"], summary["invented"]]), json!([1, 1, 1]));
+    assert_eq!(json!([cases["sensitivity"], cases["specificity"]]), json!([1.0 / 3.0, 0.5]));
+    assert_eq!(
+        json!([lesions["sensitivity"], lesions["precision"], lesions["false_positives_per_case"]]),
+        json!([0.25, 0.2, 0.8])
+    );
+    assert_eq!(json!([summary["pooled_specificity"], summary["pooled_recall"]]), json!([0.8, 0.2]));
+    // scipy.stats.binomtest(1, 3).proportion_ci(method="wilson")
+    let [low, high] = all.overall.by_case.sensitivity_ci95.unwrap();
+    assert!((low - 0.06149194472039621).abs() < 1e-12 && (high - 0.7923403991979522).abs() < 1e-12, "{low} {high}");
+    // The errors are -1, 0, -1 and 2 pixels of 4.5 mm².
+    let agreement = all.overall.volume_agreement.unwrap();
+    assert!(agreement.bias == 0.0 && (agreement.limits[1] - 1.96 * 4.5 * 2f64.sqrt()).abs() < 1e-12);
+
+    all.group_by("kind", ["ill", "ill", "ill", "well", "well"].map(String::from));
+    assert_eq!(Vec::from_iter(all.groups.iter().map(|own| own.overall.mean.dice)), [Some(0.4 / 3.0), Some(0.0)]);
+    let csv = String::from_utf8(all.to_csv().unwrap()).unwrap();
+    assert!(
+        all.correct_normals == ["normal"]
+            && csv.ends_with("\nnormal,1,'@organ 1,,,,,,,,,,,mm,,,,,0,0,mm2,0,0,0,well\n"),
+        "{csv}"
+    );
+}
+
+#[test]
+fn pooled_auc_ranks_the_voxels_of_all_cases_together_and_leaves_out_the_ignored() {
+    let scorer = Scorer::new(&numbered(1), ScoreOptions::default());
+    let cases = [([1, 0, IGNORED], [5, 1, 9]), ([0, 0, 0], [5, 7, 0])].map(|(truth, probabilities)| {
+        let truth = mask(truth.to_vec(), [1, 1, 3], [1.0; 3]);
+        let mut scores = scorer.score("", &mask(vec![0; 3], [1, 1, 3], [1.0; 3]), &truth);
+        scorer.add_auc(&mut scores, 0, &probabilities, &truth);
+        scores
+    });
+    let summary = scorer.finish(&cases).overall;
+    assert_eq!((summary.mean.auc, summary.pooled_auc), (Some(1.0), Some(2.5 / 4.0)));
+}
+
+#[test]
+fn the_voxels_of_a_tilted_series_are_measured_as_sheared() {
+    let grid = Grid::plain([1, 1, 2]).with_affine([[0.5, 0.0, 0.0, 0.0], [0.0, 0.5, 3.0, 0.0], [0.0, 0.0, 4.0, 0.0]]);
+    let sizes = Measurement::all("a", &Mask { grid, classes: vec![1, 1] }, &ClassName::all(&numbered(1)));
+    assert!((sizes[0].volume_mm3.unwrap() - 2.0).abs() < 1e-12 && sizes[0].area_mm2.is_none());
 }
 
 #[test]

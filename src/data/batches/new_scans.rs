@@ -22,6 +22,24 @@ pub struct Given {
     pub unchecked: bool,
 }
 
+impl Given {
+    /// `grid` with the spacing that the user gave, if any.
+    pub fn spaced(&self, grid: &Grid) -> Result<Grid> {
+        if self.spacing.is_empty() {
+            return Ok(grid.clone());
+        }
+        ensure!(self.spacing.len() == 3 || !grid.is_volume(), "it is a volume, so --spacing needs three numbers");
+        let spacing = [0, 1, 2].map(|axis| self.spacing.get(axis).copied().unwrap_or(1.0));
+        Ok(match grid.affine.zip(grid.spacing) {
+            Some((affine, own)) => {
+                let scale = |axis: usize| spacing.get(axis).map_or(1.0, |new| new / own[axis]);
+                grid.clone().with_affine(affine.map(|row| [0, 1, 2, 3].map(|axis| row[axis] * scale(axis))))
+            }
+            None => grid.clone().with_spacing(spacing),
+        })
+    }
+}
+
 const ORDER: &str = "The order is columns, rows, slices, so an array's last axis comes first: an array from SimpleITK \
                      is usually LPS, and one from nibabel that is RAS there is SAR";
 
@@ -42,24 +60,13 @@ impl Preprocessing {
     }
 
     /// Whether the training volumes had an orientation. A checkpoint with no [`Domain`] shows it only by its spacing.
-    fn oriented(&self) -> Option<bool> {
+    pub(crate) fn oriented(&self) -> Option<bool> {
         self.domain.as_ref().map_or(self.sizing.spacing.map(|_| true), |domain| domain.oriented)
     }
 
     /// The voxels of `grid`, placed as this model is to see them.
     fn placed(&self, grid: &Grid, given: &Given) -> Result<Grid> {
-        let mut grid = grid.clone();
-        if !given.spacing.is_empty() {
-            ensure!(given.spacing.len() == 3 || !grid.is_volume(), "it is a volume, so --spacing needs three numbers");
-            let spacing = [0, 1, 2].map(|axis| given.spacing.get(axis).copied().unwrap_or(1.0));
-            grid = match grid.affine.zip(grid.spacing) {
-                Some((affine, own)) => {
-                    let scale = |axis: usize| spacing.get(axis).map_or(1.0, |new| new / own[axis]);
-                    grid.with_affine(affine.map(|row| [0, 1, 2, 3].map(|axis| row[axis] * scale(axis))))
-                }
-                None => grid.with_spacing(spacing),
-            };
-        }
+        let grid = given.spaced(grid)?;
         Ok(match (given.orientation.filter(|_| grid.is_volume()), self.oriented(), grid.affine.is_some()) {
             (Some(orientation), Some(true), false) => orientation.given_to(&grid),
             (Some(orientation), Some(false), true) => orientation.as_stored(&grid),

@@ -12,6 +12,8 @@ pub struct Prediction {
     pub mask: Mask,
     /// If asked for: one map for each foreground class, laid out as the mask, where 65535 stands for 1.
     pub probabilities: Vec<Vec<u16>>,
+    /// The logit above which a voxel gets a class. It starts at 0.
+    pub threshold: f32,
     slicing: Axes,
     size: Size,
     classes: usize,
@@ -23,6 +25,7 @@ impl Prediction {
         Self {
             mask: Mask { grid: grid.clone(), classes: vec![0; grid.voxels()] },
             probabilities,
+            threshold: 0.0,
             slicing,
             size,
             classes,
@@ -30,7 +33,7 @@ impl Prediction {
     }
 
     /// Takes one slice's logits, `[class][y][x]` at [`Slices::size`](crate::data::Slices::size). They are resized
-    /// bilinearly, and each voxel gets the class with the highest logit if that is above 0.
+    /// bilinearly, and each voxel gets the class with the highest logit if that is above the threshold.
     pub fn set_slice(&mut self, index: usize, logits: &[f32]) {
         assert_eq!(logits.len(), self.classes * self.size.pixels(), "logits are [class][y][x] at the slices' size");
         let (axes, shape) = (self.slicing, self.mask.grid.shape);
@@ -39,7 +42,7 @@ impl Prediction {
         let (mut blended, mut line) = (vec![0.0; self.size.width], vec![0.0; width]);
         let (mut best, mut argmax) = (vec![0.0f32; width], vec![0u8; width]);
         for (y, (upper, lower, share)) in taps(self.size.height, height).into_iter().enumerate() {
-            best.fill(0.0);
+            best.fill(self.threshold);
             argmax.fill(0);
             for (class, plane) in logits.chunks(self.size.pixels()).enumerate() {
                 let row = |at: usize| &plane[at * self.size.width..][..self.size.width];

@@ -19,5 +19,6 @@ pub use layout::pairs::{LeftOut, NoPairs};
 pub use layout::{case_keys, declared_labels, mask_keys, masks_among};
 pub use options::{DataOptions, Fit, MAX_DOWNSAMPLE};
 pub use recipes::RECIPES;
+pub(crate) use source::RESULTS_MARKER;
 pub use source::{Source, find_scans, stem};
 pub use subset::Subset;

@@ -10,6 +10,9 @@ use rayon::prelude::*;
 use crate::data::formats::{self, Format, Role, composed, dicom, text_of};
 use crate::data::voxels::{Grid, Samples, Scan, checked_count};
 
+/// A hidden file in a folder of a test's masks or figures, which are no part of a dataset that the folder lies in.
+pub const RESULTS_MARKER: &str = ".d2hu-results";
+
 /// One scan on disk: a file, the files of a DICOM series, or one file for each channel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Source {
@@ -125,7 +128,8 @@ pub(crate) fn list_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let wanted = |entry: &walkdir::DirEntry| {
         let name = entry.file_name().to_string_lossy().to_lowercase();
         let litter = ["__macosx", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"].contains(&name.as_str());
-        entry.depth() == 0 || !(name.starts_with('.') || litter)
+        let is_result = entry.file_type().is_dir() && entry.path().join(RESULTS_MARKER).exists();
+        entry.depth() == 0 || !(name.starts_with('.') || litter || is_result)
     };
     let mut files = Vec::new();
     for entry in walkdir::WalkDir::new(folder).follow_links(true).into_iter().filter_entry(wanted) {

@@ -164,6 +164,11 @@ impl Dataset {
         stable_hash(&self.cases().iter().map(rounded).collect::<Vec<_>>())
     }
 
+    /// As [`TrueMasks::column`].
+    pub fn column(&self, heading: &str) -> Result<Vec<String>> {
+        self.0.layout.column(heading, &self.0.folder)
+    }
+
     pub fn has_foreground(&self, case: usize) -> bool {
         !self.prepared(case).extents.is_empty()
     }

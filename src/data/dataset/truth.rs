@@ -77,6 +77,11 @@ impl TrueMasks {
         &self.classes
     }
 
+    /// Each case's cell in a column of the dataset's tables. It is empty for a case that they do not list.
+    pub fn column(&self, heading: &str) -> Result<Vec<String>> {
+        self.layout.column(heading, &self.folder)
+    }
+
     /// As [`LabelRule::confirm`](crate::data::LabelRule::confirm).
     pub fn confirm(&self) -> Result<()> {
         if self.layout.class_per_mask.is_empty() { self.truths.rule.confirm() } else { Ok(()) }

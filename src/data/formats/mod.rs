@@ -8,6 +8,7 @@ mod nrrd;
 mod picture;
 mod raw;
 mod reading;
+mod seg_nrrd;
 mod table;
 mod text;
 mod tiff;

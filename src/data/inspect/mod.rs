@@ -1,7 +1,7 @@
-//! A dataset as people see it: the summary, the contact sheet and the examples in a report.
+//! A dataset as people see it: its summary, and slices through its cases.
 
-mod examples;
-mod sheet;
+mod sections;
 mod summary;
 
+pub use sections::Section;
 pub use summary::Summary;

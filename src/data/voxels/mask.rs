@@ -47,13 +47,6 @@ impl Mask {
     pub fn slice(&self, index: usize) -> Vec<u8> {
         self.grid.slicing().slice(&self.classes, self.grid.shape, 1, index).into_owned()
     }
-
-    /// The slice with the most foreground, or the middle one of an empty mask.
-    pub fn fullest_slice(&self) -> usize {
-        let count = self.grid.slicing().pick(self.grid.shape)[2];
-        let foreground = |index| self.slice(index).iter().filter(|&&class| class != 0 && class != IGNORED).count();
-        (0..count).max_by_key(|&index| (foreground(index), index == count / 2)).unwrap_or(0)
-    }
 }
 
 /// Each stretch of one class other than background: the class, its columns and its row.

@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use image::RgbImage;
 use serde::{Deserialize, Serialize};
 
 use super::grid::{Axes, Grid, checked_count};
-use super::statistics::quantiles;
 
 /// The kinds of scan that are normalized differently.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,26 +118,5 @@ impl Scan {
             Some(samples) => Self { grid: image.clone(), samples, ..self },
             None => self,
         }
-    }
-
-    /// One slice for people to look at, laid out as [`Mask::slice`](crate::data::Mask::slice). Values deeper than 8 bits are
-    /// stretched between their 0.5th and 99.5th percentiles.
-    pub fn picture(&self, slice: usize) -> RgbImage {
-        let axes = self.grid.slicing();
-        let [width, height, _] = axes.pick(self.grid.shape);
-        let shown = |channel: usize| if self.channels == 3 { channel } else { 0 };
-        let values = match &self.samples {
-            Samples::U8(values) => axes.slice(values, self.grid.shape, self.channels, slice).into_owned(),
-            Samples::F32(values) => {
-                let values = axes.slice(values, self.grid.shape, self.channels, slice);
-                let step = if self.channels == 3 { 1 } else { self.channels };
-                let [low, high] = quantiles(values.iter().step_by(step).copied().collect(), [0.005, 0.995]);
-                values.iter().map(|value| (255.0 * (value - low) / (high - low)) as u8).collect()
-            }
-        };
-        RgbImage::from_fn(width as u32, height as u32, |x, y| {
-            let at = (y as usize * width + x as usize) * self.channels;
-            [0, 1, 2].map(|channel| values[at + shown(channel)]).into()
-        })
     }
 }

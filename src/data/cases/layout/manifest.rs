@@ -154,6 +154,10 @@ impl Sheets {
         Ok(Self(sheets))
     }
 
+    pub fn into_tables(self) -> Vec<(Table, usize)> {
+        self.0.into_iter().map(|sheet| (sheet.table, sheet.image)).collect()
+    }
+
     pub fn list_masks(&self) -> bool {
         self.0.iter().any(|sheet| sheet.mask.is_some())
     }
@@ -292,6 +296,35 @@ impl Sheets {
             .into_iter()
             .filter_map(|(heading, (table, values))| IdColumn::recognize(table, heading, values))
             .collect()
+    }
+}
+
+impl Layout {
+    /// Each case's cell under `heading`, or an empty one.
+    pub fn column(&self, heading: &str, folder: &Path) -> Result<Vec<String>> {
+        let Self { pairs, tables, .. } = self;
+        let sheets: Vec<_> =
+            tables.iter().filter_map(|(table, image)| Some((table, *image, table.column(&[heading])?))).collect();
+        let known: BTreeSet<&String> = tables.iter().flat_map(|(table, _)| &table.headings).collect();
+        ensure!(!sheets.is_empty(), "no table of the dataset has the column {heading:?}; their columns are {known:?}");
+        let places: HashMap<&Path, usize> = pairs.iter().map(|pair| pair.image.path()).zip(0..).collect();
+        // The names of the cases have been shortened since the tables were first matched with them.
+        let (mut names, mut cells) = (Names(HashMap::new()), vec![String::new(); pairs.len()]);
+        for (at, pair) in pairs.iter().enumerate() {
+            let own = pair.image.possible_names().into_iter().chain([pair.image.name.clone()]);
+            let own: BTreeSet<String> = own.map(|name| name.to_lowercase()).collect();
+            own.into_iter().for_each(|name| names.0.entry(name).or_default().push(at));
+        }
+        for (table, image, column) in sheets {
+            for row in &table.rows {
+                let by_path = locate(folder, row.cell(image)).and_then(|path| places.get(&*path).copied());
+                let by_name = Some(names.find(row.cell(image))).filter(|cases| cases.len() == 1);
+                if let Some(case) = by_path.or(by_name.map(|cases| cases[0])) {
+                    cells[case] = row.cell(column).trim().to_owned();
+                }
+            }
+        }
+        Ok(cells)
     }
 }
 

@@ -67,7 +67,7 @@ pub(crate) fn discover(path: &Path, folder: &Path, options: &DataOptions) -> Res
     nnunet::describe(folder, &mut layout)?;
     layout.left_out.sort_by(|a, b| a.file.cmp(&b.file));
     layout.left_out.dedup_by(|a, b| a.file == b.file);
-    Ok(layout)
+    Ok(Layout { tables: sheets.into_tables(), ..layout })
 }
 
 /// Lists the files that nothing has accounted for, other than notes and settings.

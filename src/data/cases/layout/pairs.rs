@@ -10,7 +10,7 @@ use crate::data::cases::labels::options::LabelOptions;
 use crate::data::cases::labels::runs::names_file;
 use crate::data::cases::source::{Source, relative};
 use crate::data::cases::subset::Subset;
-use crate::data::formats;
+use crate::data::formats::{self, Table};
 use crate::data::voxels::Modality;
 
 /// A file that is not part of any case.
@@ -82,6 +82,8 @@ pub(crate) struct Layout {
     pub channel_files: usize,
     /// The names of the classes, where each kind of mask is one.
     pub class_per_mask: Vec<String>,
+    /// Each table about the cases, with the column that names them.
+    pub tables: Vec<(Table, usize)>,
 }
 
 impl Layout {

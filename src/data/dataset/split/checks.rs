@@ -44,7 +44,8 @@ impl Dataset {
         names.join(", ")
     }
 
-    fn ask_about_masks(&self) -> Result<()> {
+    /// Fails with a question where the masks can be read in more than one way.
+    pub fn ask_about_masks(&self) -> Result<()> {
         if self.0.layout.class_per_mask.is_empty() {
             self.0.truths.rule.confirm()?;
         }

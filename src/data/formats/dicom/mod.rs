@@ -4,6 +4,7 @@ mod palette;
 mod pixels;
 mod placement;
 mod tags;
+mod write_seg;
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,7 @@ use crate::data::voxels::{Grid, Modality, Samples, Scan, checked_count};
 use placement::Placement;
 use tags::Attributes;
 pub use tags::has_signature;
+pub use write_seg::SourceImages;
 
 fn decode(path: &Path, role: Role) -> Result<(Scan, Placement)> {
     let file = Attributes::read(path, true)?;

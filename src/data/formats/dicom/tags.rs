@@ -12,6 +12,7 @@ use dicom_core::header::DataElementHeader;
 use dicom_core::{Tag, VR};
 use dicom_dictionary_std::tags;
 use dicom_encoding::decode::DecodeFrom;
+use dicom_encoding::text::{SpecificCharacterSet, TextCodec};
 use dicom_encoding::transfer_syntax::DynDecoder;
 use dicom_transfer_syntax_registry::{TransferSyntaxIndex, TransferSyntaxRegistry};
 
@@ -171,6 +172,13 @@ impl Attributes {
     /// Empty where the attribute is missing.
     pub fn text(&self, tag: Tag) -> String {
         self.occurrences(tag).next().unwrap_or_default()
+    }
+
+    /// [`Attributes::text`] of an attribute such as a name, which is in the file's own character set.
+    pub fn decoded_text(&self, tag: Tag) -> String {
+        let set = SpecificCharacterSet::from_code(&self.text(tags::SPECIFIC_CHARACTER_SET));
+        let text = self.values.get(&tag).and_then(|all| set?.decode(&all[0]).ok());
+        text.map_or_else(|| self.text(tag), |text| text.trim_matches([' ', '\0']).to_owned())
     }
 
     /// Each occurrence of an attribute that is `N` numbers written as text.
