@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::data::Size;
 
 /// The Gaussian's standard deviation as a share of the window, as in nnU-Net. A window's rim lacks context.
-const SIGMA: f32 = 1.0 / 8.0;
+pub(super) const SIGMA: f32 = 1.0 / 8.0;
 
 /// One window's place along one axis.
 #[derive(Clone)]

@@ -36,6 +36,22 @@ def check_onnx(cuts: list[int]) -> None:
     assert_ours(np.concatenate(batches), 1e-3)
 
 
+def check_script() -> None:
+    """The manual's script gives the masks of `predict`, for every scan in new/."""
+    import SimpleITK as sitk
+
+    manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+    code = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    assert len(code.splitlines()) <= 40
+    for scan in sorted(Path("new").iterdir()):
+        sys.argv = ["segment.py", "model.onnx", str(scan), scan.name]
+        exec(code, {})
+        found, ours = (sitk.GetArrayFromImage(sitk.ReadImage(path)) for path in (scan.name, f"found/{scan.name}"))
+        differing, foreground = (found != ours).sum(), (ours > 0).sum()
+        print(f"{scan.name}: {differing} voxels differ, of {foreground} in the mask")
+        assert 100 * differing < foreground < ours.size / 2
+
+
 def check_pytorch() -> None:
     import torch
     from safetensors import safe_open
@@ -66,6 +82,7 @@ if __name__ == "__main__":
     {
         "onnx": lambda: check_onnx([1, 4]),
         "onnx-each": lambda: check_onnx(list(range(1, 12))),
+        "script": check_script,
         "pytorch": check_pytorch,
         "tensorboard": check_tensorboard,
     }[sys.argv[1]]()

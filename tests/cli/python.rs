@@ -1,6 +1,7 @@
 //! What d2hu hands on, opened by the real programs. `D2HU_PYTHON` names an interpreter that has them.
 
 use crate::sandbox::{Sandbox, TINY, finish, repository};
+use crate::volumes;
 
 fn check(sandbox: &Sandbox, name: &str) {
     let mut python = sandbox.program(std::env::var_os("D2HU_PYTHON").expect("D2HU_PYTHON is not set"));
@@ -47,6 +48,54 @@ fn onnx_holds_the_normalization_of_ct_and_mri() {
         sandbox.run("export run --onnx model.onnx");
         check(&sandbox, name);
     }
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with onnx and onnxruntime"]
+fn onnx_slides_its_window_and_holds_the_ensemble_of_folds() {
+    let sandbox = Sandbox::new();
+    sandbox.write_dataset("data", [150, 50], &[1, 2]);
+    sandbox.run(&format!("train data --out run {TINY} --epochs 8 --fit patches --size 64 --downsample 1 --folds 2"));
+    sandbox.run("predict run data/images --out masks --probabilities --device cpu");
+    sandbox.run("export run --onnx model.onnx");
+    check(&sandbox, "onnx");
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with onnxruntime, SciPy and SimpleITK"]
+fn the_manuals_onnx_script_gives_the_masks_of_predict() {
+    let sandbox = Sandbox::new();
+    let picture = image::open(sandbox.path("fixture/image.png")).unwrap();
+    picture.resize_exact(211, 150, image::imageops::Triangle).save(sandbox.fresh("new/a.png")).unwrap();
+    let compare = |run: &str| {
+        sandbox.run(&format!("predict {run} new --out found --device cpu"));
+        sandbox.run(&format!("export {run} --onnx model.onnx"));
+        check(&sandbox, "script");
+        ["new", "found"].iter().for_each(|folder| std::fs::remove_dir_all(sandbox.path(folder)).unwrap());
+    };
+    compare("fixture");
+
+    // Sagittal slices, and then a scan that is larger than a patch, finer, and stored the other way round.
+    (0..5).for_each(|case| volumes::write_case(&sandbox, case, &volumes::grid()));
+    sandbox.run(&format!("train data --out run {TINY} --epochs 8 --rate 0.01 --modality mri --fit patches"));
+    let turned = [[4.0, 0.0, 0.0, 0.0], [0.0, -0.4, 0.0, 5.0], [0.0, 0.0, -0.9, 7.0]];
+    volumes::write_case(&sandbox, 5, &d2hu::data::Grid::plain([6, 120, 40]).with_affine(turned));
+    [0, 5].iter().for_each(|case| sandbox.copy(&format!("data/images/v{case}.nii.gz"), &format!("new/v{case}.nii.gz")));
+    compare("run");
+}
+
+#[test]
+#[ignore = "needs D2HU_PYTHON with highdicom, pynrrd and SimpleITK"]
+fn viewers_formats_hold_the_same_voxels_in_the_same_place() {
+    let sandbox = Sandbox::new();
+    let mut checkpoint = sandbox.checkpoint("fixture/best.safetensors");
+    let class = &mut checkpoint.header.preprocessing.classes.foreground[0];
+    (class.name, class.colour) = ("Läsion <1>".into(), [200, 30, 90]);
+    checkpoint.write(&sandbox.path("named")).unwrap();
+    let mut python = sandbox.program(std::env::var_os("D2HU_PYTHON").expect("D2HU_PYTHON is not set"));
+    finish(python.arg(repository("tests/cli/viewers.py")).arg(env!("CARGO_BIN_EXE_d2hu")), 0);
+    assert_eq!(sandbox.run_json("eval slicer plain --json")["mean"]["dice"], 1.0);
+    sandbox.refuses("predict named fixture/image.png --out none --format dicom-seg", 1, "use --format seg-nrrd");
 }
 
 #[test]

@@ -3,74 +3,142 @@
 mod builder;
 mod ops;
 mod proto;
+mod tiles;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use prost::Message;
+use serde_json::json;
 
+use super::Postprocessing;
 use crate::checkpoint::{Checkpoint, Header};
-use crate::data::Normalization;
+use crate::data::{Fit, Normalization, Plane, Preprocessing, Sizing};
 use crate::nets::BatchShape;
 use builder::Builder;
-use proto::{Attribute, ValueInfo};
+use proto::ValueInfo;
+use tiles::Tiles;
 
 const INPUT: &str = "images";
-const OUTPUT: &str = "probabilities";
-/// ONNX 1.12, of 2022, which every current runtime reads.
+const OUTPUTS: [&str; 2] = ["probabilities", "logits"];
+/// ONNX 1.13, of 2022: the first with an antialiased resize.
 const IR_VERSION: i64 = 8;
-const OPSET: i64 = 17;
+const OPSET: i64 = 18;
 /// The axes along which each of the mirrored views is flipped.
 const VIEWS: [&[usize]; 4] = [&[], &[3], &[2], &[2, 3]];
 
-/// The model from `images`, `[batch, channels, height, width]` in the scans' own units, to `probabilities`,
-/// `[batch, classes, height, width]`. The size is that of the resized images, or of a patch. A model that
-/// predicts with mirrored views has them inside.
-pub fn export(checkpoint: &Checkpoint) -> Result<Vec<u8>> {
-    let Header { network, preprocessing, mirror, .. } = &checkpoint.header;
-    let (size, window) = (preprocessing.sizing.size, preprocessing.window());
-    let traced = network.trace(BatchShape { batch: 1, height: window.height, width: window.width })?;
-    let (top, left) = ((window.height - size.height) / 2, (window.width - size.width) / 2);
+/// The model from `images`, `[batch, channels, height, width]` of any size and in the scans' own units, to
+/// `probabilities` and `logits`, `[batch, classes, height, width]`. It resizes, or slides its window, and mirrors as
+/// prediction does. Several checkpoints, such as a run's folds, become their ensemble.
+pub fn export(checkpoints: &[Checkpoint]) -> Result<Vec<u8>> {
+    let preprocessing = &checkpoints.first().context("there is no checkpoint to export")?.header.preprocessing;
+    let Preprocessing { sizing, channels, classes, plane, .. } = preprocessing;
+    let headers = || checkpoints.iter().map(|checkpoint| &checkpoint.header);
+    let is_alike = |own: &Preprocessing| {
+        (&own.sizing, &own.channels, &own.classes, &own.plane) == (sizing, channels, classes, plane)
+    };
+    ensure!(
+        headers().all(|header| is_alike(&header.preprocessing)),
+        "these models differ in their sizes, planes or classes, so they cannot share an ONNX file; export each by itself"
+    );
 
-    let mut onnx = Builder::default();
-    let mut images = normalized(&mut onnx, &preprocessing.normalization);
-    if *mirror {
-        let views = VIEWS.map(|axes| onnx.flip(&images, axes));
-        images = onnx.node("Concat", &views.each_ref().map(String::as_str), &[Attribute::int("axis", 0)]);
+    let (mut onnx, mirror) = (Builder::default(), headers().all(|header| header.mirror));
+    let (own_size, size) = (onnx.shape(INPUT, 2..4), onnx.sizes(&[sizing.size.height, sizing.size.width]));
+    let resizes = sizing.fit == Fit::Resize;
+    let images = if resizes { onnx.resize(INPUT, &size, true) } else { INPUT.to_owned() };
+    let mut members = Vec::new();
+    for checkpoint in checkpoints {
+        let images = normalized(&mut onnx, &images, &checkpoint.header.preprocessing.normalization);
+        members.push(if resizes {
+            logits_of(&mut onnx, checkpoint, &images, &size, mirror)?
+        } else {
+            let tiles = Tiles::new(&mut onnx, &images, sizing.window());
+            let (patches, size) = tiles.cut(&mut onnx, &images);
+            let logits = logits_of(&mut onnx, checkpoint, &patches, &size, mirror)?;
+            tiles.blend(&mut onnx, &logits)
+        });
     }
-    if size != window {
-        images = onnx.pad(&images, [top, left, window.height - size.height - top, window.width - size.width - left]);
-    }
-    let mut logits = ops::translate(&mut onnx, &traced.graph, &checkpoint.arrays, &images, traced.heads[0])?;
-    if size != window {
-        logits = onnx.slice(&logits, [2, 3], [top, left], [top + size.height, left + size.width]);
-    }
-    if *mirror {
-        let stacked = onnx.unstack(&logits, VIEWS.len(), &[network.classes, size.height, size.width]);
-        let views: Vec<_> = stacked.iter().zip(VIEWS).map(|(view, axes)| onnx.flip(view, axes)).collect();
-        logits = onnx.node("Mean", &views.iter().map(String::as_str).collect::<Vec<_>>(), &[]);
-    }
-    onnx.named_node(OUTPUT, "Sigmoid", &[&logits], &[]);
+    let logits = onnx.mean(&members);
+    let logits = if resizes { onnx.resize(&logits, &own_size, false) } else { logits };
+    onnx.named_node(OUTPUTS[0], "Sigmoid", &[&logits], &[]);
+    onnx.named_node(OUTPUTS[1], "Identity", &[&logits], &[]);
 
-    let [input, output] = [(INPUT, network.channels), (OUTPUT, network.classes)]
-        .map(|(name, channels)| ValueInfo::batch_of(name, &[channels, size.height, size.width]));
+    let outputs = OUTPUTS.map(|name| ValueInfo::images(name, classes.count()));
+    let entries = [
+        ("preprocessing", serde_json::to_string(preprocessing)?),
+        ("d2hu", instructions(preprocessing, Postprocessing::default()).to_string()),
+    ];
     let model = proto::Model {
         ir_version: IR_VERSION,
         producer_name: "d2hu".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
-        graph: Some(onnx.finish(input, output, OUTPUT)),
+        graph: Some(onnx.finish(ValueInfo::images(INPUT, *channels), outputs.into())),
         opset_import: vec![proto::OperatorSet { version: OPSET }],
-        metadata_props: vec![proto::Entry {
-            key: "preprocessing".into(),
-            value: serde_json::to_string(preprocessing)?,
-        }],
+        metadata_props: entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into(),
     };
-    ensure!(i32::try_from(model.encoded_len()).is_ok(), "an ONNX file holds at most 2 GiB, and this network is larger");
+    ensure!(i32::try_from(model.encoded_len()).is_ok(), "an ONNX file holds at most 2 GiB, and this model is larger");
     Ok(model.encode_to_vec())
 }
 
-/// The input after each channel's rule. A scan that is normalized by itself is taken to be the whole batch.
-fn normalized(onnx: &mut Builder, rules: &[Normalization]) -> String {
+/// All that is left to the caller. `docs/onnx.md` explains each key.
+fn instructions(preprocessing: &Preprocessing, postprocessing: Postprocessing) -> serde_json::Value {
+    let Preprocessing { sizing: Sizing { fit, spacing, downsample, .. }, classes, plane, .. } = preprocessing;
+    let orientation = match plane {
+        Some(Plane::Sagittal) => "PIL",
+        Some(Plane::Coronal) => "LIP",
+        _ => "LPI",
+    };
+    let values = [classes.background].into_iter().chain(classes.foreground.iter().map(|class| class.value));
+    json!({
+        "orientation": (preprocessing.oriented() != Some(false)).then_some(orientation),
+        "spacing": spacing.filter(|_| *fit == Fit::Patches),
+        "downsample": if *fit == Fit::Patches { *downsample } else { 1.0 },
+        "values": Vec::from_iter(values),
+        "names": Vec::from_iter(classes.foreground.iter().map(|class| &class.name)),
+        "threshold": postprocessing.threshold,
+        "min_size": postprocessing.min_size,
+        "largest_component": postprocessing.largest_component,
+    })
+}
+
+/// The logits of normalized `images`, whose height and width are in the vector `size` and fit the network's window.
+fn logits_of(onnx: &mut Builder, checkpoint: &Checkpoint, images: &str, size: &str, mirror: bool) -> Result<String> {
+    let Header { network, preprocessing, .. } = &checkpoint.header;
+    let (window, views) = (preprocessing.window(), &VIEWS[..if mirror { VIEWS.len() } else { 1 }]);
+    let traced = network.trace(BatchShape { batch: 1, height: window.height, width: window.width })?;
+    let [given, wanted] =
+        [preprocessing.channels, preprocessing.classes.count()].map(|c| [c, window.height, window.width]);
+
+    // Smaller images lie in the middle of the window.
+    let (whole, two, axes) = (onnx.sizes(&given[1..]), onnx.sizes(&[2]), onnx.sizes(&[2, 3]));
+    let margin = onnx.node("Sub", &[&whole, size], &[]);
+    let before = onnx.node("Div", &[&margin, &two], &[]);
+    let (after, ends) = (onnx.node("Sub", &[&margin, &before], &[]), onnx.node("Add", &[&before, size], &[]));
+    let flipped: Vec<String> = views.iter().map(|axes| onnx.flip(images, axes)).collect();
+    let (stacked, pads) =
+        (onnx.join(&flipped.iter().map(String::as_str).collect::<Vec<_>>()), onnx.join(&[&before, &after]));
+    let padded = onnx.node("Pad", &[&stacked, &pads, "", &axes], &[]);
+
+    let network =
+        |onnx: &mut Builder, x: &str| ops::translate(onnx, &traced.graph, &checkpoint.arrays, x, traced.heads[0]);
+    // The patches of a whole scan would not fit in memory as one batch.
+    let logits = if ops::needs_single_samples(&traced.graph) || preprocessing.sizing.fit == Fit::Patches {
+        onnx.each_sample(&padded, [&given, &wanted], network)?
+    } else {
+        let padded = onnx.reshape_each(&padded, &given);
+        network(onnx, &padded)?
+    };
+    let parts = onnx.unstack(&logits, views.len(), &wanted);
+    let restore = |(part, flips): (&String, &&[usize])| {
+        let cropped = onnx.node("Slice", &[part, &before, &ends, &axes], &[]);
+        onnx.flip(&cropped, flips)
+    };
+    let restored: Vec<String> = parts.iter().zip(views).map(restore).collect();
+    Ok(onnx.mean(&restored))
+}
+
+/// `images` after each channel's rule. A scan that is normalized by itself is taken to be the whole batch.
+fn normalized(onnx: &mut Builder, images: &str, rules: &[Normalization]) -> String {
     let channel = |(index, rule): (usize, &Normalization)| {
-        let mut x = onnx.slice(INPUT, [1], [index], [index + 1]);
+        let mut x = onnx.slice(images, [1], [index], [index + 1]);
         match *rule {
             Normalization::Fixed { mean, std, window } => {
                 if let Some(window) = window {

@@ -1,7 +1,7 @@
 //! Each engine op as ONNX nodes.
 //!
 //! The graph is recorded for one sample. Every tensor keeps the engine's four axes and order of values, with the
-//! first axis left free, so the model takes any batch size.
+//! first axis left free, so the model takes any batch size. Dynamic convolution is the exception: see [`needs_single_samples`].
 
 use anyhow::{Context, Result};
 
@@ -10,6 +10,12 @@ use super::proto::Attribute;
 use crate::backend::{Activation, Geometry, Resampling, Shape};
 use crate::engine::ops::{self, BatchNorm, Op};
 use crate::engine::{Arrays, Recording, TensorId};
+
+/// Whether `graph` convolves each sample with its own kernel. That is a convolution with a group for each sample, and ONNX
+/// fixes the number of groups, so such a graph must be given one sample at a time.
+pub fn needs_single_samples(graph: &Recording) -> bool {
+    graph.nodes.iter().any(|node| matches!(&node.op, Op::Conv(conv) if conv.routing.is_some()))
+}
 
 /// Appends `graph` with the parameters `arrays` and the input `images`, and returns the name of `result`.
 pub fn translate(
@@ -111,19 +117,18 @@ impl Translator<'_> {
 
     fn conv(&mut self, op: &ops::Conv) -> String {
         let (kernels, out) = (self.shape(op.kernel), self.shape(op.out));
-        let kernel = self.kernel(&self.name(op.kernel), [kernels.n * kernels.c, kernels.w], op.geometry.size);
+        let size = op.geometry.size;
+        let mut kernel = self.kernel(&self.name(op.kernel), [kernels.n * kernels.c, kernels.w], size);
+        if let Some(routing) = op.routing {
+            let experts = self.onnx.reshape(&kernel, &[kernels.n, kernels.c * kernels.w * size * size]);
+            let routing = self.reshaped(routing, &[1, kernels.n]);
+            let mixed = self.onnx.node("MatMul", &[&routing, &experts], &[]);
+            kernel = self.onnx.reshape(&mixed, &[kernels.c, kernels.w, size, size]);
+        }
         let mut inputs = vec![self.name(op.x), kernel];
         inputs.extend(op.bias.map(|bias| self.reshaped(bias, &[out.c])));
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
-        let y = self.onnx.node(if op.transposed { "ConvTranspose" } else { "Conv" }, &inputs, &geometry(op.geometry));
-        let Some(routing) = op.routing else { return y };
-        // ONNX has no kernel for each sample at a free batch size. Convolution is linear, so every expert is applied
-        // and the results are mixed.
-        assert!(!op.transposed && op.bias.is_none(), "no network mixes transposed or biased experts");
-        let y = self.onnx.reshape_each(&y, &[kernels.n, out.c * out.area()]);
-        let routing = self.onnx.reshape_each(&self.names[routing.0], &[1, kernels.n]);
-        let mixed = self.onnx.node("MatMul", &[&routing, &y], &[]);
-        self.shaped_as(&mixed, out)
+        self.onnx.node(if op.transposed { "ConvTranspose" } else { "Conv" }, &inputs, &geometry(op.geometry))
     }
 
     fn activated(&mut self, x: String, activation: Activation) -> String {

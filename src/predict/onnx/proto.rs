@@ -35,7 +35,7 @@ pub struct Entry {
     pub value: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
@@ -49,7 +49,7 @@ pub struct Graph {
     pub output: Vec<ValueInfo>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
@@ -71,6 +71,8 @@ pub struct Attribute {
     i: Option<i64>,
     #[prost(string, optional, tag = "4")]
     s: Option<String>,
+    #[prost(message, optional, tag = "6")]
+    g: Option<Graph>,
     #[prost(int64, repeated, tag = "8")]
     ints: Vec<i64>,
     #[prost(int32, tag = "20")]
@@ -90,6 +92,10 @@ impl Attribute {
         Self { name: name.into(), r#type: 3, s: Some(value.into()), ..Self::default() }
     }
 
+    pub fn graph(name: &str, value: Graph) -> Self {
+        Self { name: name.into(), r#type: 5, g: Some(value), ..Self::default() }
+    }
+
     pub fn ints(name: &str, values: &[usize]) -> Self {
         Self {
             name: name.into(),
@@ -100,7 +106,7 @@ impl Attribute {
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -112,31 +118,39 @@ pub struct Tensor {
     pub raw_data: Vec<u8>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct ValueInfo {
     #[prost(string, tag = "1")]
-    name: String,
+    pub name: String,
     #[prost(message, optional, tag = "2")]
     r#type: Option<Type>,
 }
 
 impl ValueInfo {
-    /// Floats with a free first axis, and then `sides`.
-    pub fn batch_of(name: &str, sides: &[usize]) -> Self {
-        let batch = Dimension { dim_value: None, dim_param: Some("batch".into()) };
-        let fixed = sides.iter().map(|&side| Dimension { dim_value: Some(side as i64), dim_param: None });
-        let shape = Some(Shape { dim: [batch].into_iter().chain(fixed).collect() });
+    /// Floats of this shape.
+    pub fn fixed(name: &str, sides: &[usize]) -> Self {
+        Self::new(name, sides.iter().map(|&side| Dimension::fixed(side)).collect())
+    }
+
+    /// Floats in any number of images of any size.
+    pub fn images(name: &str, channels: usize) -> Self {
+        let [batch, height, width] = ["batch", "height", "width"].map(Dimension::free);
+        Self::new(name, vec![batch, Dimension::fixed(channels), height, width])
+    }
+
+    fn new(name: &str, dim: Vec<Dimension>) -> Self {
+        let shape = Some(Shape { dim });
         Self { name: name.into(), r#type: Some(Type { tensor_type: Some(TensorType { elem_type: FLOAT, shape }) }) }
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct Type {
     #[prost(message, optional, tag = "1")]
     tensor_type: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct TensorType {
     #[prost(int32, tag = "1")]
     elem_type: i32,
@@ -144,16 +158,26 @@ struct TensorType {
     shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct Shape {
     #[prost(message, repeated, tag = "1")]
     dim: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct Dimension {
     #[prost(int64, optional, tag = "1")]
     dim_value: Option<i64>,
     #[prost(string, optional, tag = "2")]
     dim_param: Option<String>,
+}
+
+impl Dimension {
+    fn fixed(side: usize) -> Self {
+        Self { dim_value: Some(side as i64), dim_param: None }
+    }
+
+    fn free(name: &str) -> Self {
+        Self { dim_value: None, dim_param: Some(name.into()) }
+    }
 }
