@@ -10,12 +10,12 @@ use std::time::Duration;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use d2hu::backend::{Augmentation, Device, DeviceChoice};
 use d2hu::engine::{Model, Optimizer};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
 
 const ADAM: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
 const MUON: Purpose = Purpose::Train(Optimizer::Muon { weight_decay: 1e-2 });
 
-fn fed_model(device: &Device, network: Network, shape: BatchShape, purpose: Purpose) -> Model {
+fn fed_model(device: &Device, network: NetworkSpec, shape: BatchShape, purpose: Purpose) -> Model {
     let mut model = network.blueprint(shape, purpose, device.backend().unwrap()).unwrap().build(0).unwrap();
     let pixels = shape.batch * shape.height * shape.width;
     let images: Vec<f32> = (0..network.channels * pixels).map(|index| (index as f32).sin()).collect();
@@ -32,7 +32,7 @@ fn bench_network(
     [batch, side]: [usize; 2],
 ) {
     let (network, shape) =
-        (Network { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
+        (NetworkSpec { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
     let mut group = criterion.benchmark_group(name);
     group.sample_size(10).warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
 

@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     let outputs = [logits.to_dense().id];
 
     let backend = Device::open(DeviceChoice::Auto)?.backend()?;
-    let mut model = Blueprint::new(graph.finish(), &outputs, Some(objective), backend).build(0)?;
+    let mut model = Blueprint::new(graph.finish()?, &outputs, Some(objective), backend).build(0)?;
     let mut random = ChaCha8Rng::seed_from_u64(0);
     for step in 1..=200 {
         let (images, labels) = discs(&mut random);

@@ -16,7 +16,7 @@ use crate::atomic;
 use crate::backend::copy_in_parallel;
 use crate::data::Preprocessing;
 use crate::engine::{Array, Arrays, Lent};
-use crate::nets::Network;
+use crate::nets::NetworkSpec;
 
 /// The weights that a run keeps, in its folder: the last of a finished schedule, or those of the best validation.
 pub const BEST: &str = "best.safetensors";
@@ -31,7 +31,7 @@ const KEY: &str = "d2hu";
 /// What a checkpoint says about its tensors.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
-    pub network: Network,
+    pub network: NetworkSpec,
     pub preprocessing: Preprocessing,
     /// How many epochs the weights have finished.
     pub epoch: usize,

@@ -2,16 +2,22 @@
 
 mod atomic;
 pub mod backend;
+mod cancel;
 pub mod checkpoint;
 pub mod cli;
 pub mod compare;
 pub mod data;
 pub mod engine;
-mod interrupt;
+mod merge;
 mod messages;
 pub mod metrics;
 pub mod nets;
 pub mod predict;
+pub mod prelude;
 pub mod report;
+mod stopwatch;
 pub mod train;
 pub mod verify;
+mod workload;
+
+pub use cancel::{CancellationToken, Cancelled};

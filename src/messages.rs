@@ -1,9 +1,9 @@
-//! Talking to the user: progress on standard error, results on standard output, and wrong usage.
+//! What the library tells the user. It never prints: it fails with an error, or writes to the `log` crate.
 
 use std::fmt::{self, Display};
-use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 /// Wrong usage that shows only after parsing, such as a flag that does not suit the chosen model.
 #[derive(Debug)]
@@ -17,27 +17,43 @@ impl Display for Usage {
 
 impl std::error::Error for Usage {}
 
+impl From<anyhow::Error> for Usage {
+    fn from(error: anyhow::Error) -> Self {
+        Self(format!("{error:#}"))
+    }
+}
+
 /// Fails with [`Usage`] unless `valid`.
 pub fn usage(valid: bool, message: impl Display) -> Result<()> {
     if valid { Ok(()) } else { Err(Usage(message.to_string()).into()) }
 }
 
-/// A line of progress. A log that is closed or full is no reason to stop a run, as it would be for `eprintln!`.
-pub fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", harmless(line));
+/// The log target of [`Progress`]. Its records have the keys `done` and `total`.
+pub const PROGRESS: &str = "d2hu::progress";
+
+/// Logs how many of some files are done. It ends at its total, however the work ends.
+pub struct Progress {
+    what: String,
+    done: Mutex<usize>,
+    total: usize,
 }
 
-/// A result. A reader that has seen enough, such as `head`, is no error.
-pub fn print(result: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{}", harmless(result).trim_end()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+impl Progress {
+    pub fn new(what: impl Display, total: usize) -> Self {
+        Self { what: what.to_string(), done: Mutex::new(0), total }
+    }
+
+    pub fn advance(&self, count: usize) {
+        let mut done = self.done.lock().unwrap_or_else(PoisonError::into_inner);
+        *done = self.total.min(*done + count);
+        log::debug!(target: PROGRESS, done = *done, total = self.total; "{}", self.what);
     }
 }
 
-/// File and class names must not be able to steer a terminal.
-fn harmless(text: impl Display) -> String {
-    text.to_string().replace(|c: char| c.is_control() && c != '\n' && c != '\t', "?")
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.advance(self.total);
+    }
 }
 
 /// `45s`, `3m 20s` or `2h 05m`.

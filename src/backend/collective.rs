@@ -24,13 +24,16 @@ impl Rank {
     }
 }
 
-/// One rank's end of a group. All ranks must make the same sums in the same order, those within plans included.
+/// One rank's end of a group. All ranks must make the same calls in the same order, those within plans included.
 pub trait Collective: Send + Sync {
     /// Whose end this is.
     fn rank(&self) -> Rank;
 
     /// Waits for all ranks, and replaces each value with its sum over them. All get the same bits.
     fn sum(&self, values: &mut [f64]) -> Result<()>;
+
+    /// Gives every rank the `bytes` of rank 0. All give as many.
+    fn broadcast(&self, bytes: &mut [u8]) -> Result<()>;
 
     /// A backend on `device` that can run an [`AllReduce`](super::call::AllReduce) over this group.
     fn backend(self: Arc<Self>, device: &Device) -> Result<Box<dyn Backend>>;

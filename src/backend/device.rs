@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::cpu::Cpu;
@@ -22,7 +23,8 @@ const KERNELS_VARIABLE: &str = "D2HU_KERNELS";
 const MOST_GPUS: usize = 16;
 
 /// What the user asked for: `auto`, `cpu` or `cuda[:N[,N...]]`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub enum DeviceChoice {
     /// The first GPU, or the CPU if there is none. A GPU that cannot be used is an error.
     #[default]
@@ -69,6 +71,20 @@ impl FromStr for DeviceChoice {
             _ => numbered()
                 .ok_or_else(|| format!("expected auto, cpu, cuda, cuda:N, or up to {MOST_GPUS} GPUs as cuda:0,1")),
         }
+    }
+}
+
+impl TryFrom<String> for DeviceChoice {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<DeviceChoice> for String {
+    fn from(choice: DeviceChoice) -> Self {
+        choice.to_string()
     }
 }
 

@@ -50,12 +50,12 @@ impl Geometry {
 
     /// The length of a side after the convolution.
     pub fn output_side(self, input: usize) -> usize {
-        (input + self.padding[0] + self.padding[1] - self.reach()) / self.stride + 1
+        (input + self.padding[0] + self.padding[1] + self.stride).saturating_sub(self.reach()) / self.stride
     }
 
     /// The length of a side after the transposed convolution.
     pub fn transposed_side(self, input: usize) -> usize {
-        (input - 1) * self.stride + self.reach() - self.padding[0] - self.padding[1]
+        ((input - 1) * self.stride + self.reach()).saturating_sub(self.padding[0] + self.padding[1])
     }
 
     pub(crate) fn taps(self, transposed: bool) -> Taps {

@@ -10,8 +10,8 @@ use super::{Backend, Call, Collective, Device, Hook, Plan, Rank, Step, hooked};
 /// One thread's end of a group. Sums are taken in the order of the ranks, and fail once any end has been dropped.
 pub struct InProcess {
     rank: Rank,
-    to: Vec<Sender<Arc<[f64]>>>,
-    from: Mutex<Vec<Receiver<Arc<[f64]>>>>,
+    to: Vec<Sender<Arc<[u8]>>>,
+    from: Mutex<Vec<Receiver<Arc<[u8]>>>>,
 }
 
 impl InProcess {
@@ -28,6 +28,19 @@ impl InProcess {
     pub fn around(self: Arc<Self>, inner: Box<dyn Backend>) -> Box<dyn Backend> {
         hooked(inner, self)
     }
+
+    /// The `bytes` of every rank, in their order.
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Arc<[u8]>>> {
+        let (own, from) = (Arc::<[u8]>::from(bytes), self.from.lock().expect("gathering does not panic"));
+        // A rank that is gone shows below.
+        self.to.iter().for_each(|rank| drop(rank.send(own.clone())));
+        let receive = |(index, rank): (usize, &Receiver<Arc<[u8]>>)| {
+            let part = rank.recv().ok().with_context(|| format!("rank {index} is lost"))?;
+            ensure!(part.len() == bytes.len(), "ranks {index} and {} are at different calls", self.rank.index);
+            Ok(part)
+        };
+        from.iter().enumerate().map(receive).collect()
+    }
 }
 
 fn listen_to<T>(senders: &mut Vec<Sender<T>>) -> Receiver<T> {
@@ -42,16 +55,16 @@ impl Collective for InProcess {
     }
 
     fn sum(&self, values: &mut [f64]) -> Result<()> {
-        let (own, from) = (Arc::<[f64]>::from(&*values), self.from.lock().expect("summing does not panic"));
-        // A rank that is gone shows below.
-        self.to.iter().for_each(|rank| drop(rank.send(own.clone())));
+        let parts = self.all_gather(bytemuck::cast_slice(values))?;
         values.fill(0.0);
-        for (index, rank) in from.iter().enumerate() {
-            let part = rank.recv().ok().with_context(|| format!("rank {index} is lost"))?;
-            ensure!(part.len() == values.len(), "ranks {index} and {} are at different sums", self.rank.index);
-            values.iter_mut().zip(&*part).for_each(|(sum, value)| *sum += value);
+        for part in parts {
+            values.iter_mut().zip(part.as_chunks().0).for_each(|(sum, &value)| *sum += f64::from_ne_bytes(value));
         }
         Ok(())
+    }
+
+    fn broadcast(&self, bytes: &mut [u8]) -> Result<()> {
+        self.all_gather(bytes).map(|parts| bytes.copy_from_slice(&parts[0]))
     }
 
     fn backend(self: Arc<Self>, device: &Device) -> Result<Box<dyn Backend>> {

@@ -1,5 +1,6 @@
 //! How a kernel call names memory: a [`View`] of a buffer, and the [`Placement`] that gives buffers addresses.
 
+use std::fmt;
 use std::ops::Range;
 
 /// Channels in one block of a feature map.
@@ -58,6 +59,12 @@ impl Shape {
     /// Rows when a dense tensor is read as a matrix, whose columns are the last axis.
     pub fn rows(self) -> usize {
         self.n * self.c * self.h
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", [self.n, self.c, self.h, self.w])
     }
 }
 

@@ -4,9 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::terminal::print;
+use super::train::Console;
 use crate::compare::{Entrant, compare};
-use crate::messages::{print, usage};
+use crate::messages::usage;
 use crate::train::Options;
+use crate::{CancellationToken, Cancelled};
 
 /// The flags of `train` that choose one network or one way to split, which a comparison does itself.
 const NOT_FOR_COMPARE: [&str; 5] = ["model", "without", "init", "folds", "fold"];
@@ -51,7 +54,11 @@ pub fn run(Args { mut models, ablations, seeds, out, config, mut options, .. }: 
     models.extend(Entrant::ABLATIONS.iter().filter(|_| ablations));
     Entrant::check_flags(&models, &options)?;
     if let Some(config) = config {
-        options = options.or(Options::read(&config)?)?;
+        options = options.with_absolute_paths()?.or(Options::read(&config)?)?;
     }
-    compare(options, &models, seeds, out)?.map_or(Ok(()), print)
+    let token = CancellationToken::default();
+    match compare(options, &models, seeds, out, &token, &mut Console::new(&token)) {
+        Err(error) if error.is::<Cancelled>() => Ok(()),
+        markdown => print(markdown?),
+    }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::messages::print;
+use super::terminal::print;
 
 #[derive(clap::Args)]
 pub struct Args {

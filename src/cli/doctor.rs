@@ -6,10 +6,11 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 
+use super::terminal::print;
 use crate::backend::cuda::detect::{self, Absence, Unavailable};
 use crate::backend::cuda::nccl::Nccl;
 use crate::backend::{Device, DeviceChoice};
-use crate::messages::{duration, print};
+use crate::messages::duration;
 use crate::verify::{Findings, self_test};
 
 const GPU_REMEDY: &str = "Do not train on this GPU. If another GPU passes, this one is faulty: `nvidia-smi -q -d ECC` \

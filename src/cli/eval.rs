@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::terminal::print;
 use crate::data::{DataOptions, LabelOptions};
-use crate::messages::{print, usage};
+use crate::messages::usage;
 use crate::predict::{Comparison, Scoring};
 
 #[derive(clap::Args)]

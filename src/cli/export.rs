@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::terminal::print;
 use crate::atomic;
 use crate::checkpoint::{self, Checkpoint};
-use crate::messages::print;
 use crate::predict::onnx;
 
 #[derive(clap::Args)]

@@ -1,6 +1,7 @@
 //! The command line: one module per subcommand, each with its `Args` and a `run`.
 //!
-//! Results go to standard output and progress to standard error.
+//! Only this module prints, handles signals and starts other processes. A program that has
+//! [registered](crate::nets::register) networks of its own can call [`main`], and gets every command for them.
 
 mod bench;
 mod compare;
@@ -9,8 +10,12 @@ mod doctor;
 mod eval;
 mod export;
 mod inspect;
+mod launcher;
 mod model;
 mod predict;
+mod progress;
+mod signals;
+mod terminal;
 mod test;
 mod train;
 
@@ -19,7 +24,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::messages::{Usage, say};
+use crate::messages::Usage;
 
 /// Trains and runs networks for medical image segmentation.
 #[derive(Parser)]
@@ -71,7 +76,8 @@ fn run(command: Command) -> Result<()> {
 
 /// Runs the process's arguments. The status is 0, 1 for a failed job, or 2 for wrong usage.
 pub fn main() -> ExitCode {
+    terminal::show_log();
     let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
-    say(format!("error: {error:#}"));
+    log::error!("{error:#}");
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::backend::{Device, DeviceChoice};
 use crate::checkpoint;
-use crate::messages::{say, usage};
+use crate::messages::usage;
 use crate::predict::{Member, Postprocessing, Predictor};
 
 #[derive(clap::Args)]
@@ -60,8 +60,8 @@ impl ModelArgs {
             !self.mirror || members.iter().all(|member| member.preprocessing.mirror),
             "this model was trained without mirroring, which could swap its left and right classes; leave out --mirror",
         )?;
-        say(format!("device     {device}"));
-        checkpoints.iter().for_each(|path| say(format!("model      {}", path.display())));
+        log::info!("device     {device}");
+        checkpoints.iter().for_each(|path| log::info!("model      {}", path.display()));
         Ok(members)
     }
 
@@ -75,7 +75,7 @@ impl ModelArgs {
             largest_component: self.largest_component || own.largest_component && !self.all_components,
         };
         if predictor.postprocessing != Postprocessing::default() {
-            say(format!("masks      at {}", predictor.postprocessing));
+            log::info!("masks      at {}", predictor.postprocessing);
         }
         predictor
     }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::model::ModelArgs;
+use super::terminal::print;
 use crate::data::Given;
-use crate::messages::{counted, print, say};
+use crate::messages::counted;
 use crate::predict::{Counts, Outputs, predict_files};
 
 #[derive(clap::Args)]
@@ -31,10 +32,10 @@ pub fn run(args: Args) -> Result<()> {
     let Counts { written, empty, skipped, failed } =
         predict_files(predictor, &args.inputs, &args.given, &args.outputs)?;
     if skipped > 0 {
-        say(format!("skipped    {} whose results were there already", counted(skipped, "scan")));
+        log::info!("skipped    {} whose results were there already", counted(skipped, "scan"));
     }
     if written > 0 {
-        say(format!("empty      {empty} of {}", counted(written, "mask")));
+        log::info!("empty      {empty} of {}", counted(written, "mask"));
     }
     let out = args.outputs.out.display();
     ensure!(failed == 0, "{failed} of the inputs failed; masks written to {out}: {written}");

@@ -8,9 +8,11 @@ use indicatif::ProgressBar;
 
 use super::eval::{ReadingArgs, check_spacing};
 use super::model::ModelArgs;
+use super::terminal::print;
 use crate::atomic;
 use crate::data::{Caveats, DataOptions, Dataset, Given, Preprocessing, RESULTS_MARKER, Seen, Subset};
-use crate::messages::{counted, print, say};
+use crate::merge::merge;
+use crate::messages::counted;
 use crate::predict::{Scoring, Test, TestScores, check_scoring_memory, save_figures};
 use crate::report::{Report, Results};
 use crate::train::Options;
@@ -85,8 +87,8 @@ pub fn run(args: Args) -> Result<()> {
     save_figures(&report, &out)?;
 
     print(if args.json { json } else { results.evaluation.to_string() })?;
-    notes.iter().for_each(|note| say(format!("note       {note}")));
-    say(format!("report     {}", out.join(REPORT).display()));
+    notes.iter().for_each(|note| log::info!("note       {note}"));
+    log::info!("report     {}", out.join(REPORT).display());
     Ok(())
 }
 
@@ -104,7 +106,7 @@ fn open(data: &Path, given: DataOptions, run: Options, model: &Preprocessing) ->
     let inherited = DataOptions { exclude, group, dataset: None, plane: model.plane, ..run.reading };
     let open = |inherited: DataOptions| {
         let dataset =
-            Dataset::open_planned(data, &given.clone().or(inherited), |_, _| Ok((model.sizing, String::new())))?;
+            Dataset::open_planned(data, &merge(&given, &inherited)?, |_, _| Ok((model.sizing, String::new())))?;
         dataset.ask_about_masks().map(|()| dataset)
     };
     // Other data need not have the run's kinds of mask, such as its observer.

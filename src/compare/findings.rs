@@ -12,13 +12,13 @@ use super::study::Study;
 use crate::checkpoint::BEST;
 use crate::data::Size;
 use crate::engine::Footprint;
-use crate::interrupt;
-use crate::messages::say;
 use crate::metrics::{ClassName, mean};
 use crate::nets::Purpose;
-use crate::predict::{Member, Predictor, Workload, class_names};
+use crate::predict::{Member, Predictor, class_names};
+use crate::stopwatch::Stopwatch;
 use crate::train::folder::{CONFIG, TEST};
-use crate::train::{Job, Options, Stopwatch};
+use crate::train::{Job, Options};
+use crate::workload::Workload;
 
 /// Inference is timed this often, or as often as it starts within `PATIENCE`.
 const REPEATS: usize = 15;
@@ -89,8 +89,8 @@ impl Findings {
 
         let (mut gallery, mut costs) = (empty_gallery(study, &scores), Vec::new());
         for ((entrant, job), runs) in study.entrants.iter().zip(&scores) {
-            interrupt::check()?;
-            say(format!("timing {}, and drawing its predictions", entrant.title()));
+            job.group.token().check()?;
+            log::info!("timing {}, and drawing its predictions", entrant.title());
             let workload = draw(study, *entrant, job, &runs[0], &mut gallery)?;
             let mut stopwatch = Stopwatch::new(workload, 1)?;
             let Footprint { parameters, gflop, .. } = stopwatch.model.blueprint().footprint();
@@ -164,11 +164,11 @@ fn draw<'a>(
     let best = study.run_folder(entrant, study.seeds.start).join(BEST);
     let members = &mut Member::load_all(&[best], &job.device, Some(1))?;
     let shown: Vec<usize> = gallery.iter().map(|strip| strip.case).collect();
-    let pictures = Predictor::new(members).pictures(&job.dataset, &shown)?;
+    let pictures = Predictor::new(members).cancelled_by(job.group.token()).pictures(&job.dataset, &shown)?;
     for (strip, png) in gallery.iter_mut().zip(pictures) {
         let dice = mean(scores.cases.iter().filter(|own| own.name == strip.name).filter_map(|own| own.metrics.dice));
         strip.views.push(View { network: entrant.title(), dice, png });
     }
     let preprocessing = &members[0].preprocessing;
-    Ok(Workload { purpose: Purpose::Infer, ..job.workload(job.network(preprocessing), preprocessing) })
+    Ok(Workload { purpose: Purpose::Infer, ..job.config.workload(preprocessing, &job.device) })
 }

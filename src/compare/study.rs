@@ -8,11 +8,11 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::Entrant;
+use crate::CancellationToken;
 use crate::data::{DataOptions, Dataset, Ratios, Split};
-use crate::interrupt;
-use crate::messages::{say, usage};
+use crate::messages::usage;
 use crate::train::folder::{CONFIG, RunFolder, SPLIT, TEST};
-use crate::train::{Job, ModelOptions, Options, plan, spelling, train_in};
+use crate::train::{Job, ModelOptions, Observer, Options, ProcessGroup, spelling};
 
 const RECORD: &str = "comparison.toml";
 /// Raise this when a key changes its meaning, and keep reading every older version.
@@ -45,7 +45,13 @@ pub struct Study {
 
 impl Study {
     /// Plans every network before any is trained, so that no refusal comes hours into the work.
-    pub fn open(out: &Path, mut shared: Options, wanted: &[Entrant], seeds: u64) -> Result<Self> {
+    pub fn open(
+        out: &Path,
+        mut shared: Options,
+        wanted: &[Entrant],
+        seeds: u64,
+        token: &CancellationToken,
+    ) -> Result<Self> {
         usage(!wanted.is_empty() && seeds > 0, "a comparison needs a network and a seed")?;
         usage(shared.folds.or(shared.fold).is_none(), "compare uses one split, not --folds; --seeds repeats the runs")?;
         usage(shared.init.is_none(), "--init fits one network only, so compare does not take it")?;
@@ -57,10 +63,7 @@ impl Study {
         let folder = RunFolder::take_marked(out, RECORD, "comparison", true)?;
         let mut record = folder.file(RECORD).exists().then(|| Record::read(&folder.file(RECORD))).transpose()?;
         if let Some(record) = &mut record {
-            if record.version == 1 {
-                [&mut record.settings, &mut shared].into_iter().for_each(Options::keep_first_defaults);
-            }
-            if record.version <= 2 {
+            if record.version == 2 {
                 [&mut record.settings, &mut shared].into_iter().for_each(Options::keep_second_recipe);
             }
             refuse_changes(out, shared.changes_from(&record.settings, &[&PLACES[..], &NETWORK].concat())?)?;
@@ -68,10 +71,14 @@ impl Study {
         let mut entrants: Vec<(Entrant, Job)> = Vec::new();
         for &entrant in wanted {
             if entrants.iter().all(|(known, _)| *known != entrant) {
-                let earlier =
-                    entrants.iter().find(|(known, _)| known.is_related(entrant)).map(|(_, job)| job.options.clone());
+                let earlier = entrants
+                    .iter()
+                    .find(|(known, _)| known.is_related(entrant))
+                    .map(|(_, job)| job.config.options())
+                    .transpose()?;
                 let earlier = stored_relative(&folder, entrant, first)?.or(earlier);
-                let job = plan(&folder, with_plan(entrant.options(&shared), earlier.as_ref()));
+                let job = with_plan(entrant.options(&shared), earlier.as_ref())
+                    .and_then(|own| Job::new(own, &folder, &ProcessGroup::alone(token)));
                 entrants.push((entrant, job.with_context(|| format!("cannot train {}", entrant.title()))?));
             }
         }
@@ -108,20 +115,21 @@ impl Study {
     }
 
     /// Starts or continues each run that has no test scores yet.
-    pub fn train(&self) -> Result<()> {
-        interrupt::listen()?;
+    pub fn train(&self, observer: &mut dyn Observer) -> Result<()> {
         let count = self.runs().count();
         for (index, (entrant, job, seed)) in self.runs().enumerate() {
-            interrupt::check()?;
+            job.group.token().check()?;
             let name = format!("{}, seed {seed}", entrant.title());
             let folder = RunFolder::take(&self.run_folder(entrant, seed), true)?;
             if folder.file(TEST).exists() {
-                say(format!("run {} of {count}: {name}, is finished", index + 1));
+                log::info!("run {} of {count}: {name}, is finished", index + 1);
                 continue;
             }
-            say(format!("\nrun {} of {count}: {name}", index + 1));
+            log::info!("\nrun {} of {count}: {name}", index + 1);
             let (seed, split) = (Some(seed), Some(self.folder.file(SPLIT)));
-            train_in(&folder, Options { seed, split, ..with_plan(entrant.options(&self.shared), Some(&job.options)) })
+            let planned = with_plan(entrant.options(&self.shared), Some(&job.config.options()?))?;
+            Job::new(Options { seed, split, ..planned }, &folder, &job.group)
+                .and_then(|own| own.run(&folder, observer))
                 .with_context(|| format!("cannot train {name}"))?;
         }
         Ok(())
@@ -144,7 +152,7 @@ impl Study {
             let run = self.run_folder(entrant, seed);
             if run.join(CONFIG).exists() {
                 let stored = Options::read(&run.join(CONFIG))?;
-                refuse_changes(&run, resolved(&job.options).changes_from(&resolved(&stored), &[])?)?;
+                refuse_changes(&run, resolved(&job.config.options()?).changes_from(&resolved(&stored), &[])?)?;
             }
             ensure!(
                 !run.join(SPLIT).exists() || Split::read_stored(&run.join(SPLIT), self.dataset())? == self.split,
@@ -170,43 +178,28 @@ fn stored_relative(folder: &RunFolder, entrant: Entrant, seed: u64) -> Result<Op
 
 /// `own`, with the plan of an `earlier` run for what it leaves open. Seeds and ablations then differ in nothing else,
 /// whatever release or timing made that plan. Steps are left out, so that each network gets the same time.
-fn with_plan(own: Options, earlier: Option<&Options>) -> Options {
-    let Some(Options { network: planned, reading, batch, epochs, validate_every, .. }) = earlier else {
-        return own;
+fn with_plan(own: Options, earlier: Option<&Options>) -> Result<Options> {
+    let Some(&Options { ref network, ref reading, batch, epochs, validate_every, .. }) = earlier else {
+        return Ok(own);
     };
-    let given = &own.network;
-    let network = ModelOptions {
-        width: given.width.or(planned.width),
-        max_width: given.max_width.or(planned.max_width),
-        levels: given.levels.or(planned.levels),
-        stride: given.stride.or(planned.stride),
-        experts: given.experts.or(planned.experts),
-        backbone: given.backbone.or(planned.backbone),
-        ..given.clone()
+    let &DataOptions { size, fit, downsample, plane, .. } = reading;
+    let planned = Options {
+        network: ModelOptions { model: None, without: Vec::new(), ..network.clone() },
+        reading: DataOptions { size, fit, downsample, plane, ..DataOptions::default() },
+        batch,
+        epochs,
+        validate_every,
+        ..Options::default()
     };
-    let sizing = DataOptions {
-        size: reading.size,
-        fit: reading.fit,
-        downsample: reading.downsample,
-        plane: reading.plane,
-        ..DataOptions::default()
-    };
-    Options {
-        network,
-        reading: own.reading.clone().or(sizing),
-        batch: own.batch.or(*batch),
-        epochs: own.epochs.or(*epochs),
-        steps: own.steps.filter(|_| epochs.is_none()),
-        validate_every: own.validate_every.or(*validate_every),
-        ..own
-    }
+    Options { steps: own.steps.filter(|_| epochs.is_none()), ..own }.or(planned)
 }
 
 impl Record {
     fn read(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
             let record: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
-            ensure!(record.version <= VERSION, "it needs a later release of d2hu");
+            let remedy = "a higher one needs a later release of d2hu";
+            ensure!((2..=VERSION).contains(&record.version), "this release reads versions 2 to {VERSION}; {remedy}");
             Ok(record)
         };
         read().with_context(|| format!("cannot read {}", path.display()))

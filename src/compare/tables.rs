@@ -17,12 +17,12 @@ pub fn document(study: &Study, findings: &Findings) -> Document {
     let facts = vec![
         ("Cases", format!("{} train, {} val, {} test, the same in every run", train.len(), val.len(), test.len())),
         ("Seeds", seeds.join(", ")),
-        ("Recipe", spelling(&first.options.recipe.unwrap_or_default())),
+        ("Recipe", spelling(&first.config.recipe)),
     ];
     let mut tables = score_tables(study, findings, &findings.sections[0]);
     tables.extend([cost_table(study, findings), training_table(study, findings)]);
     tables.extend(findings.sections[1..].iter().flat_map(|section| score_tables(study, findings, section)));
-    Document { title: format!("Comparison on {}", first.options.data_name()), facts, tables }
+    Document { title: format!("Comparison on {}", first.config.data_name()), facts, tables }
 }
 
 /// A table with a row for each network.
@@ -111,14 +111,14 @@ fn training_table(study: &Study, findings: &Findings) -> Table {
     }
     table(study, "Training".into(), note, &["Layers", "Optimizer", "Rate", "Batch", "Length"], |network| {
         let job = &study.entrants[network].1;
-        let below = job.options.encoder_weights.as_ref().map(|_| "(pretrained encoder)".into());
+        let below = job.config.encoder_weights.as_ref().map(|_| "(pretrained encoder)".into());
         // Free memory or a time limit can give one network's runs different batches or lengths.
         let cell = |setting: Setting| {
             let mut values: Vec<String> = findings.settings[network].iter().filter_map(setting).collect();
             values.dedup();
             Cell::from(values.join(", "))
         };
-        [Cell { text: describe(job.architecture), below }].into_iter().chain(settings.map(cell)).collect()
+        [Cell { text: describe(job.config.architecture), below }].into_iter().chain(settings.map(cell)).collect()
     })
 }
 

@@ -11,7 +11,7 @@
 //! ```no_run
 //! # use d2hu::data::*;
 //! # fn main() -> anyhow::Result<()> {
-//! let dataset = Dataset::open("kvasir-seg".as_ref(), &DataOptions::default().or_resize_to(512))?;
+//! let dataset = Dataset::open("kvasir-seg".as_ref(), &DataOptions::default())?;
 //! let split = dataset.split(Ratios::new(7, 1, 2), 0)?;
 //! let preprocessing = dataset.preprocessing(&split)?;
 //! eprintln!("{}", Summary::new(&dataset, &split, &preprocessing));

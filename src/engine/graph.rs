@@ -1,6 +1,8 @@
 //! The record of a network: its tensors, parameters and ops, as plain data.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
+
+use anyhow::{Result, bail};
 
 use super::ops::{BceDice, Op};
 use super::{Init, Parameter, Tensor, TensorId};
@@ -51,6 +53,8 @@ impl Recording {
 pub struct Graph {
     recording: RefCell<Recording>,
     label: RefCell<String>,
+    /// The first op whose tensors did not fit. All after it are recorded for nothing.
+    misfit: OnceCell<String>,
 }
 
 impl Graph {
@@ -79,8 +83,11 @@ impl Graph {
         tensor
     }
 
-    /// Ends the recording.
-    pub fn finish(self) -> Recording {
+    /// Ends the recording, or names the first layer whose tensors did not fit.
+    pub fn finish(self) -> Result<Recording> {
+        if let Some(misfit) = self.misfit.get() {
+            bail!("{misfit}");
+        }
         let mut recording = self.recording.into_inner();
         // Kernels go last, and those of one size side by side, so that an optimizer can take each kind at once.
         let (mut order, mut ends) = (recording.parameters.iter_mut().collect::<Vec<_>>(), [0; 2]);
@@ -90,11 +97,25 @@ impl Graph {
             parameter.offset = *end;
             *end += parameter.shape.count().next_multiple_of(PARAMETER_ALIGNMENT);
         }
-        recording
+        Ok(recording)
+    }
+
+    /// Makes [`Graph::finish`] fail with `problem` unless the op that is being recorded `fits`.
+    pub(super) fn require(&self, fits: bool, problem: impl FnOnce() -> String) {
+        if !fits {
+            let label = self.label.borrow();
+            let place = if label.is_empty() {
+                "before the first layer".into()
+            } else {
+                format!("at or after the layer {label}")
+            };
+            self.misfit.get_or_init(|| format!("the network is wrong {place}: {}", problem()));
+        }
     }
 
     pub(super) fn tensor(&self, layout: Layout, shape: Shape) -> Tensor<'_> {
-        assert!(shape.count() > 0, "a tensor of {shape:?} is empty");
+        self.require(shape.count() > 0, || format!("a tensor of {shape} is empty"));
+        let shape = if shape.count() > 0 { shape } else { Shape::SCALAR };
         let tensors = &mut self.recording.borrow_mut().tensors;
         tensors.push((layout, shape));
         Tensor { graph: self, id: TensorId(tensors.len() - 1), shape, layout }
@@ -121,7 +142,7 @@ impl<'g> Scope<'g> {
 
     /// A trained tensor. Its last axis is that of `dims`, and any others are folded into the one before.
     pub fn parameter(&self, name: &str, dims: &[usize], init: Init) -> Tensor<'g> {
-        let (&columns, rows) = dims.split_last().expect("a parameter has at least one axis");
+        let (&columns, rows) = dims.split_last().unwrap_or((&1, &[]));
         self.declare(name, dims, Shape::new(1, 1, rows.iter().product(), columns), init, |_| {})
     }
 
@@ -146,9 +167,12 @@ impl<'g> Scope<'g> {
     }
 
     fn declare(&self, name: &str, dims: &[usize], shape: Shape, init: Init, adjust: fn(&mut Parameter)) -> Tensor<'g> {
+        self.graph.label.replace(self.path.clone());
         let (tensor, name) = (self.graph.tensor(Layout::Contiguous, shape), self.at(name).path);
         let mut recording = self.graph.recording.borrow_mut();
-        assert!(recording.parameters.iter().all(|other| other.name != name), "{name} is declared twice");
+        self.graph.require(recording.parameters.iter().all(|other| other.name != name), || {
+            format!("{name} is declared twice")
+        });
         let mut parameter = Parameter {
             name,
             dims: dims.to_vec(),
@@ -161,7 +185,6 @@ impl<'g> Scope<'g> {
         };
         adjust(&mut parameter);
         recording.parameters.push(parameter);
-        self.graph.label.replace(self.path.clone());
         tensor
     }
 }

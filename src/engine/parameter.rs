@@ -123,7 +123,7 @@ mod tests {
     fn first_values_do_not_depend_on_how_they_are_cut() {
         let graph = Graph::default();
         graph.root().kernel(1, [8, 8], 3);
-        let kernel = graph.finish().parameters.remove(0);
+        let kernel = graph.finish().unwrap().parameters.remove(0);
         let (mut whole, mut pieces) = ([0.0; 576], [0.0; 576]);
         kernel.initialize(7, 0, &mut whole);
         pieces.chunks_mut(37).enumerate().for_each(|(index, piece)| kernel.initialize(7, 37 * index, piece));

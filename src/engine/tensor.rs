@@ -9,7 +9,7 @@ pub struct TensorId(pub usize);
 
 /// A value that a graph will compute. It has a shape and no data.
 ///
-/// A method that is given shapes which do not fit panics, since that is a fault in the network's code.
+/// Shapes that do not fit make [`Graph::finish`] fail, with the name of the layer.
 #[derive(Clone, Copy)]
 pub struct Tensor<'g> {
     pub(super) graph: &'g Graph,
@@ -41,16 +41,17 @@ impl<'g> Tensor<'g> {
         self.graph.tensor(Layout::Contiguous, shape)
     }
 
-    #[track_caller]
     pub(super) fn expect(self, layout: Layout) -> TensorId {
-        assert_eq!(self.layout, layout, "a tensor of {:?} is of the wrong kind", self.shape);
+        self.graph.require(self.layout == layout, || {
+            format!("a tensor of {} is {:?}, and must be {layout:?}", self.shape, self.layout)
+        });
         self.id
     }
 
     /// The id of a dense tensor that must hold `count` values.
-    #[track_caller]
     pub(super) fn expect_values(self, count: usize) -> TensorId {
-        assert_eq!(self.shape.count(), count, "a tensor of {:?} has the wrong size", self.shape);
+        self.graph
+            .require(self.shape.count() == count, || format!("a tensor of {} must have {count} values", self.shape));
         self.expect(Layout::Contiguous)
     }
 }

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::layers::{conv_bn, mlp, pointwise};
+use super::Network;
+use super::layers::{conv_bn, mlp, pointwise, up};
 use crate::backend::{Activation, Geometry, Planes, Resampling};
 use crate::engine::ops::{BATCH_NORM_EPSILON, BatchNorm, ConvOptions};
 use crate::engine::{Init, Scope, Tensor};
@@ -48,9 +49,19 @@ impl D2huNet {
     /// The network as published.
     pub const PAPER: Self =
         Self { width: 32, max_width: 512, levels: 6, stride: 1, experts: 8, dml: true, shallow: true, msaf: true };
+}
+
+impl Network for D2huNet {
+    fn multiple(&self) -> usize {
+        self.stride << (self.levels - 1)
+    }
+
+    fn stride(&self) -> usize {
+        self.stride
+    }
 
     /// The logits of the deep heads, finest (the prediction) first, then those of the shallow head.
-    pub fn heads<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
+    fn forward<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
         let bottleneck = self.levels - 1;
         let mut skips: Vec<Tensor> = Vec::new();
         for level in 0..=bottleneck {
@@ -78,7 +89,9 @@ impl D2huNet {
         heads.reverse();
         heads
     }
+}
 
+impl D2huNet {
     /// Strided convolutions that bring the image down to the first level.
     fn stem<'g>(&self, net: &Scope<'g>, image: Tensor<'g>) -> Tensor<'g> {
         let count = self.stride.ilog2() as usize;
@@ -106,13 +119,6 @@ impl D2huNet {
         let enlarged = up(&scope.at("up"), x, skip.shape.c);
         self.block(&scope.at("block"), Tensor::concat(&[skip, enlarged]), skip.shape.c)
     }
-}
-
-/// A transposed convolution that doubles the size.
-fn up<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
-    let kernel = scope.kernel(1, [x.shape.c, channels], 4);
-    let bias = Some(scope.parameter("bias", &[channels], Init::FanIn(kernel.shape.area())));
-    x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, routing: None })
 }
 
 /// Eq. 1, then batch norm and ReLU, of `x` after the 1×1 convolution `before`. Both the convolution and the router's

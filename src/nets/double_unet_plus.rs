@@ -3,8 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::EfficientNet;
 use super::layers::{conv, conv_bn, mlp, pointwise};
+use super::{EfficientNet, Network};
 use crate::backend::{Activation, Geometry, Planes, Resampling};
 use crate::engine::{Scope, Tensor};
 
@@ -33,9 +33,23 @@ impl DoubleUnetPlus {
     pub const fn with(backbone: EfficientNet) -> Self {
         Self { backbone, stride: 1 }
     }
+}
+
+impl Network for DoubleUnetPlus {
+    fn multiple(&self) -> usize {
+        32
+    }
+
+    fn stride(&self) -> usize {
+        self.stride
+    }
+
+    fn bce_weight(&self) -> f64 {
+        1.0
+    }
 
     /// The logits of the second network (the prediction), then those of the first.
-    pub fn heads<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
+    fn forward<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
         let dropped = self.stride.ilog2() as usize;
         let resampled = |x: Tensor<'g>, mode| (0..dropped).fold(x, |x, _| x.resampled(mode));
         let features = [vec![image], self.backbone.features(&net.at("backbone"), image)].concat();

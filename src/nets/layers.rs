@@ -16,6 +16,13 @@ pub fn pointwise<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tenso
     x.conv(kernel, Geometry::same(1), ConvOptions { bias, ..ConvOptions::default() })
 }
 
+/// A transposed convolution with bias that doubles the size.
+pub fn up<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
+    let kernel = scope.kernel(1, [x.shape.c, channels], 4);
+    let bias = Some(scope.parameter("bias", &[channels], Init::FanIn(kernel.shape.area())));
+    x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, routing: None })
+}
+
 /// A convolution without bias, batch norm and ReLU.
 pub fn conv_bn<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize, geometry: Geometry) -> Tensor<'g> {
     conv(&scope.at("conv"), x, channels, geometry).batch_norm(&scope.at("bn"), Activation::Relu)

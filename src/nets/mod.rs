@@ -4,17 +4,19 @@ mod d2hu_net;
 mod double_unet_plus;
 mod efficientnet;
 pub mod layers;
+mod registry;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use d2hu_net::D2huNet;
 pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
+pub use registry::{Registered, register};
 
 use crate::backend::call::MAX_EXPERTS;
 use crate::backend::{Backend, IGNORED, LANES, Layout, Rank, Shape};
-use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, TensorId};
+use crate::engine::{Blueprint, Graph, Objective, Optimizer, Recording, Scope, Tensor, TensorId};
 
 /// The limits below keep one sample of any feature map, and every grid of a kernel, within 32-bit indices.
 pub(crate) const MAX_SIDE: usize = 4096;
@@ -22,34 +24,62 @@ const MAX_WIDTH: usize = 4096;
 const MAX_BATCH: usize = 1024;
 const MAX_SAMPLE_LEN: usize = 1 << 31;
 
-/// Which network, with its own settings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A network that can be trained on a folder, stored, used to predict and exported, once [`register`] has named it.
+pub trait Network: Send + Sync {
+    /// Records the layers from `image` to the logits of `classes` foreground classes, and declares their parameters in
+    /// `net`. The first head is the prediction, at the image's size. Any others, at that size over a whole number, only add to
+    /// the loss.
+    fn forward<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>>;
+
+    /// The image's sides will be multiples of this, so that every halving is whole. They are also at least twice this,
+    /// since batch norm needs more than one pixel at a batch of 1.
+    fn multiple(&self) -> usize;
+
+    /// How many times smaller than the image the first level is. The planner gives such a network larger images.
+    fn stride(&self) -> usize {
+        1
+    }
+
+    /// The weight of cross-entropy in each head's loss, beside 1 for Dice.
+    fn bce_weight(&self) -> f64 {
+        0.5
+    }
+}
+
+/// Which network, with its own settings. By default it is D2HU-Net as published.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "name", rename_all = "kebab-case")]
 pub enum Architecture {
     /// D2HU-Net, one of its ablations, or the U-Net.
     D2hu(D2huNet),
     /// DoubleU-NetPlus.
     DoubleUnetPlus(DoubleUnetPlus),
+    /// One that is defined elsewhere.
+    Custom {
+        /// Which.
+        network: Registered,
+    },
+}
+
+impl Default for Architecture {
+    fn default() -> Self {
+        Self::D2hu(D2huNet::PAPER)
+    }
+}
+
+impl std::ops::Deref for Architecture {
+    type Target = dyn Network;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::D2hu(net) => net,
+            Self::DoubleUnetPlus(net) => net,
+            Self::Custom { network } => network.network,
+        }
+    }
 }
 
 impl Architecture {
-    /// The input's sides are multiples of this, so that every halving is whole. They are also at least twice this,
-    /// since batch norm needs more than one pixel at a batch of 1.
-    pub fn multiple(self) -> usize {
-        match self {
-            Self::D2hu(net) => net.stride << (net.levels - 1),
-            Self::DoubleUnetPlus(_) => 32,
-        }
-    }
-
-    /// How many times smaller than the image the first level is.
-    pub fn stride(self) -> usize {
-        match self {
-            Self::D2hu(net) => net.stride,
-            Self::DoubleUnetPlus(net) => net.stride,
-        }
-    }
-
     /// Says which setting is out of range.
     pub fn check(self) -> Result<()> {
         ensure!([1, 2, 4].contains(&self.stride()), "the stride is {}, and must be 1, 2 or 4", self.stride());
@@ -61,13 +91,14 @@ impl Architecture {
                 within("the number of experts", net.experts, 1, 2, MAX_EXPERTS)
             }
             Self::DoubleUnetPlus(net) => within("the backbone", net.backbone.variant, 1, 0, EfficientNet::VARIANTS - 1),
+            Self::Custom { .. } => within("the multiple of the image's sides", self.multiple(), 1, 1, MAX_SIDE / 2),
         }
     }
 }
 
 /// All that decides a network's parameters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Network {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NetworkSpec {
     /// Of the input.
     pub channels: usize,
     /// Foreground classes, each with a sigmoid of its own.
@@ -81,7 +112,7 @@ pub struct Network {
 pub struct BatchShape {
     /// Samples.
     pub batch: usize,
-    /// A multiple of [`Architecture::multiple`].
+    /// A multiple of [`Network::multiple`].
     pub height: usize,
     /// Likewise.
     pub width: usize,
@@ -108,14 +139,14 @@ pub struct Traced {
     pub loss: TensorId,
 }
 
-impl Network {
+impl NetworkSpec {
     /// Records the network and its loss, or says which setting is out of range.
     pub fn trace(&self, shape: BatchShape) -> Result<Traced> {
         self.check(shape)?;
         self.record(Graph::default(), shape)
     }
 
-    /// As [`Network::trace`], for one rank's samples of the whole batch `shape`.
+    /// As [`NetworkSpec::trace`], for one rank's samples of the whole batch `shape`.
     fn trace_shard(&self, shape: BatchShape, rank: Rank) -> Result<Traced> {
         self.check(shape)?;
         ensure!(shape.batch >= rank.count, "a batch of {} cannot be shared among {} ranks", shape.batch, rank.count);
@@ -124,14 +155,17 @@ impl Network {
 
     fn record(&self, graph: Graph, shape: BatchShape) -> Result<Traced> {
         let (image, labels) = graph.batch(Shape::new(shape.batch, self.channels, shape.height, shape.width));
-        let (heads, bce_weight) = match self.architecture {
-            Architecture::D2hu(net) => (net.heads(&graph.root(), image, self.classes), 0.5),
-            Architecture::DoubleUnetPlus(net) => (net.heads(&graph.root(), image, self.classes), 1.0),
-        };
-        let losses = heads.iter().map(|head| head.bce_dice(labels, bce_weight));
-        let loss = losses.reduce(|sum, loss| sum + loss).expect("every network has a head").id;
+        let heads = self.architecture.forward(&graph.root(), image, self.classes);
+        let losses = heads.iter().map(|head| head.bce_dice(labels, self.architecture.bce_weight()));
+        let loss = losses.reduce(|sum, loss| sum + loss).context("the network has no head")?.id;
+        let wanted = Shape { c: self.classes, ..image.shape };
+        let misfit =
+            heads.iter().enumerate().find(|&(at, head)| head.shape.c != wanted.c || at == 0 && head.shape != wanted);
+        let misfit =
+            misfit.map(|(at, head)| format!("head {at} of the network is {}, for logits of {wanted}", head.shape));
         let heads = heads.into_iter().map(|head| head.to_dense().id).collect();
-        let graph = graph.finish();
+        let graph = graph.finish()?;
+        misfit.map_or(Ok(()), |misfit| Err(anyhow!(misfit)))?;
         let fits = graph.tensors.iter().all(|(_, shape)| shape.count() / shape.n < MAX_SAMPLE_LEN);
         ensure!(fits, "a layer would hold over 2^31 values for one image: choose a smaller size or width");
         let fits =

@@ -13,7 +13,6 @@ use super::{Scoring, folder};
 use crate::data::{Class, Samples, Scan, stem};
 use crate::data::{Classes, DataOptions, Grid, Label, LabelMode, LabelOptions, LabelRule, Mask, Source};
 use crate::data::{MAX_CLASSES, MaskSet, NoPairs, TrueMasks, Undrawn, all_or_refuse, declared_labels};
-use crate::messages::say;
 use crate::metrics::{CaseScores, Evaluation, Scorer};
 
 /// How to compare.
@@ -151,7 +150,7 @@ impl Comparison {
         let spare =
             predicted.iter().filter(|file| !super::files::is_extra(&file.name)).count().saturating_sub(pairs.len());
         if count + spare > 0 {
-            say(format!("left out: {count} cases without a prediction, and {spare} predictions without a true mask"));
+            log::info!("left out: {count} cases without a prediction, and {spare} predictions without a true mask");
         }
         Ok(pairs)
     }

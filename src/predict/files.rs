@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{HumanBytes, ProgressBar};
+use indicatif::HumanBytes;
 use rayon::prelude::*;
 
 use super::measurements::MeasurementsFile;
@@ -16,7 +16,7 @@ use crate::backend::{Device, DeviceChoice};
 use crate::data::{
     Class, Classes, Given, Grid, Prediction, Preprocessing, Scan, Slices, Source, SourceImages, find_scans, masks_among,
 };
-use crate::messages::{counted, say};
+use crate::messages::{Progress, counted};
 use crate::metrics::{ClassName, Measurement};
 use crate::report::picture;
 
@@ -48,7 +48,7 @@ pub enum MaskFormat {
 }
 
 /// What to write, and where.
-#[derive(clap::Args, Clone, Debug)]
+#[derive(clap::Args, Clone, Debug, Default)]
 pub struct Outputs {
     /// The folder for the masks
     #[arg(long, short, value_name = "DIR")]
@@ -99,7 +99,7 @@ pub fn predict_files(
     let preprocessings: Vec<_> = predictor.members.iter().map(|member| member.preprocessing.clone()).collect();
     let Preprocessing { classes, channel_files, .. } = &preprocessings[0];
     fs::create_dir_all(&outputs.out).with_context(|| format!("cannot make the folder {}", outputs.out.display()))?;
-    let failures = Failures { bar: ProgressBar::no_length(), count: AtomicUsize::new(0) };
+    let failures = Failures { count: AtomicUsize::new(0) };
     let found = inputs.iter().map(|input| scans_at(input, &outputs.out, *channel_files));
     let found = failures.report(found);
     let protected: HashSet<PathBuf> =
@@ -137,7 +137,7 @@ pub fn predict_files(
     let per_byte = VOXELS_PER_BYTE * if outputs.probabilities { 1 + 2 * classes.count() } else { 1 };
     let voxels = |(source, _): &(Source, String)| per_byte * source.paths.iter().map(bytes).sum::<usize>();
     let predictor = predictor.shared();
-    failures.bar.set_length(jobs.len() as u64);
+    let progress = Progress::new("predicting", jobs.len());
     // Whole batches, and a file for every core.
     let together = rayon::current_num_threads().next_multiple_of(predictor.batch());
     let emptiness = lanes::each_group(&jobs, together, voxels, |group| {
@@ -156,10 +156,9 @@ pub fn predict_files(
             let remedy = "the disk is full; make room, and then go on with --skip-existing";
             results.swap_remove(full).context(remedy)?;
         }
-        failures.bar.inc(group.len() as u64);
+        progress.advance(group.len());
         Ok(failures.report(results))
     });
-    failures.bar.finish_and_clear();
     let emptiness = emptiness?.concat();
     measurements.rewrite()?;
     Ok(Counts {
@@ -171,15 +170,14 @@ pub fn predict_files(
 }
 
 struct Failures {
-    bar: ProgressBar,
     count: AtomicUsize,
 }
 
 impl Failures {
-    /// Prints and counts the errors, and returns the rest.
+    /// Logs and counts the errors, and returns the rest.
     fn report<T>(&self, results: impl IntoIterator<Item = Result<T>>) -> Vec<T> {
         let note = |error: &anyhow::Error| {
-            self.bar.suspend(|| say(format!("error: {error:#}")));
+            log::error!("{error:#}");
             self.count.fetch_add(1, Ordering::Relaxed);
         };
         results.into_iter().filter_map(|result| result.inspect_err(note).ok()).collect()
@@ -211,7 +209,7 @@ fn without_masks(mut sources: Vec<Source>) -> Vec<Source> {
     let masks = masks_among(&sources);
     if let Some(first) = masks.first() {
         let (count, first) = (counted(masks.len(), "mask"), first.path().display());
-        say(format!("left out   {count} of the scans, such as {first}; to predict on one, name the file itself"));
+        log::info!("left out   {count} of the scans, such as {first}; to predict on one, name the file itself");
     }
     let masks: HashSet<&Path> = masks.iter().map(Source::path).collect();
     sources.retain(|source| !masks.contains(source.path()));

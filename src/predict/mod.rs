@@ -1,7 +1,6 @@
 //! From scans to masks, with one model or an ensemble. Validation, testing and `d2hu predict` all go through here.
 
 mod assess;
-mod budget;
 mod compare;
 mod files;
 mod folder;
@@ -14,15 +13,16 @@ mod postprocess;
 mod results_folder;
 mod scoring;
 mod test;
+mod trained;
 mod window;
 
 pub use assess::{check_scoring_memory, class_names};
-pub use budget::Workload;
 pub use compare::Comparison;
 pub use files::{Counts, MaskFormat, Outputs, predict_files};
 pub use postprocess::Postprocessing;
 pub use scoring::Scoring;
 pub use test::{Test, TestScores, save_figures};
+pub use trained::TrainedModel;
 
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -32,14 +32,15 @@ use image::imageops::{self, FilterType};
 use image::{ImageBuffer, Luma};
 use rayon::prelude::*;
 
+use crate::CancellationToken;
 use crate::backend::{Device, Pending};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Prediction, Preprocessing, Size, Slices};
 use crate::engine::Model;
-use crate::interrupt;
 use crate::nets::Purpose;
+use crate::workload::Workload;
 use lanes::groups;
-use window::{Cover, Tile};
+use window::{SlidingWindow, Tile};
 
 /// A model, with the preprocessing that it was trained with.
 pub struct Member {
@@ -109,17 +110,28 @@ pub struct Predictor<'a> {
     /// Whether to average over mirrored views too.
     pub mirror: bool,
     pub postprocessing: Postprocessing,
+    token: CancellationToken,
 }
 
 impl<'a> Predictor<'a> {
     /// Predicts as the members were tested: with mirrored views if they all were.
     pub fn new(members: &'a mut [Member]) -> Self {
-        Self { mirror: members.iter().all(|member| member.mirror), postprocessing: Postprocessing::default(), members }
+        Self {
+            mirror: members.iter().all(|member| member.mirror),
+            postprocessing: Postprocessing::default(),
+            members,
+            token: CancellationToken::default(),
+        }
+    }
+
+    /// Makes it fail before its next pass once `token` is cancelled.
+    pub fn cancelled_by(self, token: &CancellationToken) -> Self {
+        Self { token: token.clone(), ..self }
     }
 
     /// The passes of the network that cover a slice of `size`, for each view.
     pub fn windows(size: Size, window: Size) -> usize {
-        Cover::new(size, window, false).tiles().len()
+        SlidingWindow::new(size, window, false).tiles().len()
     }
 
     /// Predicts scans, each given as every member's slices of it. At most a batch of slices is in memory as logits.
@@ -132,6 +144,7 @@ impl<'a> Predictor<'a> {
             model: Mutex::new(model),
             preprocessing,
             batch: *batch,
+            token: &self.token,
         });
         Shared {
             members: members.collect(),
@@ -155,6 +168,7 @@ struct SharedMember<'a> {
     model: Mutex<&'a mut Model>,
     preprocessing: &'a Preprocessing,
     batch: usize,
+    token: &'a CancellationToken,
 }
 
 impl SharedMember<'_> {
@@ -162,18 +176,18 @@ impl SharedMember<'_> {
     fn logits(&self, slices: &[SliceOf], mirror: bool) -> Result<Vec<Vec<f32>>> {
         let (window, classes) = (self.preprocessing.window(), self.preprocessing.classes.count());
         let inputs: Vec<_> = slices.par_iter().map(|(scan, index)| scan.get(*index)).collect::<Result<_>>()?;
-        let covers: Vec<_> = slices.iter().map(|(scan, _)| Cover::new(scan.size(), window, mirror)).collect();
+        let windows: Vec<_> = slices.iter().map(|(scan, _)| SlidingWindow::new(scan.size(), window, mirror)).collect();
         let mut logits: Vec<_> = slices.iter().map(|(scan, _)| vec![0.0; classes * scan.size().pixels()]).collect();
         let tiles: Vec<(usize, Tile)> =
-            covers.iter().enumerate().flat_map(|(slice, cover)| cover.tiles().map(move |tile| (slice, tile))).collect();
+            windows.iter().enumerate().flat_map(|(slice, own)| own.tiles().map(move |tile| (slice, tile))).collect();
         let sample_len = self.preprocessing.channels * window.pixels();
         let mut images = vec![0.0; self.batch.min(tiles.len()) * sample_len];
         for batch in tiles.chunks(self.batch) {
             let samples = images.par_chunks_mut(sample_len).zip(batch);
-            samples.for_each(|(sample, &(slice, tile))| covers[slice].cut(tile, &inputs[slice], sample));
+            samples.for_each(|(sample, &(slice, tile))| windows[slice].cut(tile, &inputs[slice], sample));
             let mut results = self.start(&images[..batch.len() * sample_len])?.wait()?;
             for (sample, &(slice, tile)) in results.chunks_mut(classes * window.pixels()).zip(batch) {
-                covers[slice].blend(tile, sample, &mut logits[slice]);
+                windows[slice].blend(tile, sample, &mut logits[slice]);
             }
         }
         Ok(logits)
@@ -182,7 +196,7 @@ impl SharedMember<'_> {
     /// Holds the model only for as long as it takes to queue a pass.
     fn start(&self, images: &[f32]) -> Result<Pending<Vec<f32>>> {
         let mut model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
-        interrupt::check()?;
+        self.token.check()?;
         model.start_logits(images)
     }
 }

@@ -41,7 +41,7 @@ pub struct Tile {
 }
 
 /// All the tiles of a slice.
-pub struct Cover {
+pub struct SlidingWindow {
     size: Size,
     window: Size,
     rows: Vec<Span>,
@@ -49,7 +49,7 @@ pub struct Cover {
     views: usize,
 }
 
-impl Cover {
+impl SlidingWindow {
     /// With `mirror`, each window is also seen flipped along either axis and along both.
     pub fn new(size: Size, window: Size, mirror: bool) -> Self {
         let (rows, columns) = (spans(size.height, window.height), spans(size.width, window.width));
@@ -112,12 +112,12 @@ mod tests {
 
     const WINDOW: Size = Size { width: 16, height: 8 };
 
-    fn through(cover: &Cover, slice: &[f32], network: impl Fn(&mut [f32])) -> Vec<f32> {
+    fn through(windows: &SlidingWindow, slice: &[f32], network: impl Fn(&mut [f32])) -> Vec<f32> {
         let (mut blended, mut sample) = (vec![0.0; slice.len()], vec![f32::NAN; 2 * WINDOW.pixels()]);
-        for tile in cover.tiles() {
-            cover.cut(tile, slice, &mut sample);
+        for tile in windows.tiles() {
+            windows.cut(tile, slice, &mut sample);
             network(&mut sample);
-            cover.blend(tile, &mut sample, &mut blended);
+            windows.blend(tile, &mut sample, &mut blended);
         }
         blended
     }
@@ -126,22 +126,22 @@ mod tests {
         #[test]
         fn a_network_that_copies_its_input_gives_back_the_slice(width in 1..50usize, height in 1..30usize, mirror: bool) {
             let slice: Vec<f32> = (0..2 * width * height).map(|at| (at * 37 % 101) as f32).collect();
-            let blended = through(&Cover::new(Size { width, height }, WINDOW, mirror), &slice, |_| {});
+            let blended = through(&SlidingWindow::new(Size { width, height }, WINDOW, mirror), &slice, |_| {});
             prop_assert!(blended.iter().zip(&slice).all(|(found, expected)| (found - expected).abs() < 1e-3));
         }
     }
 
     #[test]
     fn a_fault_at_the_rim_of_a_window_is_outweighed_by_its_neighbour() {
-        let cover = Cover::new(Size { width: 40, height: 8 }, WINDOW, false);
+        let windows = SlidingWindow::new(Size { width: 40, height: 8 }, WINDOW, false);
         let blended =
-            through(&cover, &[0.0; 2 * 40 * 8], |sample| sample.iter_mut().step_by(16).for_each(|v| *v = 1.0));
+            through(&windows, &[0.0; 2 * 40 * 8], |sample| sample.iter_mut().step_by(16).for_each(|v| *v = 1.0));
         assert!(blended[0] == 1.0 && blended[1..40].iter().all(|&value| value < 0.001), "{:?}", &blended[..40]);
     }
 
     #[test]
     fn mirroring_shows_the_network_all_four_views() {
-        let blended = through(&Cover::new(WINDOW, WINDOW, true), &[0.0; 256], |sample| sample[0] = 4.0);
+        let blended = through(&SlidingWindow::new(WINDOW, WINDOW, true), &[0.0; 256], |sample| sample[0] = 4.0);
         assert_eq!([0, 15, 112, 127, 1].map(|at| blended[at]), [1.0, 1.0, 1.0, 1.0, 0.0]);
     }
 }

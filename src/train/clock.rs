@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 /// Training gets at least this share of the time, however long testing takes. That is timed at this point too, when
 /// predictions look real enough to cost what the last ones will.
-const LEAST_TRAINING: f64 = 0.25;
+pub const LEAST_TRAINING: f64 = 0.25;
 /// The share of the time that timing a sample of the test may take.
 const SAMPLE_SHARE: f64 = 0.01;
 

@@ -110,3 +110,12 @@ pub fn numbered(base: &Path, resume: bool) -> PathBuf {
     let taken = (1..).take_while(|&number| name(number).exists()).count();
     name(if resume { taken.max(1) } else { taken + 1 })
 }
+
+/// `runs/DATASET`, here, or beside the dataset where here is inside it. The demo has no `data`.
+pub fn default_for(data: Option<&Path>) -> PathBuf {
+    let Some(data) = data else { return Path::new("runs").join("demo") };
+    let data = data.canonicalize().unwrap_or_else(|_| data.into());
+    let inside = std::env::current_dir().is_ok_and(|here| here.starts_with(&data));
+    let name = if data.is_file() { data.file_stem() } else { data.file_name() };
+    data.parent().filter(|_| inside).unwrap_or(Path::new("")).join("runs").join(name.unwrap_or("run".as_ref()))
+}

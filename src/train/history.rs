@@ -10,7 +10,9 @@ pub struct Row {
     pub epoch: usize,
     /// The mean over the steps that were applied.
     pub loss: Option<f64>,
+    /// Only a schedule that follows it takes it.
     pub val_loss: Option<f64>,
+    /// Where a validation was due.
     pub val_dice: Option<f64>,
     /// The learning rate of the last step.
     pub rate: f64,
@@ -21,6 +23,7 @@ pub struct Row {
     pub step: usize,
     /// Training and validation together.
     pub seconds: f64,
+    /// Of training alone.
     pub images_per_second: f64,
 }
 

@@ -4,31 +4,30 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::Options;
 use super::folder::{CONFIG, RunFolder, SEEN, SPLIT};
-use super::job::Job;
+use super::{Config, Job, Options};
 use crate::checkpoint::fold_folder;
-use crate::data::{Dataset, Ratios, Seen, Split, Subset};
+use crate::data::{Dataset, Seen, Split, Subset};
 use crate::messages::usage;
 
 /// One split, or one for each fold that is to be trained. A run that has begun keeps its own, unchecked: a later release
 /// may deal the cases differently, or refuse what this one took.
-pub fn choose(options: &Options, ratios: Ratios, dataset: &Dataset, run: &Path) -> Result<Vec<Split>> {
-    let seed = options.seed.unwrap_or(0);
+pub fn choose(config: &Config, dataset: &Dataset, run: &Path) -> Result<Vec<Split>> {
+    let (seed, ratios) = (config.seed, config.ratios());
     let stored = |home: &Path| {
         let path = Some(home.join(SPLIT)).filter(|path| path.exists());
         path.map(|path| Split::read_stored(&path, dataset).context("cannot resume")).transpose()
     };
-    if let (Some(count), None, None) = (options.folds, options.fold, &options.split) {
+    if let (Some(count), None, None) = (config.folds, config.fold, &config.split) {
         let begun: Vec<_> = (1..=count).map(|fold| stored(&fold_folder(run, fold))).collect::<Result<_>>()?;
-        let new = || dataset.folds_after(&seen_before(options, dataset)?, count, ratios, seed);
+        let new = || dataset.folds_after(&seen_before(config, dataset)?, count, ratios, seed);
         let folds = complete_folds(&begun, new, dataset, seed)?;
         // Or the ensemble would be tested on cases that a fold has trained on.
         let agree = folds.iter().all(|split| split.test == folds[0].test);
         usage(agree, format!("the folds in {} began with other test cases; choose another --out", run.display()))?;
         return Ok(folds);
     }
-    let split = match (stored(run)?, &options.split, options.folds.zip(options.fold)) {
+    let split = match (stored(run)?, &config.split, config.folds.zip(config.fold)) {
         (Some(own), given, _) => {
             // The run goes on even if the file that it was given is gone.
             if let Some(path) = given.as_ref().filter(|path| path.exists()) {
@@ -39,13 +38,13 @@ pub fn choose(options: &Options, ratios: Ratios, dataset: &Dataset, run: &Path) 
         }
         (None, Some(path), _) => {
             let given = Split::read_stored(path, dataset)?;
-            let checked = dataset.check_split(&given, &seen_before(options, dataset)?);
+            let checked = dataset.check_split(&given, &seen_before(config, dataset)?);
             checked.map(|()| given).with_context(|| format!("cannot use the split in {}", path.display()))?
         }
         (None, None, Some((count, fold))) => {
-            dataset.folds_after(&seen_before(options, dataset)?, count, ratios, seed)?.swap_remove(fold - 1)
+            dataset.folds_after(&seen_before(config, dataset)?, count, ratios, seed)?.swap_remove(fold - 1)
         }
-        (None, None, None) => dataset.split_after(&seen_before(options, dataset)?, ratios, seed)?,
+        (None, None, None) => dataset.split_after(&seen_before(config, dataset)?, ratios, seed)?,
     };
     Ok(vec![split])
 }
@@ -75,19 +74,19 @@ fn complete_folds(
 pub fn record(job: &Job, split: &Split, folder: &RunFolder) -> Result<()> {
     // On resuming, the run that this one started from may be gone.
     if !folder.file(SEEN).exists() {
-        folder.write(SEEN, seen_before(&job.options, &job.dataset)?.with(split, &job.dataset).to_json()?)?;
+        folder.write(SEEN, seen_before(&job.config, &job.dataset)?.with(split, &job.dataset).to_json()?)?;
     }
     folder.write(SPLIT, split.to_csv(&job.dataset)?)
 }
 
 /// What a reader of the scores must know about the weights of `--init`.
 pub fn note_on_start(job: &Job, split: &Split) -> Result<Option<String>> {
-    let Some(init) = job.options.init.as_deref().filter(|init| init.exists()) else { return Ok(None) };
+    let Some(init) = job.config.init.as_deref().filter(|init| init.exists()) else { return Ok(None) };
     if ![SEEN, SPLIT].iter().any(|file| home_of(init).join(file).exists()) {
         let note = "the weights of --init lie in no run's folder, so they may have been trained on the test cases";
         return Ok(Some(note.into()));
     }
-    let seen = seen_before(&job.options, &job.dataset)?;
+    let seen = seen_before(&job.config, &job.dataset)?;
     let [train, val, test] =
         Subset::ALL.map(|side| split.cases(side).iter().filter(|&&case| seen.side_of(case).is_some()).count());
     let note = format!("the weights of --init have seen {train} training, {val} validation and {test} test cases");
@@ -100,8 +99,8 @@ fn home_of(run: &Path) -> PathBuf {
 }
 
 /// What the weights of `--init` have learned from.
-fn seen_before(options: &Options, dataset: &Dataset) -> Result<Seen> {
-    match options.init.as_deref().map(home_of) {
+fn seen_before(config: &Config, dataset: &Dataset) -> Result<Seen> {
+    match config.init.as_deref().map(home_of) {
         Some(home) if home.join(SEEN).exists() => Seen::read_json(&home.join(SEEN), dataset),
         Some(home) if home.join(SPLIT).exists() => {
             let data = Options::read(&home.join(CONFIG)).ok().and_then(|options| options.data);

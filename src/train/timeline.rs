@@ -1,6 +1,6 @@
 //! A run's steps: how far through its schedule each one is, and after which of them it logs and validates.
 
-use super::recipe::{Length, Recipe};
+use super::{Config, Length};
 
 /// A run that is counted in steps has this many parts. Each is an equal share of the schedule.
 pub const PARTS: usize = 20;
@@ -20,10 +20,11 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn new(recipe: &Recipe, steps_per_epoch: usize, pacing: Option<Pacing>) -> Self {
-        let (total, validate_every) = match recipe.length {
-            Length::Epochs(epochs) => (epochs.saturating_mul(steps_per_epoch), recipe.validate_every.or(Some(1))),
-            Length::Steps(steps) => (steps, recipe.validate_every),
+    pub fn new(config: &Config, steps_per_epoch: usize) -> Self {
+        let pacing = config.pacing.first().copied();
+        let (total, validate_every) = match config.length {
+            Length::Epochs(epochs) => (epochs.saturating_mul(steps_per_epoch), config.validate_every.or(Some(1))),
+            Length::Steps(steps) => (steps, config.validate_every),
         };
         Self { steps_per_epoch, ends: pacing.unwrap_or(even(total)), is_paced: pacing.is_some(), validate_every }
     }
@@ -107,11 +108,10 @@ pub fn even(total: usize) -> Pacing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::train::{RecipeName, default_architecture};
 
     fn timeline(length: Length, validate_every: Option<usize>, pacing: Option<Pacing>) -> Timeline {
-        let recipe = Recipe { length, validate_every, ..Recipe::new(RecipeName::Default, default_architecture()) };
-        Timeline::new(&recipe, 30, pacing)
+        let base = Config::new(&Default::default(), Default::default()).unwrap();
+        Timeline::new(&Config { length, validate_every, pacing: Vec::from_iter(pacing), ..base }, 30)
     }
 
     fn validations(timeline: Timeline) -> Vec<usize> {

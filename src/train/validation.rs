@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::team;
+use super::distributed;
+use crate::CancellationToken;
 use crate::data::{Batch, Dataset, Sampler};
-use crate::interrupt;
 use crate::metrics::{Overlap, mean};
 use crate::predict::{Member, Predictor};
 
@@ -22,33 +22,44 @@ pub struct Validation<'a> {
     pub dataset: &'a Dataset,
     pub cases: &'a [usize],
     pub seed: u64,
+    pub token: &'a CancellationToken,
+    /// The batches that a validation on the way may take.
+    pub affordable: usize,
+    /// How many times that the whole cases take.
+    pub excess: usize,
 }
 
-impl Validation<'_> {
+impl<'a> Validation<'a> {
+    /// For a `member` that is validated after every `interval` steps.
+    pub fn new(
+        dataset: &'a Dataset,
+        cases: &'a [usize],
+        seed: u64,
+        member: &Member,
+        interval: usize,
+        token: &'a CancellationToken,
+    ) -> Result<Self> {
+        let affordable = ((AFFORDABLE_SHARE * interval as f64 / INFERENCE_COST) as usize).max(LEAST_BATCHES);
+        let window = member.preprocessing.window();
+        let windows = cases.iter().map(|&case| {
+            dataset.slices(case, &member.preprocessing).map(|own| own.count() * Predictor::windows(own.size(), window))
+        });
+        let excess = windows.sum::<Result<usize>>()?.div_ceil(affordable.saturating_mul(member.batch));
+        Ok(Self { dataset, cases, seed, token, affordable, excess })
+    }
+
     /// Without any, a false positive would score 0 and a correct empty mask nothing, which ranks no weights.
     pub fn has_foreground(self) -> bool {
         self.cases.iter().any(|&case| self.dataset.has_foreground(case))
     }
 
-    /// The batches that a validation may take after every `interval` steps, and how many times that the whole cases do.
-    pub fn cost(self, member: &Member, interval: usize) -> Result<(usize, usize)> {
-        let affordable = ((AFFORDABLE_SHARE * interval as f64 / INFERENCE_COST) as usize).max(LEAST_BATCHES);
-        let window = member.preprocessing.window();
-        let windows = self.cases.iter().map(|&case| {
-            self.dataset
-                .slices(case, &member.preprocessing)
-                .map(|own| own.count() * Predictor::windows(own.size(), window))
-        });
-        Ok((affordable, windows.sum::<Result<usize>>()?.div_ceil(affordable.saturating_mul(member.batch))))
-    }
-
-    /// nnU-Net's pseudo Dice: each class's Dice over the same unwarped `batches` every time, and the mean of those.
-    pub fn sampled_dice(self, member: &mut Member, batches: usize) -> Result<Option<f64>> {
+    /// nnU-Net's pseudo Dice: each class's Dice over the same unwarped batches every time, and the mean of those.
+    pub fn sampled_dice(self, member: &mut Member) -> Result<Option<f64>> {
         let (classes, pixels) = (member.preprocessing.classes.count(), member.preprocessing.window().pixels());
         let (sampler, mut batch) = (self.sampler(member, member.batch)?, Batch::default());
         let mut counts = Vec::new();
-        for step in 0..batches {
-            interrupt::check()?;
+        for step in 0..self.affordable {
+            self.token.check()?;
             sampler.fill(self.seed, 0, step, &mut batch)?;
             let logits = member.model.start_logits(&batch.images)?.wait()?;
             let found: Vec<u8> = logits.chunks(classes * pixels).flat_map(|own| argmax(own, pixels)).collect();
@@ -61,9 +72,9 @@ impl Validation<'_> {
     pub fn loss(self, member: &mut Member, whole_batch: usize) -> Result<Option<f64>> {
         let (sampler, mut batch) = (self.sampler(member, whole_batch)?, Batch::default());
         let losses = (0..sampler.steps_per_epoch()).map(|step| {
-            interrupt::check()?;
+            self.token.check()?;
             sampler.fill(self.seed, 0, step, &mut batch)?;
-            team::validation_loss(&mut member.model, member.batch, &batch)
+            distributed::validation_loss(&mut member.model, member.batch, &batch)
         });
         Ok(mean(losses.collect::<Result<Vec<_>>>()?).filter(|loss| loss.is_finite()))
     }

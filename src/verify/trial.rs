@@ -6,7 +6,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::backend::{Augmentation, Backend};
 use crate::engine::{Model, Optimizer};
-use crate::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use crate::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
 
 const SIDE: usize = 64;
 const CHANNELS: usize = 3;
@@ -41,7 +41,7 @@ impl Trial {
 
     /// The network with its first weights.
     pub fn model(&self, purpose: Purpose, backend: Box<dyn Backend>) -> Result<Model> {
-        let network = Network { channels: CHANNELS, classes: 2, architecture: self.architecture };
+        let network = NetworkSpec { channels: CHANNELS, classes: 2, architecture: self.architecture };
         network.blueprint(BatchShape { batch: self.batch, height: SIDE, width: SIDE }, purpose, backend)?.build(0)
     }
 

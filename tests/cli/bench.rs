@@ -1,6 +1,6 @@
 use d2hu::backend::cuda::Cuda;
 use d2hu::engine::Optimizer;
-use d2hu::nets::{Architecture, BatchShape, D2huNet, Network, Purpose};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, NetworkSpec, Purpose};
 
 use crate::sandbox::Sandbox;
 
@@ -23,7 +23,7 @@ fn bench_reports_what_scripts_rely_on() {
 #[test]
 fn the_papers_step_is_planned_within_an_8_gb_card() {
     let plan = |bytes: u64| {
-        let network = Network { channels: 3, classes: 1, architecture: Architecture::D2hu(D2huNet::default()) };
+        let network = NetworkSpec { channels: 3, classes: 1, architecture: Architecture::D2hu(D2huNet::default()) };
         let (shape, purpose) =
             (BatchShape { batch: 16, height: 512, width: 512 }, Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 }));
         network.blueprint(shape, purpose, Box::new(Cuda::planning_for_h100())).unwrap().within(bytes).footprint()

@@ -76,14 +76,12 @@ fn runs_share_one_split_and_more_can_be_added() {
 }
 
 #[test]
-fn a_comparison_of_version_1_gives_new_runs_the_recipe_of_its_old_ones() {
+fn a_comparison_of_version_2_gives_new_runs_the_recipe_of_its_old_ones() {
     let (sandbox, compare) = (Sandbox::with_data(), format!("compare data --out out --models unet {QUICK}"));
-    sandbox.run(&format!("{compare} --augment shape --average false --rate 0.001 --schedule cosine --keep best"));
-    let record = sandbox.text("out/comparison.toml").replace("version = 3", "version = 1");
-    let lines: Vec<_> = record
-        .lines()
-        .filter(|line| !["augment", "average", "rate", "schedule", "keep"].iter().any(|key| line.starts_with(key)))
-        .collect();
+    sandbox.run(&format!("{compare} --schedule cosine --keep best"));
+    let record = sandbox.text("out/comparison.toml").replace("version = 3", "version = 2");
+    let lines: Vec<_> =
+        record.lines().filter(|line| !["schedule", "keep"].iter().any(|key| line.starts_with(key))).collect();
     fs::write(sandbox.path("out/comparison.toml"), lines.join("\n")).unwrap();
     sandbox.run(&format!("{compare} --seeds 2"));
     let [old, new] = [0, 1].map(|seed| sandbox.text(&format!("out/unet-seed-{seed}/config.toml")));

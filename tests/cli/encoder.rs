@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
 use d2hu::data::Normalization;
-use d2hu::nets::{Architecture, BatchShape, DoubleUnetPlus, EfficientNet, Network};
+use d2hu::nets::{Architecture, BatchShape, DoubleUnetPlus, EfficientNet, NetworkSpec};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
@@ -17,7 +17,7 @@ const TRAIN: &str = "train data --model double-unet-plus --epochs 1 --time-limit
 fn timm_file(variant: usize) -> Vec<u8> {
     let architecture = Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant, tensorflow: false }));
     let traced =
-        Network { channels: 3, classes: 1, architecture }.trace(BatchShape { batch: 1, height: 64, width: 64 });
+        NetworkSpec { channels: 3, classes: 1, architecture }.trace(BatchShape { batch: 1, height: 64, width: 64 });
     let values = vec![0.01f32; 1 << 21];
     let tensors = traced.unwrap().graph.parameters.into_iter().filter_map(|parameter| {
         let bytes = bytemuck::cast_slice(&values[..parameter.shape.count()]);

@@ -7,6 +7,7 @@ mod doctor;
 mod encoder;
 mod eval;
 mod hub;
+mod library;
 mod plan;
 mod predict;
 mod python;

@@ -100,20 +100,6 @@ fn a_full_disk_loses_no_checkpoint_and_a_finished_run_can_be_extended() {
 }
 
 #[test]
-fn a_run_with_settings_of_version_1_goes_on_without_an_average() {
-    let sandbox = Sandbox::with_data();
-    let train = format!("train data {TINY} --schedule constant --average false --augment full");
-    sandbox.run(&format!("{train} --out run --epochs 1"));
-    let old = sandbox.text("run/config.toml").replace("version = 3", "version = 1").replace("average = false\n", "");
-    assert!(old.contains("version = 1") && !old.contains("average"));
-    fs::write(sandbox.path("run/config.toml"), old).unwrap();
-    sandbox.run("train --config run/config.toml --out unbroken --epochs 2");
-    sandbox.run("train run --resume --epochs 2");
-    assert!(sandbox.text("run/config.toml").contains("average = false"));
-    assert_same_run(&sandbox, "run", "unbroken");
-}
-
-#[test]
 fn a_run_under_nohup_outlives_its_terminal() {
     let sandbox = Sandbox::with_data();
     let train = format!("trap '' HUP; exec \"$0\" train data --out run {TINY} --steps 80");

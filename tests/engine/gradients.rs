@@ -23,7 +23,7 @@ fn stepped<T: Float>(shape: Shape, network: impl for<'g> Fn(&Scope<'g>, Tensor<'
         watched: Vec::new(),
     };
     let mut model =
-        Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<T>::default())).build(1).unwrap();
+        Blueprint::new(graph.finish().unwrap(), &[], Some(objective), Box::new(Cpu::<T>::default())).build(1).unwrap();
     model.step(&vec![0.0; size.count()], &labels, &vec![Augmentation::NONE; size.n], 0.0).unwrap();
     model
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use d2hu::backend::cpu::Cpu;
 use d2hu::backend::{Augmentation, Layout, Shape};
 use d2hu::engine::{Blueprint, Graph, Model, Objective, Optimizer};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose, Traced};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose, Traced};
 
 use crate::{generate, generate_labels};
 
@@ -63,7 +63,7 @@ fn train_with(
     classes: usize,
 ) -> Results {
     let Traced { graph, heads, loss } =
-        Network { channels, classes, architecture }.trace(BatchShape { batch, height, width }).unwrap();
+        NetworkSpec { channels, classes, architecture }.trace(BatchShape { batch, height, width }).unwrap();
     let objective = Objective { loss, optimizer, watched: heads.clone() };
     let mut model = Blueprint::new(graph, &heads, Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 
@@ -162,7 +162,7 @@ fn muon() {
 #[test]
 fn averaged_weights_and_their_statistics() {
     let (network, shape) = (
-        Network { channels: 3, classes: 1, architecture: d2hu(32, "dml,shallow,msaf") },
+        NetworkSpec { channels: 3, classes: 1, architecture: d2hu(32, "dml,shallow,msaf") },
         BatchShape { batch: 2, height: 64, width: 64 },
     );
     let purpose = Purpose::TrainAveraging(Optimizer::Adam { weight_decay: 0.0 });
@@ -195,7 +195,7 @@ fn averaged_weights_and_their_statistics() {
 #[test]
 fn every_backbone_has_the_references_names_and_shapes() {
     let digest = |variant| {
-        let network = Network { channels: 3, classes: 1, architecture: double_unet_plus(variant) };
+        let network = NetworkSpec { channels: 3, classes: 1, architecture: double_unet_plus(variant) };
         let graph = network.trace(BatchShape { batch: 1, height: 64, width: 64 }).unwrap().graph;
         let mut lines: Vec<_> = graph.parameters.iter().map(|p| format!("{} {:?}", p.name, p.dims)).collect();
         lines.sort();
@@ -214,7 +214,7 @@ fn parameter_counts_are_the_references() {
     ];
     for (architecture, count) in counts {
         let (network, shape) =
-            (Network { channels: 3, classes: 1, architecture }, BatchShape { batch: 1, height: 64, width: 64 });
+            (NetworkSpec { channels: 3, classes: 1, architecture }, BatchShape { batch: 1, height: 64, width: 64 });
         let blueprint = network.blueprint(shape, Purpose::Infer, Box::new(Cpu::<f32>::default())).unwrap();
         assert_eq!(blueprint.footprint().parameters, count, "{architecture:?}");
     }
@@ -227,8 +227,9 @@ fn augmentations_are_the_references() {
     let logits = graph.input(Layout::Contiguous, labels.shape);
     let (images, loss, logits) = (images.to_dense().id, logits.to_map().bce_dice(labels, 1.0).id, logits.id);
     let objective = Objective { loss, optimizer: Optimizer::Adam { weight_decay: 0.0 }, watched: vec![images] };
-    let mut model =
-        Blueprint::new(graph.finish(), &[], Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
+    let mut model = Blueprint::new(graph.finish().unwrap(), &[], Some(objective), Box::new(Cpu::<f64>::default()))
+        .build(0)
+        .unwrap();
 
     let pixels = shape.n * shape.area();
     let augmentation = |(n, values): (usize, &[f64])| {

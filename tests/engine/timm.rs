@@ -34,7 +34,8 @@ fn compare(name: &str, encoder: EfficientNet) {
     let features: Vec<_> =
         encoder.features(&graph.root(), image.to_map()).into_iter().map(|map| map.to_dense().id).collect();
     let image = image.id;
-    let mut model = Blueprint::new(graph.finish(), &features, None, Box::new(Cpu::<f32>::default())).build(0).unwrap();
+    let mut model =
+        Blueprint::new(graph.finish().unwrap(), &features, None, Box::new(Cpu::<f32>::default())).build(0).unwrap();
     model.set_weights(&arrays).unwrap();
     model.set(image, &arrays["image"].values).unwrap();
     model.infer::<f32>().unwrap();

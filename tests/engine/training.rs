@@ -3,7 +3,7 @@
 use d2hu::backend::cpu::{Cpu, Float};
 use d2hu::backend::{Augmentation, Call, Expansion, IGNORED, Phase};
 use d2hu::engine::{Blueprint, Model, Optimizer, Snapshot};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
 
 use crate::{assert_close, generate, generate_labels};
 
@@ -17,7 +17,9 @@ const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
 const MUON: Purpose = Purpose::TrainAveraging(Optimizer::Muon { weight_decay: 1e-2 });
 
 fn blueprint<T: Float>(architecture: Architecture, purpose: Purpose) -> Blueprint {
-    Network { channels: 1, classes: 1, architecture }.blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default())).unwrap()
+    NetworkSpec { channels: 1, classes: 1, architecture }
+        .blueprint(SHAPE, purpose, Box::new(Cpu::<T>::default()))
+        .unwrap()
 }
 
 fn model<T: Float>(architecture: Architecture, seed: u64) -> Model {

@@ -3,7 +3,7 @@
 use d2hu::backend::cpu::Cpu;
 use d2hu::backend::cuda::Cuda;
 use d2hu::engine::{Blueprint, Model};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
 use d2hu::verify::{Trial, checked};
 
 use crate::emulator::Path;
@@ -42,8 +42,10 @@ fn full_size_steps_stay_within_the_hardware_limits() {
         (Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)), Trial::DOUBLE_UNET_PLUS, [4, 256]),
     ] {
         for target in [Path::Hopper, Path::Sm80].map(Target::Emulated) {
-            let (network, shape) =
-                (Network { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
+            let (network, shape) = (
+                NetworkSpec { channels: 3, classes: 1, architecture },
+                BatchShape { batch, height: side, width: side },
+            );
             let blueprint = network.blueprint(shape, Purpose::Train(trial.optimizer), target.backend(2)).unwrap();
             target.backend(2).load(blueprint.plan()).unwrap_or_else(|error| panic!("{error:#}"));
         }
@@ -51,7 +53,7 @@ fn full_size_steps_stay_within_the_hardware_limits() {
 }
 
 fn planned(shape: BatchShape, purpose: Purpose) -> anyhow::Result<Blueprint> {
-    let network = Network { channels: 3, classes: 1, architecture: Architecture::D2hu(D2huNet::default()) };
+    let network = NetworkSpec { channels: 3, classes: 1, architecture: Architecture::D2hu(D2huNet::default()) };
     network.blueprint(shape, purpose, Box::new(Cuda::planning_for_h100()))
 }
 

@@ -6,8 +6,9 @@ use std::sync::{Arc, Once};
 
 use anyhow::Result;
 use clap::Parser;
-use d2hu::backend::{Collective, InProcess};
-use d2hu::train::{Company, Options, Outcome, train, train_among};
+use d2hu::CancellationToken;
+use d2hu::backend::{Collective, DeviceChoice, InProcess};
+use d2hu::train::{Options, Outcome, ProcessGroup, Training};
 use tempfile::TempDir;
 
 use crate::on_ranks;
@@ -38,17 +39,16 @@ fn options(folder: &TempDir, flags: &str) -> Options {
 }
 
 fn run_as(end: Arc<InProcess>, folder: &TempDir, name: &str, flags: &str) -> Result<Option<Outcome>> {
-    // The others are given nothing that they could use.
-    let (options, out) = match end.rank().index {
-        0 => (options(folder, flags), name),
-        _ => (Options { data: None, ..options(folder, "--seed 9") }, "unused"),
-    };
-    train_among(Company::Given(end), options, Some(folder.path().join(out)), true)
+    let group = ProcessGroup::new(end.clone(), DeviceChoice::Cpu, &CancellationToken::default());
+    if end.rank().index > 0 {
+        return group.work().map(|()| None);
+    }
+    Training::new(options(folder, flags)).out(folder.path().join(name)).resume(true).among(group).run().map(Some)
 }
 
 fn run(count: usize, folder: &TempDir, name: &str, flags: &str) {
     let outcomes = on_ranks(count, |end| run_as(end, folder, name, flags).unwrap().is_some());
-    assert!(outcomes[0] && !outcomes[1..].contains(&true) && !folder.path().join("unused").exists());
+    assert!(outcomes[0] && !outcomes[1..].contains(&true));
 }
 
 /// The training and validation loss of each epoch.
@@ -60,7 +60,7 @@ fn losses(folder: &TempDir, name: &str) -> Vec<f64> {
 #[test]
 fn a_run_that_resumes_on_other_ranks_has_the_losses_of_one_rank() {
     let (folder, flags) = (workplace(), "--batch 5 --optimizer adam --rate 1e-4 --schedule plateau --epochs");
-    train(options(&folder, &format!("{flags} 3")), Some(folder.path().join("alone")), false).unwrap();
+    Training::new(options(&folder, &format!("{flags} 3"))).out(folder.path().join("alone")).run().unwrap();
     for (epochs, count) in [(1, 3), (2, 2), (3, 4)] {
         run(count, &folder, "shared", &format!("{flags} {epochs}"));
     }

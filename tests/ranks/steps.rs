@@ -4,7 +4,7 @@ use d2hu::backend::cpu::Cpu;
 use d2hu::backend::cuda::Cuda;
 use d2hu::backend::{Augmentation, Backend, Call, Collective, IGNORED, InProcess, Rank};
 use d2hu::engine::{Arrays, Blueprint, Optimizer, Outcome};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, Network, Purpose};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -18,7 +18,7 @@ const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
 
 fn blueprint(architecture: Architecture, batch: usize, backend: Box<dyn Backend>) -> anyhow::Result<Blueprint> {
     let shape = BatchShape { batch, height: SIDE, width: SIDE };
-    Network { channels: 1, classes: 2, architecture }.blueprint(shape, TRAIN, backend)
+    NetworkSpec { channels: 1, classes: 2, architecture }.blueprint(shape, TRAIN, backend)
 }
 
 fn cpu() -> Box<dyn Backend> {
@@ -113,8 +113,10 @@ fn at_full_size_uneven_ranks_make_the_same_sums_during_the_backward_pass() {
     let double = Architecture::DoubleUnetPlus(DoubleUnetPlus::default());
     for (architecture, batch, side) in [(Architecture::D2hu(D2huNet::default()), 16, 512), (double, 4, 256)] {
         let sums_of = |end: std::sync::Arc<InProcess>| {
-            let (network, shape) =
-                (Network { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
+            let (network, shape) = (
+                NetworkSpec { channels: 3, classes: 1, architecture },
+                BatchShape { batch, height: side, width: side },
+            );
             let blueprint = network.blueprint(shape, TRAIN, end.around(Box::new(Cuda::planning_for_h100()))).unwrap();
             let sums = blueprint.plan().steps.iter().filter_map(|step| match &step.call {
                 Call::AllReduce(call) => {

@@ -9,14 +9,16 @@ use anyhow::Result;
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use super::terminal::print;
 use crate::backend::cuda::{Cuda, STAGING_BYTES};
 use crate::backend::{Device, DeviceChoice};
 use crate::data::Size;
 use crate::engine::{Blueprint, Footprint};
-use crate::messages::{Usage, print};
-use crate::nets::{BatchShape, Network, Purpose};
-use crate::predict::Workload;
-use crate::train::{ModelOptions, Recipe, RecipeName, Stopwatch, default_architecture, describe};
+use crate::messages::Usage;
+use crate::nets::{Architecture, BatchShape, NetworkSpec, Purpose};
+use crate::stopwatch::Stopwatch;
+use crate::train::{Config, ModelOptions, Options, RecipeName, describe};
+use crate::workload::Workload;
 
 /// Without `--repeats`: this many steps, or as many as start within `PATIENCE`.
 const REPEATS: usize = 15;
@@ -79,13 +81,15 @@ struct Timing {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let architecture = args.network.architecture(default_architecture())?;
-    architecture.check().map_err(|error| Usage(error.to_string()))?;
-    let (recipe, paper) = (Recipe::new(args.recipe, architecture), Recipe::new(RecipeName::Paper, architecture));
-    let size =
-        args.size.or(paper.side.map(Size::square)).expect("each paper has a size").padded(architecture.multiple());
-    let (batch, device) = (args.batch.map_or(recipe.batch, usize::from), Device::open(args.device)?);
-    let network = Network { channels: args.channels, classes: args.classes, architecture };
+    let architecture = args.network.architecture(Architecture::default())?;
+    architecture.check().map_err(Usage::from)?;
+    // A network with no paper of its own is timed as D2HU-Net is.
+    let like = if let Architecture::Custom { .. } = architecture { Architecture::default() } else { architecture };
+    let config = |recipe| Config::new(&Options { recipe: Some(recipe), ..Options::default() }, like);
+    let (recipe, paper) = (config(args.recipe)?, config(RecipeName::Paper)?);
+    let size = args.size.or(paper.reading.size).expect("each paper has a size").padded(architecture.multiple());
+    let (batch, device) = (args.batch.map_or(paper.batch, usize::from), Device::open(args.device)?);
+    let network = NetworkSpec { channels: args.channels, classes: args.classes, architecture };
     let purpose = if args.infer { Purpose::Infer } else { recipe.purpose() };
     let memory = args.memory.map(|size| size.0);
     let describe = |blueprint: &Blueprint, device: String, ms, calls| {
@@ -95,9 +99,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let timing = if args.kernels && args.device == DeviceChoice::Auto && !device.is_gpu() {
         let shape = BatchShape { batch, height: size.height, width: size.width };
-        let blueprint = network
-            .blueprint(shape, purpose, Box::new(Cuda::planning_for_h100()))
-            .map_err(|error| Usage(error.to_string()))?;
+        let blueprint = network.blueprint(shape, purpose, Box::new(Cuda::planning_for_h100())).map_err(Usage::from)?;
         let blueprint = blueprint.within(memory.unwrap_or(u64::MAX).saturating_sub(STAGING_BYTES as u64));
         let device = "none, so this is the plan for an H100; --device cpu times the CPU".into();
         describe(&blueprint, device, None, roofline::rows(blueprint.plan(), None, true))

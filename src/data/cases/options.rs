@@ -60,33 +60,6 @@ pub struct DataOptions {
     pub labels: LabelOptions,
 }
 
-impl DataOptions {
-    /// The papers' way: whole images resized to a square of `side`, unless the user has chosen otherwise.
-    pub fn or_resize_to(self, side: usize) -> Self {
-        self.or(Self { size: Some(Size::square(side)), fit: Some(Fit::Resize), ..Self::default() })
-    }
-
-    /// These options, with whatever they leave unset taken from `other`.
-    pub fn or(self, other: Self) -> Self {
-        Self {
-            dataset: self.dataset.or(other.dataset),
-            size: self.size.or(other.size),
-            fit: self.fit.or(other.fit),
-            downsample: self.downsample.or(other.downsample),
-            plane: self.plane.or(other.plane),
-            masks: if self.masks.is_empty() { other.masks } else { self.masks },
-            class_per_mask: self.class_per_mask || other.class_per_mask,
-            exclude: self.exclude.or(other.exclude),
-            group: self.group.or(other.group),
-            resplit: self.resplit || other.resplit,
-            modality: self.modality.or(other.modality),
-            mirror: self.mirror.or(other.mirror),
-            unchecked: self.unchecked || other.unchecked,
-            labels: self.labels.or(other.labels),
-        }
-    }
-}
-
 /// How images meet the network's input size.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::options::DataOptions;
 use crate::data::formats::read_text;
+use crate::merge::merge;
 
 macro_rules! recipes {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../data/", $name, ".toml")))),*] };
@@ -41,7 +42,7 @@ pub(crate) fn apply(options: &DataOptions, folder: &Path) -> Result<DataOptions>
         }
     };
     let recipe = text.and_then(|text| parse(&text)).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(options.clone().or(recipe))
+    merge(options, &recipe)
 }
 
 fn parse(text: &str) -> Result<DataOptions> {

@@ -8,7 +8,6 @@ use std::cmp::Reverse;
 
 use anyhow::{Context, Result, anyhow};
 use bytemuck::{Pod, Zeroable};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -24,6 +23,7 @@ use crate::data::voxels::{
     Axes, Grid, Intensities, Mask, Modality, Moments, Names, Outliers, Plane, Samples, Scan, Size, foreground_runs,
     resize,
 };
+use crate::messages::Progress;
 
 const UNUSABLE: &str = "these files cannot be used; repair or remove them, or leave them out with --exclude";
 
@@ -31,10 +31,8 @@ const UNUSABLE: &str = "these files cannot be used; repair or remove them, or le
 fn for_each_pair<T: Send>(what: &str, count: usize, bytes: usize, work: impl Fn(usize) -> T + Sync) -> Result<Vec<T>> {
     const BUDGET: usize = 4 << 30;
     let threads = (BUDGET / bytes.max(1)).clamp(1, rayon::current_num_threads());
-    let style = ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}")?;
-    let bar = ProgressBar::new(count as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-    bar.set_message(format!("reading {what}"));
-    let counted = |index| (work(index), bar.inc(1)).0;
+    let progress = Progress::new(format!("reading {what}"), count);
+    let counted = |index| (work(index), progress.advance(1)).0;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
     Ok(pool.install(|| (0..count).into_par_iter().map(counted).collect()))
 }

@@ -17,7 +17,8 @@ pub struct Activate {
 impl Tensor<'_> {
     /// `scale * activation(norm(self))`, for a dense tensor.
     pub fn activate(self, norm: Option<BatchNorm>, activation: Activation, scale: Option<Self>) -> Self {
-        assert!(norm.is_none() || self.shape.c == 1, "a dense tensor is normalized as one channel");
+        self.graph
+            .require(norm.is_none() || self.shape.c == 1, || "a dense tensor is normalized as one channel".into());
         let (scale, out) = (scale.map(|scale| scale.expect_values(1)), self.dense(self.shape));
         self.graph.record(Activate { x: self.expect(Layout::Contiguous), norm, activation, scale, out: out.id });
         out

@@ -13,7 +13,7 @@ impl std::ops::Add for Tensor<'_> {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        assert_eq!(self.shape, other.shape, "the terms of a sum differ in shape");
+        self.graph.require(self.shape == other.shape, || format!("{} cannot be added to {}", other.shape, self.shape));
         let out = self.similar(self.shape);
         self.graph.record(Add { terms: [self.id, other.expect(self.layout)], out: out.id });
         out

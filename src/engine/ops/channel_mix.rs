@@ -15,10 +15,8 @@ pub struct ChannelMix {
 impl Tensor<'_> {
     /// Gives `channels` channels, of which `i` takes `weight(i, j)` of this tensor's channel `j`.
     pub fn channel_mix(self, channels: usize, weight: impl Fn(usize, usize) -> f64) -> Self {
-        assert!(
-            channels.max(self.shape.c) <= MAX_MIXED_CHANNELS,
-            "only up to {MAX_MIXED_CHANNELS} channels can be mixed"
-        );
+        let fits = channels.max(self.shape.c) <= MAX_MIXED_CHANNELS;
+        self.graph.require(fits, || format!("only up to {MAX_MIXED_CHANNELS} channels can be mixed"));
         let used = |i, j| if i < channels && j < self.shape.c { weight(i, j) } else { 0.0 };
         let weights = std::array::from_fn(|i| std::array::from_fn(|j| used(i, j)));
         let out = self.dense(Shape { c: channels, ..self.shape });

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Layout, Shape, View, call};
+use crate::backend::{LANES, Layout, Shape, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// Feature maps joined along their channels. The planner has each part written straight into its slice.
@@ -13,7 +13,15 @@ impl Tensor<'_> {
     /// Joins feature maps along their channels. All but the last have a multiple of 8.
     pub fn concat(parts: &[Self]) -> Self {
         let shape = Shape { c: parts.iter().map(|part| part.shape.c).sum(), ..parts[0].shape };
-        assert!(parts.iter().all(|part| Shape { c: shape.c, ..part.shape } == shape), "the parts differ in size");
+        let (graph, shapes) =
+            (parts[0].graph, || Vec::from_iter(parts.iter().map(|part| part.shape.to_string())).join(" and "));
+        let is_aligned = parts.iter().rev().skip(1).all(|part| part.shape.c.is_multiple_of(LANES));
+        graph.require(parts.iter().all(|part| Shape { c: shape.c, ..part.shape } == shape), || {
+            format!("{} differ in size, so they cannot be joined", shapes())
+        });
+        graph.require(is_aligned, || {
+            format!("to join {}, all but the last need a multiple of {LANES} channels", shapes())
+        });
         let out = parts[0].similar(shape);
         out.graph
             .record(Concat { parts: parts.iter().map(|part| part.expect(Layout::Blocked)).collect(), out: out.id });

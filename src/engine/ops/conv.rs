@@ -33,8 +33,15 @@ impl<'g> Tensor<'g> {
     pub fn conv(self, kernel: Self, geometry: Geometry, options: ConvOptions<'g>) -> Self {
         let (ConvOptions { routing, bias, transposed }, size) = (options, kernel.shape);
         let (inputs, outputs) = if transposed { (size.c, size.w) } else { (size.w, size.c) };
-        assert_eq!((self.shape.c, geometry.size.pow(2)), (inputs, size.h), "the kernel does not fit");
-        assert!(size.n <= if routing.is_some() { MAX_EXPERTS } else { 1 }, "too many experts");
+        self.graph
+            .require(self.shape.c == inputs, || format!("a kernel of {inputs} input channels is given {}", self.shape));
+        self.graph.require(geometry.size.pow(2) == size.h, || {
+            format!("a kernel of {} taps does not suit {geometry:?}", size.h)
+        });
+        let most = if routing.is_some() { MAX_EXPERTS } else { 1 };
+        self.graph.require(size.n <= most, || {
+            format!("{} experts need routing weights, and {MAX_EXPERTS} are the most", size.n)
+        });
         let side = |side| if transposed { geometry.transposed_side(side) } else { geometry.output_side(side) };
         let out = self.similar(Shape::new(self.shape.n, outputs, side(self.shape.h), side(self.shape.w)));
         self.graph.record(Conv {

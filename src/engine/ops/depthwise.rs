@@ -16,7 +16,8 @@ impl Tensor<'_> {
     /// Convolves a feature map with a [`Scope::depthwise_kernel`](crate::engine::Scope::depthwise_kernel) of
     /// size 3 or 5.
     pub fn depthwise(self, kernel: Self, geometry: Geometry) -> Self {
-        assert!([3, 5].contains(&geometry.size) && geometry.dilation == 1, "no depthwise kernel for {geometry:?}");
+        let exists = [3, 5].contains(&geometry.size) && geometry.dilation == 1;
+        self.graph.require(exists, || format!("there is no depthwise convolution of {geometry:?}"));
         let [h, w] = [self.shape.h, self.shape.w].map(|side| geometry.output_side(side));
         let (kernel, out) =
             (kernel.expect_values(geometry.size.pow(2) * self.shape.c), self.similar(Shape { h, w, ..self.shape }));

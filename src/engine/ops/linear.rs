@@ -29,7 +29,7 @@ impl Tensor<'_> {
     fn product(self, activation: Activation, weight: Self, transposed: bool, bias: Option<Self>) -> Self {
         let (rows, columns) = (weight.shape.rows(), weight.shape.w);
         let (inputs, outputs) = if transposed { (columns, rows) } else { (rows, columns) };
-        assert_eq!(self.shape.w, inputs, "the matrix does not fit");
+        self.graph.require(self.shape.w == inputs, || format!("a matrix of {inputs} inputs is given {}", self.shape));
         let (bias, out) =
             (bias.map(|bias| bias.expect_values(outputs)), self.dense(Shape { w: outputs, ..self.shape }));
         let [x, weight] = [self, weight].map(|tensor| tensor.expect(Layout::Contiguous));

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Activation, Layout, Moments, Normalization, Shape, View, call};
+use crate::backend::{Activation, LANES, Layout, Moments, Normalization, Shape, View, call};
 use crate::engine::{Init, Scope, Tensor, TensorId};
 
 /// PyTorch's default.
@@ -102,7 +102,9 @@ impl Tensor<'_> {
 
     /// `activation(norm(self))`, cut into `PARTS` along the channels.
     pub fn normalized<const PARTS: usize>(self, norm: Option<BatchNorm>, activation: Activation) -> [Self; PARTS] {
-        assert!(self.shape.c.is_multiple_of(PARTS), "{} channels cannot be cut into {PARTS}", self.shape.c);
+        let fits = PARTS == 1 || self.shape.c.is_multiple_of(PARTS * LANES);
+        self.graph
+            .require(fits, || format!("{} channels cannot be cut into {PARTS} multiples of {LANES}", self.shape.c));
         let parts = [(); PARTS].map(|()| self.similar(Shape { c: self.shape.c / PARTS, ..self.shape }));
         self.graph.record(Norm {
             x: self.expect(Layout::Blocked),

@@ -15,7 +15,7 @@ pub struct PlaneConv {
 impl<'g> Tensor<'g> {
     /// Convolves a plane from [`Tensor::max_and_mean`] with the `weight` of `scope`.
     pub fn plane_conv(self, scope: &Scope<'g>) -> Self {
-        assert_eq!(self.shape.c, 2, "a plane has a maximum and a mean");
+        self.graph.require(self.shape.c == 2, || format!("planes of {} must have a maximum and a mean", self.shape));
         let kernel =
             scope.parameter("weight", &[1, 2, PLANE_KERNEL, PLANE_KERNEL], Init::FanIn(2 * PLANE_KERNEL.pow(2)));
         let out = self.dense(Shape { c: 1, ..self.shape });

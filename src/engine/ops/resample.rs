@@ -16,7 +16,8 @@ impl Tensor<'_> {
     /// Pools 2×2 pixels of a feature map with even sides, or enlarges any feature map twofold.
     pub fn resampled(self, mode: Resampling) -> Self {
         let [h, w] = [self.shape.h, self.shape.w].map(|side| {
-            assert!(mode == Resampling::Bilinear || side.is_multiple_of(2), "a side of {side} cannot be halved");
+            let fits = mode == Resampling::Bilinear || side.is_multiple_of(2);
+            self.graph.require(fits, || format!("a side of {side} cannot be halved"));
             if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
         });
         let out = self.similar(Shape { h, w, ..self.shape });

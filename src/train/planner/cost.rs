@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::backend::{Device, Layout};
 use crate::engine::Optimizer;
 use crate::engine::ops::Op;
-use crate::nets::{BatchShape, Network};
+use crate::nets::{BatchShape, NetworkSpec};
 
 /// A device that plans are made for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +52,7 @@ impl Reference {
 
     /// The seconds of a training step. The prices are least-squares fits to `d2hu bench` over networks of all sizes,
     /// on an AMD Zen 3 and an H100, and are within 16% of each. A Zen 5, which has AVX-512, is 2.2 times as fast.
-    pub fn step_seconds(self, network: Network, shape: BatchShape, optimizer: Optimizer) -> Result<f64> {
+    pub fn step_seconds(self, network: NetworkSpec, shape: BatchShape, optimizer: Optimizer) -> Result<f64> {
         const CPU: Work = Work { ops: 1.2e-5, flops: 3.8e-12, values: 7.2e-10, parameters: 1.6e-8 };
         const H100: Work = Work { ops: 4.3e-6, flops: 6.8e-16, values: 4.1e-12, parameters: 4.1e-11 };
         let (price, speed) = match self {
@@ -65,7 +65,7 @@ impl Reference {
     }
 }
 
-fn work(network: Network, shape: BatchShape, optimizer: Optimizer) -> Result<Work> {
+fn work(network: NetworkSpec, shape: BatchShape, optimizer: Optimizer) -> Result<Work> {
     let graph = network.trace(shape)?.graph;
     let shape = |id: crate::engine::TensorId| graph.tensors[id.0].1;
     let products = graph.nodes.iter().map(|node| match &node.op {

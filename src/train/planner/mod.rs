@@ -11,15 +11,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::model_options::{ModelOptions, describe};
-use super::recipe::{Length, RecipeName};
+use super::clock::LEAST_TRAINING;
 use super::validation::INFERENCE_COST;
-use super::{Options, Stopwatch, default_architecture};
+use super::{Config, Length, ModelOptions, Options, RecipeName, describe};
 use crate::backend::{Device, DeviceChoice};
 use crate::data::{DataOptions, Dataset, Fit, Sizing, Survey};
-use crate::messages::{Usage, counted, duration, say, usage};
-use crate::nets::{Architecture, BatchShape, Network};
-use crate::predict::{Predictor, Workload};
+use crate::messages::{Usage, counted, duration, usage};
+use crate::nets::{Architecture, BatchShape, NetworkSpec};
+use crate::predict::Predictor;
+use crate::stopwatch::Stopwatch;
+use crate::workload::Workload;
 use cost::Reference;
 use tiers::{Choice, TIERS, Tier};
 
@@ -27,8 +28,6 @@ use tiers::{Choice, TIERS, Tier};
 const HELD_OUT: f64 = 0.3;
 /// What validations on the way, augmentation and saving add to the steps.
 const OVERHEAD: f64 = 1.06;
-/// Training gets at least this share of the time.
-const LEAST_TRAINING: f64 = 0.25;
 /// Weights that have been trained before need this many times fewer steps.
 const FINE_TUNING: usize = 4;
 /// A plan with fewer steps is warned of.
@@ -40,12 +39,12 @@ const TIMED_STEPS: usize = 5;
 const TIMED_SHARE: f64 = 0.005;
 
 /// What is chosen for a run.
-pub struct Plan {
-    pub architecture: Architecture,
-    pub batch: usize,
-    pub length: Length,
+struct Plan {
+    architecture: Architecture,
+    batch: usize,
+    length: Length,
     /// Whether to test and predict with mirrored views, if the data allows that.
-    pub test_mirror: bool,
+    test_mirror: bool,
     sizing: (Sizing, String),
     /// On the [`Reference`]: a step, and the last validation with the test.
     step_seconds: f64,
@@ -54,8 +53,8 @@ pub struct Plan {
 
 pub struct Planner<'a> {
     pub options: &'a Options,
-    /// The network that the options describe, with the paper's shape where they are silent.
-    pub base: Architecture,
+    /// Those over their recipe. Its network has the paper's shape where they are silent.
+    pub base: &'a Config,
     pub device: &'a Device,
     pub deadline: Option<Instant>,
     /// Whether to print the plan as soon as it is made.
@@ -66,27 +65,33 @@ pub struct Planner<'a> {
 pub fn open_as_planned(path: &Path, reading: DataOptions) -> Result<Dataset> {
     // A GPU that cannot be used is no reason not to look at the data.
     let device = Device::open(DeviceChoice::Auto).or_else(|_| Device::open(DeviceChoice::Cpu))?;
-    let (options, base) = (&Options { reading, ..Options::default() }, default_architecture());
+    let options = &Options { reading, ..Options::default() };
+    let base = &Config::new(options, Architecture::default())?;
     Ok(Planner { options, base, device: &device, deadline: None, announces: false }.open(path)?.0)
 }
 
 impl Planner<'_> {
     /// Plans from the masks, and then reads the images at the size that was chosen.
-    pub fn open(&self, path: &Path) -> Result<(Dataset, Plan)> {
-        let (mut made, reading) = (None, self.options.reading.clone());
-        let reading =
-            self.options.recipe_for(self.base).side.map_or(reading.clone(), |side| reading.or_resize_to(side));
-        let dataset = Dataset::open_planned(path, &reading, |reading, survey| {
+    pub fn open(&self, path: &Path) -> Result<(Dataset, Config)> {
+        let mut made = None;
+        let dataset = Dataset::open_planned(path, &self.base.reading, |reading, survey| {
             let plan = made.insert(self.plan(reading, survey)?);
             self.announces.then(|| self.announce(plan));
             Ok(plan.sizing.clone())
         })?;
-        Ok((dataset, made.expect("a dataset that has opened was planned")))
+        let Plan { architecture, batch, length, test_mirror, .. } =
+            made.expect("a dataset that has opened was planned");
+        let reading = dataset.resolved_options();
+        Ok((dataset, Config { architecture, batch, length, test_mirror, reading, ..self.base.clone() }))
     }
 
     /// False for a paper's recipe, which leaves nothing to choose.
-    pub fn is_free(&self) -> bool {
-        self.options.recipe != Some(RecipeName::Paper)
+    fn is_free(&self) -> bool {
+        self.base.recipe != RecipeName::Paper
+    }
+
+    pub fn plans_batch(&self) -> bool {
+        self.is_free() && self.options.batch.is_none()
     }
 
     /// Whether the run's steps are to be whatever fits its time limit.
@@ -96,15 +101,18 @@ impl Planner<'_> {
 
     /// A schedule that a time limit cut off would end at a high rate, so it is fitted in a paper's recipe too.
     fn plans_steps(&self) -> bool {
-        let is_cut_off = self.deadline.is_some() && self.options.recipe_for(self.base).schedule.anneals();
+        let is_cut_off = self.deadline.is_some() && self.base.schedule.anneals();
         self.options.length().is_none() && (self.is_free() || is_cut_off)
     }
 
     /// The flags that choose a network, if the planner shapes it. `--max-width` and `--backbone` name one of the papers'.
     fn given(&self) -> Option<ModelOptions> {
         let Options { network, init, encoder_weights, .. } = self.options;
-        let is_named = network.max_width.is_some() || network.backbone.is_some() || init.is_some();
-        let backbone = encoder_weights.as_ref().and(ModelOptions::of(self.base).backbone);
+        let is_named = network.max_width.is_some()
+            || network.backbone.is_some()
+            || init.is_some()
+            || matches!(self.base.architecture, Architecture::Custom { .. });
+        let backbone = encoder_weights.as_ref().and(ModelOptions::of(self.base.architecture).backbone);
         (self.is_free() && !is_named).then(|| ModelOptions { backbone, ..network.clone() })
     }
 
@@ -117,7 +125,7 @@ impl Planner<'_> {
         let is_ignored = reading.fit == Some(Fit::Resize) && reading.downsample.is_some_and(|factor| factor != 1.0);
         usage(!is_ignored, "--downsample is for --fit patches; --size sets the size of resized images")?;
         let (given, reference) = (self.given(), Reference::of(self.device));
-        let choice = Choice { survey, reading, base: self.base, given: given.as_ref() };
+        let choice = Choice { survey, reading, base: self.base.architecture, given: given.as_ref() };
         let Some(deadline) = self.deadline else { return self.within(choice, reference.default_seconds()) };
         let left = || deadline.saturating_duration_since(Instant::now()).as_secs_f64() / self.models() as f64;
         let first = self.within(choice, left())?;
@@ -132,10 +140,10 @@ impl Planner<'_> {
 
     /// The plan for `seconds` on the reference.
     fn within(&self, choice: Choice, seconds: f64) -> Result<Plan> {
-        let is_trained = self.options.init.is_some() || self.options.encoder_weights.is_some();
+        let is_trained = self.options.is_fine_tuning();
         // The tier is that of the whole D2HU-Net, so that its ablations differ from it in nothing else.
         let whole = ModelOptions { model: Some(super::ModelName::D2hu), ..ModelOptions::default() };
-        let base = if let Architecture::D2hu(_) = self.base { whole.architecture(self.base)? } else { self.base };
+        let base = if let Architecture::D2hu(_) = choice.base { whole.architecture(choice.base)? } else { choice.base };
         let affords = |tier: &&Tier| {
             let least = tier.least_steps / if is_trained { FINE_TUNING } else { 1 };
             self.lay_out(tier, Choice { base, ..choice }, seconds).is_ok_and(|plan| plan.steps_in(seconds) >= least)
@@ -144,23 +152,22 @@ impl Planner<'_> {
     }
 
     fn lay_out(&self, tier: &Tier, choice: Choice, seconds: f64) -> Result<Plan> {
-        let (survey, recipe) = (choice.survey, self.options.recipe_for(self.base));
+        let survey = choice.survey;
         let (architecture, reading, reason) = tier.lay_out(choice);
         let reading = if self.is_free() { &reading } else { choice.reading };
         let (sizing, _) = survey.sizing(reading, architecture.multiple());
-        let planned = self.is_free() && self.options.batch.is_none();
-        let batch = if planned { tier.batch.max(self.device.rank().count) } else { recipe.batch };
+        let batch = if self.plans_batch() { tier.batch.max(self.device.rank().count) } else { self.base.batch };
         let test_mirror = self.options.test_mirror.unwrap_or(choice.given.is_some() && sizing.fit == Fit::Resize);
 
         let (window, network) =
-            (sizing.window(), Network { channels: CHANNELS, classes: survey.classes.max(1), architecture });
+            (sizing.window(), NetworkSpec { channels: CHANNELS, classes: survey.classes.max(1), architecture });
         let shape = BatchShape { batch, height: window.height, width: window.width };
-        let step_seconds = Reference::of(self.device).step_seconds(network, shape, recipe.optimizer());
-        let step_seconds = step_seconds.map_err(|error| Usage(error.to_string()))?;
+        let step_seconds = Reference::of(self.device).step_seconds(network, shape, self.base.update_rule());
+        let step_seconds = step_seconds.map_err(Usage::from)?;
         let passes =
             survey.slices * Predictor::windows(sizing.typical_slice(survey), window) * if test_mirror { 4 } else { 1 };
         let closing_seconds = HELD_OUT * passes as f64 * INFERENCE_COST * step_seconds / batch as f64;
-        let (length, sizing) = (recipe.length, (sizing, reason));
+        let (length, sizing) = (self.base.length, (sizing, reason));
         let plan = Plan { architecture, batch, length, test_mirror, sizing, step_seconds, closing_seconds };
         Ok(if self.plans_steps() { Plan { length: Length::Steps(plan.steps_in(seconds)), ..plan } } else { plan })
     }
@@ -170,13 +177,13 @@ impl Planner<'_> {
     fn speed(&self, plan: &Plan, survey: &Survey, patience: Duration) -> f64 {
         let time = || {
             let workload = Workload {
-                network: Network {
+                network: NetworkSpec {
                     channels: CHANNELS,
                     classes: survey.classes.max(1),
                     architecture: plan.architecture,
                 },
                 window: plan.sizing.0.window(),
-                purpose: self.options.recipe_for(plan.architecture).purpose(),
+                purpose: self.base.purpose(),
                 device: &self.device.alone()?,
                 memory: self.options.memory.map(|size| size.0),
             };
@@ -193,21 +200,23 @@ impl Planner<'_> {
                 format!("{}{}", if self.fits_steps() { "about " } else { "" }, counted(steps, "step"))
             }
         };
-        say(format!("plan       {}", describe(plan.architecture)));
-        say(format!("           {}, batch {}, {length}{each}", plan.sizing.0, plan.batch));
+        log::info!("plan       {}", describe(plan.architecture));
+        log::info!("           {}, batch {}, {length}{each}", plan.sizing.0, plan.batch);
         if self.plans_steps() && matches!(plan.length, Length::Steps(..FEW_STEPS)) {
-            say("           That is too few steps for a good model. Give it more time, or a smaller network or --size");
+            log::info!(
+                "           That is too few steps for a good model. Give it more time, or a smaller network or --size"
+            );
         }
         match (self.options.time_limit, plan.length) {
             (Some(limit), _) if self.fits_steps() => {
-                say(format!("expected   {}, the time limit", duration(limit.as_secs_f64())))
+                log::info!("expected   {}, the time limit", duration(limit.as_secs_f64()))
             }
             (_, Length::Steps(steps)) => {
                 let seconds =
                     self.models() as f64 * (OVERHEAD * steps as f64 * plan.step_seconds + plan.closing_seconds);
                 let more =
                     if self.plans_steps() { ". For a better model, give it more time: --time-limit 1h" } else { "" };
-                say(format!("expected   about {} on {}{more}", duration(seconds), reference.name()));
+                log::info!("expected   about {} on {}{more}", duration(seconds), reference.name());
             }
             // The steps of an epoch are known once the cases are split.
             (_, Length::Epochs(_)) => {}

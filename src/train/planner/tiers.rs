@@ -130,6 +130,7 @@ impl Tier {
     /// `shortest` is about the shorter side of its first level.
     fn network(&self, base: Architecture, given: &ModelOptions, stride: usize, shortest: usize) -> Architecture {
         match base {
+            Architecture::Custom { .. } => base,
             Architecture::D2hu(net) => {
                 let width = given.width.unwrap_or(self.widths[0]);
                 let halvings = (shortest / LEAST_BOTTLENECK).max(1).ilog2() as usize;
@@ -173,7 +174,6 @@ fn coarseness(survey: &Survey, slice: [f64; 2], side: f64) -> f64 {
 mod tests {
     use super::*;
     use crate::data::Thickness;
-    use crate::train::default_architecture;
 
     fn survey(volumes: bool, [width, height]: [usize; 2], thicknesses: &[f64]) -> Survey {
         let thicknesses =
@@ -184,7 +184,7 @@ mod tests {
     /// The sizing, and the network's stride.
     fn lay_out(tier: &Tier, survey: &Survey, reading: &str) -> (String, usize) {
         let (reading, given) = (&toml::from_str(reading).unwrap(), Some(&ModelOptions::default()));
-        let (network, reading, _) = tier.lay_out(Choice { survey, reading, base: default_architecture(), given });
+        let (network, reading, _) = tier.lay_out(Choice { survey, reading, base: Architecture::default(), given });
         network.check().unwrap();
         (survey.sizing(&reading, network.multiple()).0.to_string(), network.stride())
     }
@@ -205,8 +205,12 @@ mod tests {
     #[test]
     fn a_network_that_is_given_costs_thin_structures_no_resolution() {
         for survey in [survey(false, [1000, 960], &[8.0]), survey(true, [38, 54], &[7.0, 8.0])] {
-            let choice =
-                Choice { survey: &survey, reading: &DataOptions::default(), base: default_architecture(), given: None };
+            let choice = Choice {
+                survey: &survey,
+                reading: &DataOptions::default(),
+                base: Architecture::default(),
+                given: None,
+            };
             let (_, reading, _) = TIERS[0].lay_out(choice);
             assert_eq!((reading.size, reading.downsample), (Some(Size::square(64)), Some(1.0)));
         }

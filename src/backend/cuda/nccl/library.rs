@@ -23,6 +23,7 @@ pub type Handle = *mut c_void;
 pub const SUCCESS: Status = 0;
 pub const IN_PROGRESS: Status = 7;
 pub const SUM: c_int = 0;
+pub const UINT8: c_int = 1;
 pub const FLOAT32: c_int = 7;
 pub const FLOAT64: c_int = 8;
 
@@ -55,6 +56,7 @@ functions! {
     group_start = ncclGroupStart() -> Status;
     group_end = ncclGroupEnd() -> Status;
     all_reduce = ncclAllReduce(*const c_void, *mut c_void, usize, c_int, c_int, Handle, CUstream) -> Status;
+    broadcast = ncclBroadcast(*const c_void, *mut c_void, usize, c_int, c_int, Handle, CUstream) -> Status;
     async_error = ncclCommGetAsyncError(Handle, *mut Status) -> Status;
     error_name = ncclGetErrorString(Status) -> *const c_char;
     last_error = ncclGetLastError(Handle) -> *const c_char;

@@ -14,12 +14,12 @@ use super::Cuda;
 use super::gpu::Reduction;
 use crate::backend::{Backend, Collective, Device, Rank};
 pub(super) use capture::Captured;
-use library::{FLOAT32, FLOAT64, Handle, IN_PROGRESS, Library, SUCCESS, SUM, UniqueId};
+use library::{FLOAT32, FLOAT64, Handle, IN_PROGRESS, Library, SUCCESS, SUM, UINT8, UniqueId};
 
 /// Where rank 0 listens for the others, as `HOST:PORT`. NCCL reads it.
 pub const ADDRESS_VARIABLE: &str = "NCCL_COMM_ID";
-/// The values of main memory that are summed at a time.
-const STAGED: usize = 1 << 20;
+/// The bytes of main memory that are summed or broadcast at a time.
+const STAGED: usize = 8 << 20;
 
 /// The NCCL library, loaded.
 pub struct Nccl(Library);
@@ -46,7 +46,7 @@ impl Nccl {
         let staging = unsafe {
             library.check((library.unique_id)(&mut id))?;
             library.check((library.join)(&mut handle, rank.count as c_int, id, rank.index as c_int))?;
-            result::malloc_sync(STAGED * size_of::<f64>())?
+            result::malloc_sync(STAGED)?
         };
         Ok(Communicator { library, rank, handle: Mutex::new(Some(Exclusive(handle))), stream, staging: staging.into() })
     }
@@ -101,6 +101,24 @@ impl Communicator {
             queued.and(library.check((library.group_end)()))
         }
     }
+
+    /// Passes `bytes` through the staging block, for `call` to queue a collective on its address and length.
+    fn staged(&self, bytes: &mut [u8], call: impl Fn(u64, usize, sys::CUstream) -> Result<()>) -> Result<()> {
+        let (staging, stream) = (self.staging.lock().expect("NCCL does not panic"), self.stream.cu_stream());
+        self.stream.context().bind_to_thread()?;
+        for bytes in bytes.chunks_mut(STAGED) {
+            // SAFETY: the chunk fits the staging block, and stays borrowed until the stream is idle.
+            unsafe {
+                result::memcpy_htod_async(*staging, bytes, stream)?;
+                call(*staging, bytes.len(), stream)?;
+                // The wait for the other ranks may be long, and should not be spent inside a copy.
+                self.stream.synchronize()?;
+                result::memcpy_dtoh_async(bytes, *staging, stream)?;
+                self.stream.synchronize()?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Collective for Communicator {
@@ -109,20 +127,19 @@ impl Collective for Communicator {
     }
 
     fn sum(&self, values: &mut [f64]) -> Result<()> {
-        let (staging, stream) = (self.staging.lock().expect("NCCL does not panic"), self.stream.cu_stream());
-        self.stream.context().bind_to_thread()?;
-        for values in values.chunks_mut(STAGED) {
-            // SAFETY: the chunk fits the staging block, and stays borrowed until the stream is idle.
-            unsafe {
-                result::memcpy_htod_async(*staging, values, stream)?;
-                self.queue(&[Reduction { part: *staging, sum: *staging, len: values.len() }], FLOAT64, stream)?;
-                // The wait for the other ranks may be long, and should not be spent inside a copy.
-                self.stream.synchronize()?;
-                result::memcpy_dtoh_async(values, *staging, stream)?;
-                self.stream.synchronize()?;
-            }
-        }
-        Ok(())
+        self.staged(bytemuck::cast_slice_mut(values), |at, bytes, stream| {
+            // SAFETY: the staging block is this GPU's, and lives as long as the communicator.
+            unsafe { self.queue(&[Reduction { part: at, sum: at, len: bytes / size_of::<f64>() }], FLOAT64, stream) }
+        })
+    }
+
+    fn broadcast(&self, bytes: &mut [u8]) -> Result<()> {
+        self.staged(bytes, |at, bytes, stream| {
+            let handle = self.handle.lock().expect("NCCL does not panic");
+            let handle = handle.as_ref().context("the ranks have parted")?.0;
+            // SAFETY: as above. NCCL broadcasts in place where both addresses are the same.
+            self.library.check(unsafe { (self.library.broadcast)(at as _, at as _, bytes, UINT8, 0, handle, stream) })
+        })
     }
 
     fn backend(self: Arc<Self>, device: &Device) -> Result<Box<dyn Backend>> {

@@ -16,7 +16,6 @@ use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::atomic;
-use crate::messages::say;
 
 /// Several times the largest EfficientNet.
 const MOST_BYTES: u64 = 2 << 30;
@@ -68,7 +67,7 @@ pub fn fetch(name: &str, file: &str) -> Result<PathBuf> {
 
     let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
     let url = format!("{}/{name}/resolve/main/{file}", endpoint.trim_end_matches('/'));
-    say(format!("downloading {url}"));
+    log::info!("downloading {url}");
     let (bytes, commit) =
         download(&url).with_context(|| format!("cannot download {url}; check the name, or give a file"))?;
     check(file, &bytes).with_context(|| format!("{url} gave something else than {file}; is a proxy in the way?"))?;

@@ -9,7 +9,7 @@ use crate::messages::counted;
 use crate::metrics::Evaluation;
 
 #[derive(Serialize)]
-pub struct Verdict<'a> {
+pub struct TestScores<'a> {
     #[serde(flatten)]
     evaluation: &'a Evaluation,
     pub notes: Vec<String>,
@@ -19,7 +19,7 @@ pub struct Verdict<'a> {
     without_near_training: Option<Evaluation>,
 }
 
-impl<'a> Verdict<'a> {
+impl<'a> TestScores<'a> {
     /// `evaluation` is that of the test cases of `split`.
     pub fn new(evaluation: &'a Evaluation, dataset: &'a Dataset, split: &Split) -> Self {
         let (caveats, name) = (dataset.caveats(split), |case: &usize| dataset.cases()[*case].name.as_str());

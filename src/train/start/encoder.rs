@@ -10,7 +10,7 @@ use super::hub;
 use crate::checkpoint::{float_arrays, refuse_non_finite};
 use crate::data::{Normalization, Preprocessing};
 use crate::engine::Arrays;
-use crate::nets::{Architecture, BatchShape, DoubleUnetPlus, EfficientNet, Network};
+use crate::nets::{Architecture, BatchShape, DoubleUnetPlus, EfficientNet, NetworkSpec};
 
 const PREFIX: &str = "backbone.";
 /// The stages that the encoder has whole. It stops inside the next one.
@@ -102,8 +102,11 @@ fn files(source: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
 
 /// Names the first tensor in which `arrays` differ from the encoder.
 fn check(arrays: &Arrays, backbone: EfficientNet) -> Result<()> {
-    let network =
-        Network { channels: 3, classes: 1, architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)) };
+    let network = NetworkSpec {
+        channels: 3,
+        classes: 1,
+        architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)),
+    };
     let parameters = network.trace(BatchShape { batch: 1, height: 64, width: 64 })?.graph.parameters;
     let short = |name: &str| name[PREFIX.len()..].to_owned();
     for wanted in parameters.iter().filter(|parameter| parameter.name.starts_with(PREFIX)) {

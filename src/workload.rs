@@ -8,7 +8,7 @@ use crate::backend::cuda::STAGING_BYTES;
 use crate::data::Size;
 use crate::engine::Blueprint;
 use crate::messages::Usage;
-use crate::nets::{BatchShape, Network, Purpose};
+use crate::nets::{BatchShape, NetworkSpec, Purpose};
 
 /// Copies of the parameters that saving a checkpoint holds in main memory: weights and two moments for `last`,
 /// weights for a `best` that is being written, and for one that waits. An average is one more.
@@ -19,7 +19,7 @@ const USABLE_SHARE: f64 = 0.95;
 /// A network at one input size on one device. The batch size is still open.
 #[derive(Clone, Copy)]
 pub struct Workload<'a> {
-    pub network: Network,
+    pub network: NetworkSpec,
     pub window: Size,
     pub purpose: Purpose,
     pub device: &'a Device,
@@ -66,10 +66,7 @@ impl Workload<'_> {
         let batch = if self.purpose == Purpose::Infer { batch } else { batch.max(self.device.rank().count) };
         let shape = BatchShape { batch, height: self.window.height, width: self.window.width };
         // Planning fails only for a setting that is out of range.
-        let whole = self
-            .network
-            .blueprint(shape, self.purpose, self.device.backend()?)
-            .map_err(|error| Usage(error.to_string()))?;
+        let whole = self.network.blueprint(shape, self.purpose, self.device.backend()?).map_err(Usage::from)?;
         let copy = (whole.parameters() * size_of::<f32>()) as u64;
         let besides = match (self.device.is_gpu(), self.purpose) {
             (true, _) => STAGING_BYTES as u64,

@@ -1,15 +1,17 @@
 //! The weights that a new run starts from.
 
+mod encoder;
+mod hub;
+
 use anyhow::Result;
 
-use super::encoder::Encoder;
-use super::model_options::{ModelName, ModelOptions, describe};
-use super::{Options, default_architecture};
+use super::{ModelName, ModelOptions, Options, describe};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Dataset, Preprocessing, Samples, Split};
 use crate::engine::Model;
 use crate::messages::usage;
 use crate::nets::{Architecture, DoubleUnetPlus};
+use encoder::Encoder;
 
 pub enum Start {
     Random,
@@ -30,7 +32,7 @@ impl Start {
             usage(same, format!("{} is {}; {remedy}", run.display(), describe(own)))?;
             return Ok((Self::Run(checkpoint.into()), own));
         }
-        let architecture = options.network.architecture(default_architecture())?;
+        let architecture = options.network.architecture(Architecture::default())?;
         let Some(source) = &options.encoder_weights else { return Ok((Self::Random, architecture)) };
         let ModelOptions { model, backbone, .. } = options.network;
         usage(model == Some(ModelName::DoubleUnetPlus), "--encoder-weights needs --model double-unet-plus")?;

@@ -7,18 +7,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use humantime_serde::re::humantime::parse_duration;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::model_options::ModelOptions;
-use super::recipe::{CAUTIOUS_RATE, COSINE_RATE, Keep, Length, OptimizerName, Recipe, RecipeName, Schedule};
-use super::timeline::{PARTS, Pacing};
+use super::{Backbone, Keep, Length, ModelName, ModelOptions, OptimizerName, RecipeName};
 use crate::backend::DeviceChoice;
 use crate::data::{Augment, DataOptions, Fit, Plane};
+use crate::merge::merge;
 use crate::messages::usage;
 use crate::nets::Architecture;
+use crate::train::Schedule;
+use crate::train::timeline::{PARTS, Pacing};
 
 /// Raise this when a key changes its meaning, and keep reading every older version.
-const VERSION: u32 = 3;
+pub const VERSION: u32 = 3;
 
 /// What `--resume` may change: these decide when training ends and where things are, not what a step does.
 const ADJUSTABLE: [&str; 10] =
@@ -40,7 +42,6 @@ pub struct Options {
     pub demo: bool,
     /// auto, cpu, cuda, cuda:N, or to train on several GPUs, cuda:0,1,2,3 [default: auto]
     #[arg(long)]
-    #[serde(with = "as_text", skip_serializing_if = "Option::is_none")]
     pub device: Option<DeviceChoice>,
     /// The most device memory to take, such as 7GiB. Less than a step needs makes it slower, and changes no result
     /// [default: what is free]
@@ -59,10 +60,10 @@ pub struct Options {
     #[arg(skip)]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pacing: Vec<Pacing>,
-    /// [default: from the recipe]
+    /// What turns gradients into updates [default: from the recipe]
     #[arg(long, help_heading = "Training")]
     pub optimizer: Option<OptimizerName>,
-    /// [default: from the recipe]
+    /// How training samples are varied [default: from the recipe]
     #[arg(long, help_heading = "Training")]
     pub augment: Option<Augment>,
     /// Validate and keep an average of the weights over the last steps [default: in the default recipe, with
@@ -121,28 +122,14 @@ pub struct Options {
     /// timm/efficientnet_b0.ra_in1k
     #[arg(long, value_name = "FILE|NAME", help_heading = "Training")]
     pub encoder_weights: Option<PathBuf>,
+    /// Which network.
     #[command(flatten)]
     #[serde(flatten)]
     pub network: ModelOptions,
+    /// How the data is read.
     #[command(flatten)]
     #[serde(flatten)]
     pub reading: DataOptions,
-}
-
-/// A device is written in a file as on the command line.
-mod as_text {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    use super::DeviceChoice;
-
-    pub fn serialize<S: Serializer>(device: &Option<DeviceChoice>, serializer: S) -> Result<S::Ok, S::Error> {
-        device.map(|device| device.to_string()).serialize(serializer)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DeviceChoice>, D::Error> {
-        String::deserialize(deserializer)?.parse().map(Some).map_err(D::Error::custom)
-    }
 }
 
 impl Options {
@@ -150,11 +137,9 @@ impl Options {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
             let mut options: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
-            ensure!(options.version.is_none_or(|version| version <= VERSION), "it needs a later release of d2hu");
-            if options.version == Some(1) {
-                options.keep_first_defaults();
-            }
-            if options.version.is_some_and(|version| version < 3) {
+            let is_known = options.version.is_none_or(|version| (2..=VERSION).contains(&version));
+            ensure!(is_known, "this release reads versions 2 to {VERSION}; a higher one needs a later release of d2hu");
+            if options.version == Some(2) {
                 options.keep_second_defaults();
             }
             // Steps that were edited by hand count.
@@ -180,17 +165,8 @@ impl Options {
         read().with_context(|| format!("cannot read the settings in {}", path.display()))
     }
 
-    /// Spells out what files of version 1 left to a default that has changed since.
-    pub fn keep_first_defaults(&mut self) {
-        self.average.get_or_insert(false);
-        if self.recipe != Some(RecipeName::Paper) {
-            self.augment.get_or_insert(Augment::Shape);
-            self.rate.get_or_insert(1e-3);
-        }
-    }
-
-    /// The same for the default recipe of version 2.
-    pub fn keep_second_recipe(&mut self) {
+    /// Spells out what the default recipe of version 2 had, and has changed since.
+    pub(crate) fn keep_second_recipe(&mut self) {
         self.keep.get_or_insert(Keep::Best);
         if self.recipe != Some(RecipeName::Paper) {
             self.schedule.get_or_insert(Schedule::Cosine);
@@ -206,37 +182,32 @@ impl Options {
         }
         self.reading.plane.get_or_insert(Plane::Coarsest);
         self.test_mirror.get_or_insert(false);
-        if let Some(architecture) =
-            self.network.model.and(self.network.architecture(super::default_architecture()).ok())
-        {
+        if let Some(architecture) = self.network.model.and(self.network.architecture(Architecture::default()).ok()) {
             self.network = ModelOptions::of(architecture);
         }
     }
 
     /// The length, if these options give one.
-    pub fn length(&self) -> Option<Length> {
+    pub(crate) fn length(&self) -> Option<Length> {
         self.epochs.map(|epochs| Length::Epochs(epochs.get())).or(self.steps.map(|steps| Length::Steps(steps.get())))
     }
 
-    /// What titles call the data.
-    pub fn data_name(&self) -> String {
-        let name = self.data.as_deref().and_then(Path::file_name);
-        name.map_or("synthetic demo images".into(), |name| name.to_string_lossy().into())
-    }
-
-    /// The text of `config.toml`.
-    pub fn to_toml(&self) -> Result<String> {
-        // A repeat of a run whose steps were fitted to a time limit must not be held to that limit.
-        let time_limit = self.time_limit.filter(|_| self.pacing.is_empty());
-        Ok(toml::to_string(&Self { version: Some(VERSION), time_limit, ..self.clone() })?)
+    /// Whether the run starts from weights that have been trained before.
+    pub(crate) fn is_fine_tuning(&self) -> bool {
+        self.init.is_some() || self.encoder_weights.is_some()
     }
 
     /// These options, with whatever they leave unset taken from `base`.
-    pub fn or(self, mut base: Self) -> Result<Self> {
+    pub fn or(self, base: Self) -> Result<Self> {
+        self.over(base)
+    }
+
+    /// Merges two layers. A setting also replaces those of `base` that it contradicts.
+    pub(super) fn over<Merged: DeserializeOwned>(&self, mut base: Self) -> Result<Merged> {
         if self.demo || self.data.is_some() {
             (base.demo, base.data) = (false, None);
         }
-        if self.steps.or(self.epochs).is_some() {
+        if self.length().is_some() {
             (base.steps, base.epochs, base.pacing) = (None, None, Vec::new());
         }
         if self.reading.fit == Some(Fit::Resize) {
@@ -244,16 +215,39 @@ impl Options {
         }
         if self.network.model.is_some() && base.network.model.is_some() && self.network.model != base.network.model {
             // Another model keeps only those of the old one's settings that it has too.
-            let (model, old) = (self.network.model, base.network.architecture(super::default_architecture())?);
+            let (model, old) = (self.network.model, base.network.architecture(Architecture::default())?);
             base.network = ModelOptions::of(ModelOptions { model, ..ModelOptions::default() }.architecture(old)?);
         }
-        let (reading, mut table) = (self.reading.clone().or(base.reading.clone()), base.table()?);
-        table.extend(self.table()?);
-        Ok(Self { reading, ..table.try_into()? })
+        merge(self, &base)
+    }
+
+    /// With paths that mean the same from any folder.
+    pub(crate) fn with_absolute_paths(mut self) -> Result<Self> {
+        for path in [&mut self.data, &mut self.init, &mut self.encoder_weights, &mut self.split].into_iter().flatten() {
+            *path = path.canonicalize().unwrap_or_else(|_| path.clone());
+            let remedy = "config.toml cannot hold it, so rename that folder";
+            ensure!(path.to_str().is_some(), "the path {} is not UTF-8; {remedy}", path.display());
+        }
+        Ok(self)
+    }
+
+    /// With a network and a length for `--demo` that two cores finish in well under a minute.
+    pub(crate) fn with_demo_defaults(mut self) -> Result<Self> {
+        if !self.demo {
+            return Ok(self);
+        }
+        let (is_fine_tuning, network) = (self.is_fine_tuning(), &mut self.network);
+        match network.model {
+            _ if is_fine_tuning => {}
+            Some(ModelName::Custom(_)) => {}
+            Some(ModelName::DoubleUnetPlus) => network.backbone = network.backbone.or(Some(Backbone::B0)),
+            _ => network.max_width = network.max_width.or(network.width).or(Some(32)),
+        }
+        self.or(Self { epochs: NonZeroUsize::new(6), batch: NonZeroUsize::new(4), ..Self::default() })
     }
 
     /// Refuses values and combinations that no run can have.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         usage(self.demo != self.data.is_some(), "give a dataset's folder, or --demo to try synthetic images")?;
         usage(self.rate.is_none_or(|rate| rate.is_finite() && rate > 0.0), "--rate must be a number above 0")?;
         usage(
@@ -269,14 +263,14 @@ impl Options {
     }
 
     /// Refuses to resume the run that has the settings `stored` with any that would change its steps.
-    pub fn check_continues(&self, stored: &Self) -> Result<()> {
+    pub(crate) fn check_continues(&self, stored: &Self) -> Result<()> {
         let changes = self.changes_from(stored, &ADJUSTABLE)?;
         let remedy = "leave that out, or start a new run from these weights with --init";
         usage(changes.is_empty(), format!("--resume cannot change {}; {remedy}", changes.join(", ")))
     }
 
     /// How these settings differ from `stored`, in words, apart from the keys in `exempt`.
-    pub fn changes_from(&self, stored: &Self, exempt: &[&str]) -> Result<Vec<String>> {
+    pub(crate) fn changes_from(&self, stored: &Self, exempt: &[&str]) -> Result<Vec<String>> {
         let (new, old) = (self.table()?, stored.table()?);
         let show = |value: Option<&toml::Value>| value.map_or("unset".to_owned(), toml::Value::to_string);
         let keys: std::collections::BTreeSet<&String> = new.keys().chain(old.keys()).collect();
@@ -284,82 +278,7 @@ impl Options {
         Ok(changed.map(|key| format!("{key} from {} to {}", show(old.get(key)), show(new.get(key)))).collect())
     }
 
-    /// The named recipe for `architecture`, with these options' overrides.
-    pub fn recipe_for(&self, architecture: Architecture) -> Recipe {
-        let base = Recipe::new(self.recipe.unwrap_or_default(), architecture);
-        let optimizer = self.optimizer.unwrap_or(base.optimizer);
-        // The two kinds of decay differ a hundredfold, so each optimizer brings its own.
-        let owner = if optimizer == OptimizerName::Muon { RecipeName::Default } else { RecipeName::Paper };
-        let schedule = self.schedule.unwrap_or(base.schedule);
-        // An average gains only over weights that a high rate still shakes, and not once that has fallen to 0.
-        let ends_high = !schedule.anneals() || self.patience.is_some();
-        let is_cautious = optimizer == OptimizerName::Adam || self.init.is_some() || self.encoder_weights.is_some();
-        let is_cosine = schedule == Schedule::Cosine && self.recipe != Some(RecipeName::Paper);
-        let rate = if is_cosine { COSINE_RATE } else { base.rate };
-        Recipe {
-            optimizer,
-            augment: self.augment.unwrap_or(base.augment),
-            average: self.average.unwrap_or(ends_high && self.recipe != Some(RecipeName::Paper)),
-            rate: self.rate.unwrap_or(if is_cautious { rate.min(CAUTIOUS_RATE) } else { rate }),
-            weight_decay: self.weight_decay.unwrap_or(Recipe::new(owner, architecture).weight_decay),
-            schedule,
-            batch: self.batch.map_or(base.batch, usize::from),
-            length: self.length().unwrap_or(base.length),
-            validate_every: self.validate_every.map(usize::from).or(base.validate_every),
-            keep: self.keep.unwrap_or(if ends_high { Keep::Best } else { base.keep }),
-            ..base
-        }
-    }
-
-    /// Spells out `recipe`, so that these options repeat the run whatever later releases have as defaults.
-    pub fn record(&mut self, recipe: &Recipe) {
-        (self.recipe, self.seed) = (Some(self.recipe.unwrap_or_default()), Some(self.seed.unwrap_or(0)));
-        (self.rate, self.weight_decay, self.schedule) =
-            (Some(recipe.rate), Some(recipe.weight_decay), Some(recipe.schedule));
-        (self.optimizer, self.augment, self.keep) = (Some(recipe.optimizer), Some(recipe.augment), Some(recipe.keep));
-        (self.batch, self.validate_every) =
-            (NonZeroUsize::new(recipe.batch), recipe.validate_every.and_then(NonZeroUsize::new));
-        (self.epochs, self.steps) = match recipe.length {
-            Length::Epochs(epochs) => (NonZeroUsize::new(epochs), None),
-            Length::Steps(steps) => (None, NonZeroUsize::new(steps)),
-        };
-        (self.average, self.device) = (Some(recipe.average), Some(self.device.unwrap_or_default()));
-    }
-
-    /// Records the steps that were fitted to a time limit.
-    pub fn record_pacing(&mut self, pacing: Vec<Pacing>) {
-        (self.steps, self.pacing) = (NonZeroUsize::new(pacing[0][PARTS - 1]), pacing);
-    }
-
     fn table(&self) -> Result<toml::Table> {
         Ok(toml::Table::try_from(Self { version: None, ..self.clone() })?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn recipe(settings: &str) -> Recipe {
-        toml::from_str::<Options>(settings).unwrap().recipe_for(crate::train::default_architecture())
-    }
-
-    #[test]
-    fn only_muon_from_random_weights_gets_the_high_rate() {
-        let settings = [
-            "",
-            "schedule = 'cosine'",
-            "optimizer = 'adam'",
-            "init = 'run'",
-            "encoder-weights = 'b0'",
-            "recipe = 'paper'",
-        ];
-        assert_eq!(settings.map(|settings| recipe(settings).rate), [2e-3, 3e-3, 1e-3, 1e-3, 1e-3, 3e-4]);
-    }
-
-    #[test]
-    fn weights_are_averaged_where_the_default_recipe_may_end_at_a_high_rate() {
-        let settings = ["", "schedule = 'constant'", "patience = 5", "recipe = 'paper'\npatience = 5"];
-        assert_eq!(settings.map(|settings| recipe(settings).average), [false, true, true, false]);
     }
 }

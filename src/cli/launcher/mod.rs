@@ -1,5 +1,7 @@
 //! Finds this process's place among several: from a launcher's variables, or by starting one process for each GPU.
 
+mod watchdog;
+
 use std::env;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::parent_id;
@@ -9,11 +11,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::roll::Roll;
-use super::watchdog::Watchdog;
 use crate::backend::cuda::nccl::{ADDRESS_VARIABLE, Communicator, Nccl, visible_gpus};
-use crate::backend::{Device, DeviceChoice, Rank};
-use crate::messages::{Usage, say, usage};
+use crate::backend::{Backend, Collective, Device, DeviceChoice, Rank};
+use crate::messages::{Usage, usage};
+use watchdog::Watchdog;
 
 /// The rank, the number of ranks and the rank within the machine, as torchrun, Open MPI, MPICH and srun set them. A
 /// launcher may run within a later one. Only srun sets the count of a step: a batch script itself is no rank.
@@ -98,9 +99,9 @@ impl Place {
         let master =
             |host: String| if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         let Some(address) = address.or(variables(ADDRESS_VARIABLE)).or(variables("MASTER_ADDR").map(master)) else {
-            say(format!(
+            log::info!(
                 "this is task {index} of {count}, and trains alone; with --rendezvous HOST:PORT, all train one model"
-            ));
+            );
             return Ok(None);
         };
         // srun sets MPICH's first two variables, but its own third.
@@ -121,7 +122,7 @@ impl Place {
     }
 
     /// Starts the ranks that are this one's to start, and waits for all. From here on, a lost rank ends the process.
-    pub fn join(&self) -> Result<(Roll, Children)> {
+    pub fn join(&self) -> Result<(Arc<dyn Collective>, Children)> {
         let Self { rank, gpu, address, .. } = self;
         let has_port = address
             .rsplit_once(':')
@@ -138,7 +139,7 @@ impl Place {
         })?;
         let communicator = joined.get_or_init(|| Arc::new(communicator)).clone();
         watchdog.feed();
-        Ok((Roll::new(communicator, Some(watchdog)), children))
+        Ok((Arc::new(Watched(communicator, watchdog)), children))
     }
 
     /// Runs this program again for each further GPU.
@@ -167,19 +168,44 @@ impl Place {
         let probe =
             move || watched.failure().or_else(orphaned).or_else(|| Some(communicator.get()?.failure()?.to_string()));
         Watchdog::start(limit, probe, move |cause| {
-            say(match joined.get() {
+            match joined.get() {
                 Some(_) => {
-                    format!("error: rank {index} has lost another rank: {cause}. --resume continues from the last save")
+                    log::error!("rank {index} has lost another rank: {cause}. --resume continues from the last save")
                 }
-                None => format!(
-                    "error: rank {index} cannot join the others at {address}: {cause}. \
+                None => log::error!(
+                    "rank {index} cannot join the others at {address}: {cause}. \
                      Check that all have started and can reach that address; NCCL_DEBUG=INFO says more"
                 ),
-            });
+            }
             children.kill();
             // The usual exit would run CUDA's clean-up, which waits for the kernel that waits for the lost rank.
             signal_hook::low_level::exit(1)
         })
+    }
+}
+
+/// A communicator that feeds its watchdog whenever all ranks have answered.
+struct Watched(Arc<Communicator>, Watchdog);
+
+impl Collective for Watched {
+    fn rank(&self) -> Rank {
+        self.0.rank()
+    }
+
+    fn sum(&self, values: &mut [f64]) -> Result<()> {
+        self.0.sum(values).map(|()| self.1.feed())
+    }
+
+    fn broadcast(&self, bytes: &mut [u8]) -> Result<()> {
+        self.0.broadcast(bytes).map(|()| self.1.feed())
+    }
+
+    fn backend(self: Arc<Self>, device: &Device) -> Result<Box<dyn Backend>> {
+        self.0.clone().backend(device)
+    }
+
+    fn close(&self) {
+        self.0.close();
     }
 }
 

@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use crate::backend::Augmentation;
 use crate::engine::Model;
 use crate::nets::Purpose;
-use crate::predict::Workload;
+use crate::workload::Workload;
 
 /// A model with a batch of noise on its device, which has run once.
 pub struct Stopwatch {

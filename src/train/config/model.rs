@@ -2,31 +2,55 @@
 
 use anyhow::Result;
 use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
 use crate::messages::usage;
-use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet};
+use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet, Registered};
 
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// What `--model` names.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ModelName {
-    /// D2HU-Net
+    /// D2HU-Net.
     D2hu,
-    /// DoubleU-NetPlus
+    /// DoubleU-NetPlus.
     DoubleUnetPlus,
-    /// D2HU-Net without dml, shallow and msaf
+    /// D2HU-Net without dml, shallow and msaf.
     Unet,
+    /// A network of your own.
+    #[serde(untagged)]
+    Custom(Registered),
+}
+
+impl ModelName {
+    /// Takes the built-in names, and those that have been registered by the time that flags are parsed.
+    fn parser() -> impl TypedValueParser<Value = Self> {
+        let built_in = [
+            ("d2hu", "D2HU-Net"),
+            ("double-unet-plus", "DoubleU-NetPlus"),
+            ("unet", "D2HU-Net without dml, shallow and msaf"),
+        ];
+        let built_in = built_in.map(|(name, help)| PossibleValue::new(name).help(help));
+        let custom = Registered::all().into_iter().map(|own| PossibleValue::new(own.name()));
+        PossibleValuesParser::new(built_in.into_iter().chain(custom)).try_map(|name| toml::Value::from(name).try_into())
+    }
 }
 
 /// A part of D2HU-Net that its paper's ablations leave out.
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Part {
+    /// The dynamic multi-scale layered modules
     Dml,
+    /// The shallow decoder
     Shallow,
+    /// The attention that fuses skips
     Msaf,
 }
 
+/// An EfficientNet.
+#[allow(missing_docs, reason = "they are the sizes")]
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Backbone {
@@ -46,7 +70,7 @@ pub enum Backbone {
 #[serde(default, rename_all = "kebab-case")]
 pub struct ModelOptions {
     /// The network [default: d2hu]
-    #[arg(long)]
+    #[arg(long, value_parser = ModelName::parser())]
     pub model: Option<ModelName>,
     /// Parts of D2HU-Net to leave out
     #[arg(long, value_name = "PARTS", value_delimiter = ',')]
@@ -78,6 +102,7 @@ impl ModelOptions {
         let base = match (self.model, base) {
             (None, _) | (Some(ModelName::DoubleUnetPlus), Architecture::DoubleUnetPlus(_)) => base,
             (Some(ModelName::DoubleUnetPlus), _) => Architecture::DoubleUnetPlus(DoubleUnetPlus::default()),
+            (Some(ModelName::Custom(network)), _) => Architecture::Custom { network },
             (Some(name), _) => {
                 let (full, own) = (
                     name == ModelName::D2hu,
@@ -87,6 +112,11 @@ impl ModelOptions {
             }
         };
         Ok(match base {
+            Architecture::Custom { network } => {
+                let is_plain = *self == Self { model: self.model, ..Self::default() };
+                usage(is_plain, format!("the flags that shape a network are not for {}", network.name()))?;
+                base
+            }
             Architecture::D2hu(net) => {
                 usage(self.backbone.is_none(), "--backbone needs --model double-unet-plus")?;
                 let (width, keeps) = (self.width.unwrap_or(net.width), |part| !self.without.contains(&part));
@@ -116,6 +146,7 @@ impl ModelOptions {
     /// The options that spell out `architecture`.
     pub fn of(architecture: Architecture) -> Self {
         match architecture {
+            Architecture::Custom { network } => Self { model: Some(ModelName::Custom(network)), ..Self::default() },
             Architecture::D2hu(net) => {
                 let parts = [(Part::Dml, net.dml), (Part::Shallow, net.shallow), (Part::Msaf, net.msaf)];
                 let without: Vec<Part> = parts.into_iter().filter(|(_, kept)| !kept).map(|(part, _)| part).collect();
@@ -154,6 +185,7 @@ pub fn spelling(value: &impl ValueEnum) -> String {
 pub fn describe(architecture: Architecture) -> String {
     let stride = if architecture.stride() > 1 { format!(", stride {}", architecture.stride()) } else { String::new() };
     match architecture {
+        Architecture::Custom { network } => network.name().into(),
         Architecture::D2hu(net) => {
             let ModelOptions { model, without, .. } = ModelOptions::of(architecture);
             let name = if model == Some(ModelName::Unet) { "U-Net" } else { "D2HU-Net" };

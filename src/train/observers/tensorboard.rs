@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use prost::Message;
 
-use super::history::{History, Row};
+use crate::train::folder::RunFolder;
+use crate::train::{self, Observer, Row, State};
 
 const SUFFIX: &str = ".d2hu";
 
@@ -39,35 +40,43 @@ struct Scalar {
     simple_value: Option<f32>,
 }
 
-/// An open event file. TensorBoard follows it as it grows, so it is appended to and not replaced.
-pub struct Events {
-    file: File,
+/// Writes the event file. TensorBoard follows it as it grows, so it is appended to and not replaced.
+pub struct TensorBoard {
     path: PathBuf,
+    file: Option<File>,
 }
 
-impl Events {
+impl Observer for TensorBoard {
+    fn observe(&mut self, event: &mut train::Event, state: &State) -> Result<()> {
+        let written = match event {
+            train::Event::Start => self.start(state.history()),
+            train::Event::Row(row) => self.append(&scalars(row, now())),
+            _ => Ok(()),
+        };
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl TensorBoard {
+    pub fn new(folder: &RunFolder) -> Self {
+        Self { path: folder.file(&format!("events.out.tfevents.{:.0}{SUFFIX}", now())), file: None }
+    }
+
     /// Starts a file that holds `history`. Earlier ones go: after a kill they hold rows that will be done again.
-    pub fn start(folder: &Path, history: &History) -> Result<Self> {
-        for entry in fs::read_dir(folder)? {
+    fn start(&mut self, history: &[Row]) -> Result<()> {
+        for entry in fs::read_dir(self.path.with_file_name("."))? {
             let entry = entry?;
             if entry.file_name().to_str().is_some_and(|name| name.contains("tfevents") && name.ends_with(SUFFIX)) {
                 fs::remove_file(entry.path())?;
             }
         }
-        let path = folder.join(format!("events.out.tfevents.{:.0}{SUFFIX}", now()));
-        let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
-        let mut events = Self { file, path };
-        let mut wall_time = now() - history.0.iter().map(|row| row.seconds).sum::<f64>();
-        events.append(&Event { wall_time, file_version: Some("brain.Event:2".into()), ..Event::default() })?;
-        for row in &history.0 {
+        self.file = Some(File::create(&self.path)?);
+        let mut wall_time = now() - history.iter().map(|row| row.seconds).sum::<f64>();
+        self.append(&Event { wall_time, file_version: Some("brain.Event:2".into()), ..Event::default() })?;
+        history.iter().try_for_each(|row| {
             wall_time += row.seconds;
-            events.append(&scalars(row, wall_time))?;
-        }
-        Ok(events)
-    }
-
-    pub fn record(&mut self, row: &Row) -> Result<()> {
-        self.append(&scalars(row, now()))
+            self.append(&scalars(row, wall_time))
+        })
     }
 
     fn append(&mut self, event: &Event) -> Result<()> {
@@ -77,7 +86,7 @@ impl Events {
         };
         let body = event.encode_to_vec();
         let frame = [checked(&(body.len() as u64).to_le_bytes()), checked(&body)].concat();
-        self.file.write_all(&frame).with_context(|| format!("cannot write {}", self.path.display()))
+        Ok(self.file.iter().try_for_each(|mut file| file.write_all(&frame))?)
     }
 }
 

@@ -16,28 +16,28 @@ use crate::engine::Snapshot;
 
 /// The checkpoints, in the order in which they are written.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum Slot {
     Best,
     Last,
 }
 
 /// The thread takes all that waits at once, writes `best` before `last`, and ends at the first failure. So a `last` on
 /// disk never speaks of a `best` that is later than the one on disk.
-pub struct Saver {
+pub struct WriteQueue {
     folder: PathBuf,
-    tray: Arc<Mutex<Tray>>,
+    waiting: Arc<Mutex<Waiting>>,
     worker: Option<Worker>,
     has_failed: bool,
 }
 
 struct Worker {
-    bell: SyncSender<()>,
+    wake: SyncSender<()>,
     thread: JoinHandle<Result<()>>,
 }
 
-/// What waits to be written. The arrays have an entry for each [`Kind`].
+/// What waits to be written. The arrays have an entry for each [`Slot`].
 #[derive(Default)]
-struct Tray {
+struct Waiting {
     texts: BTreeMap<&'static str, Vec<u8>>,
     checkpoints: [Option<(Header, Snapshot)>; 2],
     /// The memory of those that have been written.
@@ -45,38 +45,40 @@ struct Tray {
     holds_last: bool,
 }
 
-impl Saver {
+impl WriteQueue {
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), tray: Arc::default(), worker: None, has_failed: false }
+        Self { folder: folder.to_owned(), waiting: Arc::default(), worker: None, has_failed: false }
     }
 
     /// Has a small file written.
-    pub fn write(&mut self, name: &'static str, contents: Vec<u8>) {
-        lock(&self.tray).texts.insert(name, contents);
-        self.ring();
-    }
-
-    /// Has a checkpoint written, with the arrays that `fill` gives it.
-    pub fn save(&mut self, kind: Kind, header: Header, fill: impl FnOnce(&mut Snapshot) -> Result<()>) -> Result<()> {
-        ensure!(!self.has_failed, "an earlier checkpoint could not be written");
-        // Held throughout, or the thread could take a `last` while the `best` that must go before it is out of the tray.
-        let mut tray = lock(&self.tray);
-        let waiting = tray.checkpoints[kind as usize].take().map(|(_, snapshot)| snapshot);
-        let mut snapshot = waiting.or_else(|| tray.spare[kind as usize].pop()).unwrap_or_default();
-        let last = tray.checkpoints[Kind::Last as usize].take();
-        fill(&mut snapshot)?;
-        // After a failure it stays out, since its `best` may be the one that was lost.
-        tray.checkpoints[Kind::Last as usize] = last;
-        tray.checkpoints[kind as usize] = Some((header, snapshot));
-        tray.holds_last |= kind == Kind::Last;
-        drop(tray);
-        self.ring();
+    pub fn write(&mut self, name: &'static str, contents: Vec<u8>) -> Result<()> {
+        self.check()?;
+        lock(&self.waiting).texts.insert(name, contents);
+        self.wake();
         Ok(())
     }
 
-    /// Whether a `last` is still to be written. Saving another before then would take its memory a second time.
+    /// Has a checkpoint written, with the arrays that `fill` gives it.
+    pub fn save(&mut self, slot: Slot, header: Header, fill: impl FnOnce(&mut Snapshot) -> Result<()>) -> Result<()> {
+        ensure!(!self.has_failed, "an earlier checkpoint could not be written");
+        // Held throughout, or the thread could take a `last` while the `best` that must go before it is out of the queue.
+        let mut waiting = lock(&self.waiting);
+        let earlier = waiting.checkpoints[slot as usize].take().map(|(_, snapshot)| snapshot);
+        let mut snapshot = earlier.or_else(|| waiting.spare[slot as usize].pop()).unwrap_or_default();
+        let last = waiting.checkpoints[Slot::Last as usize].take();
+        fill(&mut snapshot)?;
+        // After a failure it stays out, since its `best` may be the one that was lost.
+        waiting.checkpoints[Slot::Last as usize] = last;
+        waiting.checkpoints[slot as usize] = Some((header, snapshot));
+        waiting.holds_last |= slot == Slot::Last;
+        drop(waiting);
+        self.wake();
+        Ok(())
+    }
+
+    /// Whether a `last` is still to be written.
     pub fn holds_last(&self) -> bool {
-        lock(&self.tray).holds_last
+        lock(&self.waiting).holds_last
     }
 
     /// Reports a write that has failed, without waiting for any.
@@ -86,50 +88,48 @@ impl Saver {
 
     /// Waits until everything is on disk.
     pub fn flush(&mut self) -> Result<()> {
-        let Some(Worker { bell, thread }) = self.worker.take() else { return Ok(()) };
-        drop(bell);
+        let Some(Worker { wake, thread }) = self.worker.take() else { return Ok(()) };
+        drop(wake);
         let written = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         self.has_failed |= written.is_err();
         written.context("the run cannot be saved; its earlier checkpoints are whole, and --resume continues from them")
     }
 
-    /// [`Saver::flush`], after which the checkpoints' memory is given back.
-    pub fn close(&mut self) -> Result<()> {
-        self.flush().inspect(|()| self.tray = Arc::default())
-    }
-
-    fn ring(&mut self) {
+    fn wake(&mut self) {
         let worker = self.worker.get_or_insert_with(|| {
-            let ((bell, rings), folder, tray) = (sync_channel(1), self.folder.clone(), self.tray.clone());
-            Worker { bell, thread: thread::spawn(move || rings.into_iter().try_for_each(|()| empty(&tray, &folder))) }
+            let ((wake, wakes), folder, waiting) = (sync_channel(1), self.folder.clone(), self.waiting.clone());
+            Worker {
+                wake,
+                thread: thread::spawn(move || wakes.into_iter().try_for_each(|()| write_all(&waiting, &folder))),
+            }
         });
-        // Either an earlier ring is still to be heard, or the thread has failed, which `check` reports.
-        let _ = worker.bell.try_send(());
+        // Either the thread is still to wake, or the thread has failed, which `check` reports.
+        let _ = worker.wake.try_send(());
     }
 }
 
-impl Drop for Saver {
+impl Drop for WriteQueue {
     /// When training fails for another reason, what waits is still worth having.
     fn drop(&mut self) {
         let _ = self.flush();
     }
 }
 
-fn lock(tray: &Mutex<Tray>) -> MutexGuard<'_, Tray> {
-    tray.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(waiting: &Mutex<Waiting>) -> MutexGuard<'_, Waiting> {
+    waiting.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn empty(tray: &Mutex<Tray>, folder: &Path) -> Result<()> {
+fn write_all(waiting: &Mutex<Waiting>, folder: &Path) -> Result<()> {
     let (texts, checkpoints) = {
-        let tray = &mut *lock(tray);
-        (mem::take(&mut tray.texts), mem::take(&mut tray.checkpoints))
+        let waiting = &mut *lock(waiting);
+        (mem::take(&mut waiting.texts), mem::take(&mut waiting.checkpoints))
     };
-    for ((kind, name), waiting) in [(Kind::Best, BEST), (Kind::Last, LAST)].into_iter().zip(checkpoints) {
-        let Some((header, mut snapshot)) = waiting else { continue };
+    for ((slot, name), checkpoint) in [(Slot::Best, BEST), (Slot::Last, LAST)].into_iter().zip(checkpoints) {
+        let Some((header, mut snapshot)) = checkpoint else { continue };
         checkpoint::write(&folder.join(name), &header, &snapshot.arrays())?;
-        let mut tray = lock(tray);
-        tray.spare[kind as usize].push(snapshot);
-        tray.holds_last &= kind != Kind::Last;
+        let mut waiting = lock(waiting);
+        waiting.spare[slot as usize].push(snapshot);
+        waiting.holds_last &= slot != Slot::Last;
     }
     texts.into_iter().try_for_each(|(name, contents)| atomic::write(&folder.join(name), contents))
 }
@@ -148,26 +148,26 @@ mod tests {
     fn the_best_on_disk_is_never_behind_the_last_and_the_final_ones_arrive() {
         let (folder, header) = (tempfile::tempdir().unwrap(), header(0));
         let epoch_of = |name| Checkpoint::read(&folder.path().join(name)).ok().map(|found| found.header.epoch);
-        let mut saver = Saver::new(folder.path());
+        let mut queue = WriteQueue::new(folder.path());
         for epoch in 1..=200 {
-            for kind in [Kind::Best, Kind::Last] {
-                saver.save(kind, Header { epoch, ..header.clone() }, |_| Ok(())).unwrap();
+            for slot in [Slot::Best, Slot::Last] {
+                queue.save(slot, Header { epoch, ..header.clone() }, |_| Ok(())).unwrap();
             }
             assert!(epoch_of(LAST) <= epoch_of(BEST));
         }
-        saver.flush().unwrap();
+        queue.flush().unwrap();
         assert_eq!([BEST, LAST].map(epoch_of), [Some(200); 2]);
-        assert!(lock(&saver.tray).spare.iter().all(|spare| spare.len() <= 2));
+        assert!(lock(&queue.waiting).spare.iter().all(|spare| spare.len() <= 2));
     }
 
     #[test]
     fn no_last_follows_a_best_that_could_not_be_written() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join(BEST)).unwrap();
-        let mut saver = Saver::new(folder.path());
-        [Kind::Best, Kind::Last].into_iter().for_each(|kind| saver.save(kind, header(1), |_| Ok(())).unwrap());
-        assert!(format!("{:#}", saver.flush().unwrap_err()).contains(BEST));
-        drop(saver);
+        let mut queue = WriteQueue::new(folder.path());
+        [Slot::Best, Slot::Last].into_iter().for_each(|slot| queue.save(slot, header(1), |_| Ok(())).unwrap());
+        assert!(format!("{:#}", queue.flush().unwrap_err()).contains(BEST));
+        drop(queue);
         assert!(!folder.path().join(LAST).exists());
     }
 }
