@@ -182,10 +182,10 @@ fn with_plan(own: Options, earlier: Option<&Options>) -> Result<Options> {
     let Some(&Options { ref network, ref reading, batch, epochs, validate_every, .. }) = earlier else {
         return Ok(own);
     };
-    let &DataOptions { size, fit, downsample, plane, .. } = reading;
+    let &DataOptions { size, fit, downsample, plane, ref channels, .. } = reading;
     let planned = Options {
         network: ModelOptions { model: None, without: Vec::new(), ..network.clone() },
-        reading: DataOptions { size, fit, downsample, plane, ..DataOptions::default() },
+        reading: DataOptions { size, fit, downsample, plane, channels: channels.clone(), ..DataOptions::default() },
         batch,
         epochs,
         validate_every,

@@ -54,8 +54,8 @@ mod voxels;
 pub use crate::backend::IGNORED;
 pub use batches::{Augment, Augmenter, Batch, Domain, Given, Prediction, Preprocessing, Sampler, Slices};
 pub use cases::{
-    DataOptions, Fit, LabelMode, LabelOptions, LabelRule, LeftOut, MAX_DOWNSAMPLE, MaskSet, NoPairs, RECIPES, Source,
-    Subset, case_keys, declared_labels, find_scans, mask_keys, masks_among, stem,
+    DataOptions, Fit, LabelMode, LabelOptions, LabelRule, LeftOut, MAX_DOWNSAMPLE, MaskOrientation, MaskSet, NoPairs,
+    RECIPES, Renaming, RleOrder, Source, Subset, case_keys, declared_labels, find_scans, mask_keys, masks_among, stem,
 };
 pub(crate) use cases::{RESULTS_MARKER, Undrawn};
 pub use dataset::{Case, Caveats, Dataset, Ratios, Seen, Sizing, Split, Survey, Thickness, TrueMasks};

@@ -14,3 +14,8 @@ pub(crate) fn all_or_refuse<T>(heading: &str, results: Vec<anyhow::Result<T>>) -
     refuse_all(heading, results.iter().filter_map(|result| result.as_ref().err()))?;
     results.into_iter().collect()
 }
+
+/// Fails with the question, if there is one.
+pub(crate) fn ask(question: Option<&str>) -> anyhow::Result<()> {
+    question.map_or(Ok(()), |question| anyhow::bail!("{question}"))
+}

@@ -228,13 +228,14 @@ fn prediction_rule(predicted: &MaskSet, truth: &Classes, chosen: LabelOptions) -
     let values: Vec<Label> = truth.foreground.iter().map(|class| class.value).collect();
     let known = |value: &Label| values.contains(value) || *value == truth.background || chosen.ignore.contains(value);
     let exact = LabelOptions { rule: Some(LabelMode::Exact), ..LabelOptions::default() };
+    let foreground = if chosen.classes.is_empty() { chosen.foreground } else { values.clone() };
     if !values.is_empty() && predicted.values().iter().all(known) {
         return predicted.rule(&LabelOptions { foreground: values, ..exact });
     }
     match predicted.rule(&exact) {
         Ok(rule) if is_yes(truth) && is_yes(&rule.classes) => Ok(rule),
         _ => predicted
-            .rule(&LabelOptions { rule: chosen.rule, foreground: chosen.foreground, ..LabelOptions::default() })
+            .rule(&LabelOptions { rule: chosen.rule, foreground, map: chosen.map, ..LabelOptions::default() })
             .context("in the predictions"),
     }
 }

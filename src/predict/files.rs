@@ -104,7 +104,12 @@ pub fn predict_files(
     let found = failures.report(found);
     let protected: HashSet<PathBuf> =
         found.iter().flatten().flat_map(|source| &source.paths).map(|path| real(path)).collect();
-    let mut jobs = named(found.into_iter().flat_map(without_masks).collect());
+    let (scans, others) = preprocessings[0].assemble(found.into_iter().flat_map(without_masks).collect());
+    if let Some(first) = others.first() {
+        let (count, first) = (counted(others.len(), "file"), first.path().display());
+        log::info!("left out   {count} of other channels than the model's, such as {first}");
+    }
+    let mut jobs = named(failures.report(scans));
     outputs.check_folder(&jobs, &protected, classes)?;
     let all = jobs.len();
     jobs.retain(|(_, name)| !outputs.is_done(name, &protected, classes));

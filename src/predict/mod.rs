@@ -65,7 +65,7 @@ impl Member {
             let preprocessing = header.preprocessing;
             let meaning = |own: &Preprocessing| {
                 let values: Vec<_> = own.classes.foreground.iter().map(|class| class.value).collect();
-                (values, own.channel_files.max(1))
+                (values, own.channel_files.max(1), own.channel_names.clone(), own.grid_channel)
             };
             // Runs on masks that name their classes may have numbered them differently.
             let swaps = |other: &Preprocessing| {

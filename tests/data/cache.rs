@@ -124,7 +124,7 @@ fn stores_of_changed_files_and_long_unused_ones_go() {
         Dataset::open_with_cache(&idle.root(), &options(&[]), &folder.cache()).unwrap().cache_folder().to_owned();
     for name in ["a", "b", "c"] {
         folder.pairs([name]);
-        assert_eq!([folder.open(&[]).cache_folder(), &idle_cache].map(|cache| stores(cache).len()), [3, 3]);
+        assert_eq!([folder.open(&[]).cache_folder(), &idle_cache].map(|cache| stores(cache).len()), [4, 4]);
         std::thread::sleep(std::time::Duration::from_millis(30));
     }
     let long_ago = std::time::SystemTime::now() - std::time::Duration::from_secs(31 * 24 * 3600);

@@ -74,3 +74,41 @@ fn labels_that_were_scaled_to_eight_bits_round() {
         assert_eq!(found, expected);
     }
 }
+
+#[test]
+fn values_are_renamed_and_joined() {
+    let folder = Folder::new();
+    folder.image("images/a.png");
+    folder.save("masks/a.png", grey(16, 16, |x, _| [0, 17, 53, 54][x as usize / 4]));
+    let read = |flags: &[&str]| {
+        let dataset = folder.open(flags);
+        let values: Vec<String> = dataset.classes().foreground.iter().map(|class| class.value.to_string()).collect();
+        (values.join(","), [0, 4, 8, 12].map(|x| dataset.truth(0).unwrap().classes[x]))
+    };
+    assert_eq!(read(&["--map", "17=2,53=1,54=1"]), ("1,2".into(), [0, 2, 1, 1]));
+    assert_eq!(read(&["--map", "17=53,53=17,54=0"]), ("17,53".into(), [0, 2, 1, 0]));
+    assert_eq!(read(&["--map", "17=1,53=9", "--ignore", "9", "--foreground", "1"]), ("1".into(), [0, 1, IGNORED, 0]));
+    assert_mentions(&message(folder.try_open(&["--map", "17=1,17=2"])), &["17 two new values"]);
+    let given = options(&["--map", "-1=0,#ff0000=2"]);
+    assert_eq!(toml::from_str::<DataOptions>(&toml::to_string(&given).unwrap()).unwrap(), given);
+}
+
+#[test]
+fn layers_and_one_hot_channels_become_one_label_map() {
+    let (organ, lesion) = (|x: u8| (2..7).contains(&x), |x: u8| x == 4);
+    let segments = "Segment0_Name:=lesion\nSegment0_Layer:=1\nSegment1_Name:=liver\nSegment1_Layer:=0\n";
+    let layered: fn(bool, bool) -> Vec<bool> = |organ, lesion| vec![organ, lesion];
+    for (voxel, fields, [of_organ, of_lesion]) in [
+        (layered, segments, [2, 1]),
+        (layered, "", [1, 2]),
+        (|organ, lesion| vec![!organ, organ && !lesion, lesion], "", [1, 2]),
+    ] {
+        let values: Vec<u8> = (0..9).flat_map(|x| voxel(organ(x), lesion(x))).map(u8::from).collect();
+        let sizes = format!("sizes: {} 9 1 1\nkinds: list domain domain domain", values.len() / 9);
+        let header = format!("NRRD0004\ntype: uchar\ndimension: 4\n{sizes}\nencoding: raw\n{fields}\n");
+        let folder = Folder::new();
+        let path = folder.write("a.nrrd", [header.as_bytes(), &values].concat());
+        let mask = LabelRule::decide(&[&path], &LabelOptions::default()).unwrap().read(&path).unwrap();
+        assert_eq!(mask.classes, [0, 0, of_organ, of_organ, of_lesion, of_organ, of_organ, 0, 0]);
+    }
+}

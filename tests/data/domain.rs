@@ -221,29 +221,3 @@ fn three_modalities_are_no_colours_to_a_model_of_either_format() {
         assert_mentions(&message(checked(&model, &stacked)), &["3 channels", "trained on one"]);
     }
 }
-
-#[test]
-fn an_upside_down_photograph_is_named_where_other_masks_ignore_exif() {
-    // 6 is a quarter turn, and 3 a half turn. Each is stored as 8x6.
-    let photograph = |orientation: u8| {
-        let exif = [&b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0"[..], &[orientation], &[0; 6]].concat();
-        let mut bytes = Vec::new();
-        let mut writer = png::Encoder::new(&mut bytes, 8, 6).write_header().unwrap();
-        writer.write_chunk(png::chunk::ChunkType(*b"eXIf"), &exif).unwrap();
-        writer.write_image_data(&grey(8, 6, |x, y| (20 * x + 9 * y) as u8 + orientation)).unwrap();
-        writer.finish().unwrap();
-        bytes
-    };
-    let check = |[width, height]: [u32; 2]| {
-        let folder = Folder::new();
-        folder.write("images/quarter.png", photograph(6));
-        folder.write("images/half.png", photograph(3));
-        folder.save("masks/quarter.png", grey(width, height, |x, _| u8::from(x < 3)));
-        folder.save("masks/half.png", grey(8, 6, |x, _| u8::from(x < 3)));
-        folder.open(&[]).check_alike()
-    };
-    check([6, 8]).unwrap();
-    let refusal = message(check([8, 6]));
-    assert_mentions(&refusal, &["half.png", "EXIF"]);
-    assert_eq!(refusal.lines().count(), 2, "{refusal}");
-}

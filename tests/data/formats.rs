@@ -166,7 +166,8 @@ fn slicer_segments_bring_their_names_and_layers_are_not_taken_for_colours() {
     let scan = Scan::read(&folder.write("a.seg.nrrd", file("sizes: 3 2 1"))).unwrap();
     assert_eq!(scan.class_names, [(1, "liver".into()), (2, "tumor: core".into())].into());
     let layered = folder.write("b.seg.nrrd", file("sizes: 3 2 1 1\nkinds: list domain domain domain"));
-    assert_mentions(&message(Scan::read(&layered)), &["3 layers", "labelmap"]);
+    let rule = LabelRule::decide(&[&layered], &LabelOptions::default()).unwrap();
+    assert_eq!((rule.read(&layered).unwrap().classes, &*rule.classes.foreground[0].name), (vec![1, 0], "liver"));
 }
 
 #[test]
@@ -247,5 +248,26 @@ fn dataset_json_may_name_its_channels_twice_or_in_one_word() {
         folder.write("dataset.json", format!(r#"{{{channels}, "labels": {{"0": "background", "1": "a"}}}}"#));
         let rule = folder.prepare(&[]).1.normalization[0];
         assert!(matches!(rule, Normalization::Fixed { window: Some(_), .. }), "{channels}: {rule:?}");
+    }
+}
+
+#[test]
+fn the_frames_of_an_animation_are_slices() {
+    let folder = Folder::new();
+    for (levels, depth) in [([10, 90, 200], 3), ([70; 3], 1)] {
+        let frames = levels.map(|level| grey(6, 5, |x, _| level + x as u8));
+        let (mut gif, mut png) = (Vec::new(), Vec::new());
+        let coloured = frames.clone().map(|frame| image::Frame::new(image::DynamicImage::from(frame).into_rgba8()));
+        image::codecs::gif::GifEncoder::new(&mut gif).encode_frames(coloured).unwrap();
+        let mut encoder = png::Encoder::new(&mut png, 6, 5);
+        encoder.set_animated(3, 0).unwrap();
+        let mut writer = encoder.write_header().unwrap();
+        frames.iter().for_each(|frame| writer.write_image_data(frame).unwrap());
+        writer.finish().unwrap();
+        for path in [folder.write("film.gif", gif), folder.write("film.png", png)] {
+            let scan = Scan::read(&path).unwrap();
+            assert_eq!(scan.grid.shape, [6, 5, depth]);
+            assert_eq!(scan.samples, Samples::U8(frames[..depth].iter().flat_map(|frame| frame.to_vec()).collect()));
+        }
     }
 }

@@ -259,3 +259,16 @@ fn the_fingerprint_follows_the_sform_and_no_assumed_space() {
     };
     assert_eq!(of_nrrd("space dimension: 3\nspace directions: (1,0,0) (0,1,0) (0,0,3)"), of_nrrd("spacings: 1 1 3"));
 }
+
+#[test]
+fn a_mask_that_has_lost_its_geometry_is_laid_voxel_by_voxel_when_asked() {
+    let folder = Folder::new();
+    folder.nifti("images/a.nii", [6, 5, 4], [-0.7, 0.7, 5.0], |[x, ..]| x as f32);
+    folder.nifti("masks/a.nii", [6, 5, 4], [1.0; 3], |[x, ..]| f32::from(x < 2));
+    assert_mentions(&message(folder.try_open(&[])), &["masks/a.nii", "--ignore-mask-geometry"]);
+    let dataset = folder.open(&["--ignore-mask-geometry"]);
+    let truth = dataset.truth(0).unwrap();
+    assert_eq!((&truth.grid, &truth.classes[..6]), (&dataset.cases()[0].grid, &[1, 1, 0, 0, 0, 0][..]));
+    folder.nifti("masks/a.nii", [5, 6, 4], [1.0; 3], |_| 1.0);
+    assert_mentions(&message(folder.try_open(&["--ignore-mask-geometry"])), &["its size is 5x6x4"]);
+}

@@ -207,3 +207,18 @@ fn palettes_that_disagree_are_refused() {
     });
     assert_mentions(&message(decide(&paths, &[])), &["palettes disagree", "a.png", "b.png"]);
 }
+
+#[test]
+fn a_class_of_four_pixels_on_a_soft_edge_gets_a_question() {
+    for (value, left) in [(2, 45), (100, 45), (128, 44), (128, 14)] {
+        let (folder, mut mask) = (Folder::new(), soft_disc(3.0));
+        let clean = folder.save("clean.png", mask.clone());
+        (0..4).for_each(|at| mask[(left + at % 2, 33 + at / 2)] = Luma([value]));
+        let paths = [clean, folder.save("a.png", mask.clone()), folder.save("b.png", mask)];
+        let confirm = |paths: &[PathBuf]| LabelRule::decide(paths, &LabelOptions::default())?.confirm();
+        confirm(&paths[..1]).unwrap();
+        assert_mentions(&message(confirm(&paths)), &[&format!("the mask value {value} ")]);
+        let (_, masks) = decide(&paths, &["--foreground", &format!("255,{value}")]).unwrap();
+        assert_eq!(masks[1].classes[33 * 64 + left as usize], 2);
+    }
+}

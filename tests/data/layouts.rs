@@ -296,3 +296,30 @@ fn arrays_that_hold_their_masks_are_cases() {
     folder.copy("slice.npz", "train_npz/case0001_slice007.npz");
     assert_mentions(&message(folder.open(&[]).split(Ratios::default(), 0)), &["leaks", "case0001_slice007"]);
 }
+
+#[test]
+#[cfg(unix)]
+fn a_run_of_the_first_release_finds_its_cases_under_their_old_names() {
+    use std::os::unix::ffi::OsStrExt;
+    // The second folder's files are called what that release called the cases of the first.
+    let names: [[&[u8]; 3]; 2] =
+        [[b"a.ome.tif", b"a-b.png", b"caf\xe9%20.png"], [b"a.ome.png", b"a-b.png", "caf\u{fffd}%20.png".as_bytes()]];
+    let [real, renamed] = names.map(|names| {
+        let folder = Folder::new();
+        folder.pairs(["0", "1", "2"]);
+        for (part, (at, name)) in
+            ["images", "masks"].into_iter().flat_map(|part| names.iter().enumerate().map(move |own| (part, own)))
+        {
+            let old = folder.path(&format!("{part}/{at}.png"));
+            std::fs::rename(&old, old.with_file_name(std::ffi::OsStr::from_bytes(name))).unwrap();
+        }
+        folder
+    });
+    let stored = DataOptions { plane: Some(Plane::Coarsest), ..DataOptions::default() };
+    let dataset = Dataset::open_with_cache(&real.root(), &stored, &real.cache()).unwrap();
+    assert_eq!(dataset.fingerprint(), renamed.open(&[]).fingerprint());
+    assert_eq!(dataset.resolved_options().plane, stored.plane, "so that it resumes a second time");
+    let split = real.write("../split.csv", "case,split\na-b,train\na.ome,val\ncaf\u{fffd}%20,test\n");
+    assert_eq!(Split::read_stored(&split, &dataset).unwrap(), Split { train: vec![0], val: vec![1], test: vec![2] });
+    assert_eq!(real.open(&[]).cases()[0].name, "a");
+}

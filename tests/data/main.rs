@@ -1,6 +1,8 @@
 //! Reading datasets, on small generated files.
 
+mod annotated;
 mod cache;
+mod channels;
 mod classes;
 mod copies;
 mod damaged;

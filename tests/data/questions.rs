@@ -96,3 +96,41 @@ fn regions_of_several_values_get_a_question() {
     assert_mentions(&message(mean_dice(&folder, "masks", &[])), &question);
     assert_eq!(mean_dice(&folder, "masks", &["--labels", "nonzero"]).unwrap(), 1.0);
 }
+
+/// A PNG with an EXIF orientation. 3 is a half turn, and 6 a quarter turn.
+fn photograph(picture: &image::GrayImage, orientation: u8) -> Vec<u8> {
+    let exif = [&b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0"[..], &[orientation], &[0; 6]].concat();
+    let mut bytes = Vec::new();
+    let mut writer = png::Encoder::new(&mut bytes, picture.width(), picture.height()).write_header().unwrap();
+    writer.write_chunk(png::chunk::ChunkType(*b"eXIf"), &exif).unwrap();
+    writer.write_image_data(picture).unwrap();
+    writer.finish().unwrap();
+    bytes
+}
+
+#[test]
+fn a_half_turn_is_decided_by_outlines_or_by_other_masks_and_else_asked_about() {
+    use image::imageops::{rotate90, rotate180};
+    let stored = grey(16, 12, |x, y| u8::from((2..7).contains(&x) && (1..5).contains(&y)));
+    let upright = rotate180(&stored);
+    let shown = grey(16, 12, |x, y| 150 * stored[(x, y)][0] + (x + y) as u8);
+    let ramp = grey(16, 12, |x, y| (5 * x + 3 * y) as u8);
+    let truth = |picture, mask: &image::GrayImage, quarter: Option<image::GrayImage>, flags: &[&str]| {
+        let folder = Folder::new();
+        folder.write("images/half.png", photograph(picture, 3));
+        folder.save("masks/half.png", mask.clone());
+        if let Some(mask) = quarter {
+            folder.write("images/quarter.png", photograph(&shown, 6));
+            folder.save("masks/quarter.png", mask);
+        }
+        let dataset = folder.open(flags);
+        dataset.split(Ratios::default(), 0).map(|_| dataset.truth(0).unwrap().classes)
+    };
+    for (mask, quarter, flag) in [(&stored, stored.clone(), "stored"), (&upright, rotate90(&stored), "upright")] {
+        assert_eq!(truth(&shown, mask, None, &[]).unwrap(), *upright);
+        assert_eq!(truth(&ramp, mask, Some(quarter), &[]).unwrap(), *upright);
+        assert_mentions(&message(truth(&ramp, mask, None, &[])), &["half.png", "EXIF", "--mask-orientation"]);
+        assert_eq!(truth(&ramp, mask, None, &["--mask-orientation", flag]).unwrap(), *upright);
+    }
+    assert_mentions(&message(truth(&shown, &upright, Some(stored.clone()), &[])), &["--mask-orientation"]);
+}

@@ -40,6 +40,8 @@ impl Dataset {
             domain: Some(Domain::of(prepared, &modalities)),
             channels: *channels,
             channel_files: layout.channel_files,
+            channel_names: layout.channel_names.clone(),
+            grid_channel: layout.grid_channel,
             classes: classes.clone(),
             normalization: modalities.into_iter().enumerate().map(normalization).collect::<Result<_>>()?,
             sizing: self.0.sizing.0,

@@ -4,6 +4,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::domain::other_channels;
 use super::preprocessing::{Preprocessing, Slices};
+use crate::data::cases::channels::{self, Joined};
+use crate::data::cases::{Source, join_slices};
 use crate::data::voxels::{Grid, Intensities, Normalization, Orientation, Outliers, Scan};
 
 /// What the user says of scans whose files do not say it, or say it wrongly.
@@ -44,6 +46,25 @@ const ORDER: &str = "The order is columns, rows, slices, so an array's last axis
                      is usually LPS, and one from nibabel that is RAS there is SAR";
 
 impl Preprocessing {
+    /// The model's scans among all that [`find_scans`](crate::data::find_scans) has found for the inputs. The slices of a
+    /// series and the files of named channels are taken together, and a case that lacks a channel is an error. Also
+    /// the files that are none of the channels.
+    pub fn assemble(&self, found: Vec<Source>) -> (Vec<Result<Source>>, Vec<Source>) {
+        let found = join_slices(found);
+        let joined = match self.channel_names.is_empty() {
+            true => Joined { others: found, ..Joined::default() },
+            // Whole paths, since the channels may have been found under different inputs.
+            false => channels::join(found, &self.channel_names, Source::whole_name),
+        };
+        let (mut scans, others) = match joined.whole.is_empty() && joined.faulty.is_empty() {
+            true => (joined.others, Vec::new()),
+            false => (Vec::from_iter(joined.whole.into_iter().map(channels::with_short_name)), joined.others),
+        };
+        scans.iter_mut().for_each(|scan| scan.set_grid_channel(self.grid_channel));
+        let faults = joined.faulty.into_iter().map(|(scan, fault)| Err(anyhow!("{}: {fault}", scan.path().display())));
+        (scans.into_iter().map(Ok).chain(faults).collect(), others)
+    }
+
     /// The network's inputs for one scan. Grey and colour pictures are converted to what the network was trained on.
     pub fn slices(&self, scan: &Scan) -> Result<Slices> {
         self.checked_slices(scan, &Given { unchecked: true, ..Given::default() })

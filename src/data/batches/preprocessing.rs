@@ -19,6 +19,12 @@ pub struct Preprocessing {
     /// How many `_0000`, `_0001` files make up one scan, as in nnU-Net. 0 where names carry no such ending.
     #[serde(default)]
     pub channel_files: usize,
+    /// The names of the files that make up one scan, such as `t1` and `flair`. None where it is one file, or numbered ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub channel_names: Vec<String>,
+    /// Where the files of a scan lie on different grids: the channel on whose grid the others are laid, and its mask.
+    #[serde(default)]
+    pub grid_channel: usize,
     pub classes: Classes,
     /// One for each channel.
     pub normalization: Vec<Normalization>,
@@ -49,7 +55,8 @@ impl Preprocessing {
             scan
         };
         ensure!(
-            scan.channels == self.channels || (scan.channels, self.channels) == (1, 3) && self.channel_files < 2,
+            scan.channels == self.channels
+                || (scan.channels, self.channels) == (1, 3) && self.channel_files.max(self.channel_names.len()) < 2,
             "the scan has {} channels, and the model was trained on {}",
             scan.channels,
             self.channels

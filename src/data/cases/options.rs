@@ -28,6 +28,10 @@ pub struct DataOptions {
     /// The plane in which volumes are sliced [default: axial, unless most have thick slices in another]
     #[arg(long)]
     pub plane: Option<Plane>,
+    /// The scans of a case that are its channels, in order, by the ends of their names or their folders, as in t1,flair
+    /// [default: those that all cases have beside one mask]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub channels: Option<Vec<String>>,
     /// Where an image has several kinds of mask, such as one for each observer: the kinds to use
     #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -36,6 +40,16 @@ pub struct DataOptions {
     #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub class_per_mask: bool,
+    /// How masks were drawn on photographs that an EXIF tag turns [default: from the data]
+    #[arg(long, value_name = "HOW")]
+    pub mask_orientation: Option<MaskOrientation>,
+    /// Lay masks of their image's size on it voxel by voxel, whatever their headers say of spacing and position
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ignore_mask_geometry: bool,
+    /// How the pixels in a table of run lengths are counted [default: from the data]
+    #[arg(long, value_name = "ORDER")]
+    pub rle_order: Option<RleOrder>,
     /// Leave out files whose path inside DATA matches this regular expression
     #[arg(long, value_name = "PATTERN")]
     pub exclude: Option<String>,
@@ -58,6 +72,33 @@ pub struct DataOptions {
     pub unchecked: bool,
     #[command(flatten)]
     pub labels: LabelOptions,
+}
+
+impl DataOptions {
+    /// Whether these are the options of a run that release 0.1.0 began. Only those slice each volume in its own plane.
+    pub(crate) fn are_of_first_release(&self) -> bool {
+        self.plane == Some(Plane::Coarsest)
+    }
+}
+
+/// How a drawing program showed a photograph that has an EXIF orientation.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum MaskOrientation {
+    /// Turned as the tag says, as photo viewers show it
+    Upright,
+    /// As its pixels are stored, without regard to the tag
+    Stored,
+}
+
+/// The order of the pixels that run lengths count.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RleOrder {
+    /// Down each column, from left to right
+    Columns,
+    /// Along each row, from top to bottom
+    Rows,
 }
 
 /// How images meet the network's input size.

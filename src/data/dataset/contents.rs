@@ -44,6 +44,7 @@ pub(crate) struct Contents {
     pub store: Arc<Store>,
     pub prepared: Vec<PreparedCase>,
     pub copies: Copies,
+    pub question: Option<String>,
 }
 
 impl Dataset {
@@ -81,14 +82,14 @@ impl Dataset {
         cache_root: &Path,
         plan: impl FnOnce(&DataOptions, &Survey) -> Result<(Sizing, String)>,
     ) -> Result<Self> {
-        let TrueMasks { folder, cache, options, layout, files, truths, classes } =
+        let TrueMasks { folder, cache, options, layout, files, truths, classes, question } =
             TrueMasks::open_with_cache(path, options, cache_root)?;
         let pairs = &layout.pairs;
         let is_factor = options.downsample.is_none_or(|factor| (1.0..=MAX_DOWNSAMPLE).contains(&factor));
         usage(is_factor, format!("--downsample must be from 1 to {MAX_DOWNSAMPLE}"))?;
         let sizing = plan(&options, &Survey::new(pairs, &truths, classes.count())?)?;
 
-        let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0, truths.plane());
+        let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0, truths.plane(), &truths.turns);
         let build = |writer: &cache::Writer| prepare::store_images(pairs, &truths, &sizing.0, writer);
         let (store, prepared) = cache.load_or_build("images", &inputs, build)?;
         let case = |(pair, prepared): (&Pair, &PreparedCase)| Case {
@@ -115,6 +116,7 @@ impl Dataset {
             store,
             prepared,
             copies,
+            question,
         })))
     }
 
@@ -143,6 +145,7 @@ impl Dataset {
         let downsample = (fit == Fit::Patches).then_some(downsample);
         DataOptions {
             dataset: None,
+            channels: self.0.options.channels.clone().or(Some(self.0.layout.channel_names.clone())),
             size: Some(size),
             fit: Some(fit),
             downsample,

@@ -4,6 +4,7 @@ mod cache;
 mod contents;
 mod copies;
 pub mod defaults;
+mod exif;
 mod odd_cases;
 mod prepare;
 mod sets;

@@ -1,11 +1,11 @@
 //! Holds a dataset's cases to each other, as `predict` holds a scan to the [`Domain`](crate::data::Domain).
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::contents::Dataset;
 use super::prepare::PreparedCase;
 use crate::data::refusal::refuse_all;
-use crate::data::voxels::{Axes, Grid, Modality, bounds};
+use crate::data::voxels::{Grid, Modality, bounds};
 
 /// Scanners differ by less than this factor in their spacing, and units by more.
 pub(crate) const SPACING_FACTOR: f64 = 5.0;
@@ -22,10 +22,21 @@ impl Dataset {
         if self.0.options.unchecked {
             return Ok(());
         }
-        let cases = &self.0.prepared[..];
+        let (cases, names) = (&self.0.prepared[..], &self.0.layout.channel_names);
+        // A mask among the channels would give the answer away.
+        let is_mask = |&channel: &usize| cases.iter().all(|case| case.intensities.channel(channel).are_few);
+        if let Some(channel) =
+            (0..names.len()).find(is_mask).filter(|_| self.0.options.channels.is_none() && names.len() > 1)
+        {
+            bail!(
+                "the files named {} hold so few values that they seem to be masks. Name the scans among {} with --channels",
+                names[channel],
+                names.join(",")
+            );
+        }
         let mut values = odd_values(cases, &self.modalities().0);
         let per_scan = if values.is_empty() { "" } else { "normalize each scan by itself with --modality mri, " };
-        values.extend(odd_orientation(cases).into_iter().chain(odd_channels(cases)).chain(unturned_masks(cases)));
+        values.extend(odd_orientation(cases).into_iter().chain(odd_channels(cases)));
         if self.0.sizing.0.spacing.is_some() {
             let sliced: Vec<Grid> = cases.iter().map(|case| case.grid.reordered(case.slicing)).collect();
             values.extend(odd_spacing(&sliced).into_iter().chain(lost_spacing(&sliced)));
@@ -101,19 +112,6 @@ fn odd_channels(cases: &[PreparedCase]) -> Vec<Odd> {
         "it has three channels that are no colours, and the others have one",
     ];
     minority(cases, |case| Some(case.intensities.channels.len() > 1), how)
-}
-
-/// A mask that fits its photograph both as stored and upright is taken to be upright. That is in doubt where the size of
-/// another mask shows that they were drawn in a program that ignores EXIF.
-fn unturned_masks(cases: &[PreparedCase]) -> Vec<Odd> {
-    let tagged = || cases.iter().enumerate().filter(|(_, case)| case.turned != Axes::SAME);
-    if !tagged().any(|(_, case)| case.mask_axes == case.turned) {
-        return Vec::new();
-    }
-    let how = "its EXIF tag turns it, and other masks were drawn without regard to that tag, so its own probably does \
-               not lie on it; remove the tag, or turn the mask as the tag says";
-    let fits_both = tagged().filter(|(_, case)| case.turned.pick(case.grid.shape) == case.grid.shape);
-    fits_both.map(|(case, _)| (case, how.to_owned())).collect()
 }
 
 fn odd_spacing(sliced: &[Grid]) -> Vec<Odd> {

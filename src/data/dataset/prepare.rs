@@ -5,6 +5,7 @@
 //! serves every split and fold.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
 use bytemuck::{Pod, Zeroable};
@@ -16,7 +17,7 @@ use super::cache::{Record, Store, Writer, stable_hash};
 use super::copies;
 use super::sizing::Sizing;
 use crate::backend::IGNORED;
-use crate::data::cases::{Fit, Intake, LabelRule, MaskSet, Pair, RawMask, Undrawn};
+use crate::data::cases::{DataOptions, Fit, Intake, LabelRule, MaskSet, Pair, Undrawn};
 use crate::data::formats;
 use crate::data::refusal::all_or_refuse;
 use crate::data::voxels::{
@@ -56,12 +57,17 @@ pub(crate) struct StoredMasks {
 }
 
 /// `fixed` are the names that the dataset gives its values, or `None` if the masks' own names are not to be used.
-pub(crate) fn store_masks(pairs: &[Pair], fixed: Option<&Names>, writer: &Writer) -> Result<MaskIndex> {
+pub(crate) fn store_masks(
+    pairs: &[Pair],
+    fixed: Option<&Names>,
+    options: &DataOptions,
+    writer: &Writer,
+) -> Result<MaskIndex> {
     let store = |pair: &Pair, intake: &Intake| -> Result<StoredMasks> {
         let (mut grid, mut files, mut content) = (None, Vec::new(), 0);
         let image = pair.image.grid();
         for file in &pair.masks {
-            let mut raw = RawMask::read_on(&file.path, image.as_ref())?;
+            let mut raw = file.read(&pair.image, image.as_ref(), options)?;
             let axes = raw
                 .grid
                 .axes_onto(grid.get_or_insert_with(|| raw.grid.clone()))
@@ -93,6 +99,8 @@ pub(crate) struct Truths {
     pub rule: LabelRule,
     /// In which volumes are sliced, and why.
     pub plane: Option<(Plane, &'static str)>,
+    /// For the cases whose masks have their photograph's size, and yet turn with it.
+    pub turns: BTreeMap<usize, Axes>,
 }
 
 impl Truths {
@@ -123,7 +131,8 @@ impl Truths {
                 }),
             }
         }
-        joined.context("a case has no mask")
+        let turn = self.turns.get(&case).copied().unwrap_or(Axes::SAME);
+        Ok(joined.context("a case has no mask")?.reordered(turn, &stored.grid))
     }
 }
 
@@ -156,9 +165,14 @@ pub(crate) fn read_image(pair: &Pair, mask: &Grid) -> Result<(Scan, Axes)> {
         let turned = scan.turned;
         return Ok((scan, turned));
     }
-    let (mask_path, image_path) = (pair.masks[0].path.display(), pair.image.path().display());
-    let axes = mask.axes_onto(&scan.grid).with_context(|| format!("{mask_path} does not fit {image_path}"))?;
+    let axes = mask.axes_onto(&scan.grid).map_err(|fault| misfit(pair, fault, mask.shape == scan.grid.shape))?;
     Ok((scan, axes))
+}
+
+/// Says that a mask does not fit its image, with the remedy for one that has only lost its header.
+pub(crate) fn misfit(pair: &Pair, fault: anyhow::Error, same_size: bool) -> anyhow::Error {
+    let remedy = if same_size { "; if only its header is wrong, give --ignore-mask-geometry" } else { "" };
+    anyhow!("{} does not fit {}: {fault}{remedy}", pair.masks[0].path.display(), pair.image.path().display())
 }
 
 /// A pixel of some class, on which a patch can be placed.
@@ -194,8 +208,6 @@ pub(crate) struct PreparedCase {
     pub grid: Grid,
     /// Lays the stored masks on `grid`.
     pub mask_axes: Axes,
-    /// How an EXIF tag turned the image.
-    pub turned: Axes,
     /// Turns `grid` into the order of the stored slices.
     pub slicing: Axes,
     pub channels: usize,
@@ -265,7 +277,6 @@ pub(crate) fn store_images(
         let extents: Vec<Extent> = (0..=u8::MAX).zip(sums).filter(|(_, sum)| sum[0] > 0).map(extent).collect();
         Ok(PreparedCase {
             mask_axes,
-            turned: scan.turned,
             slicing: axes,
             channels: scan.channels,
             modality: scan.modality,

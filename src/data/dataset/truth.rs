@@ -1,5 +1,6 @@
 //! A dataset's pairs and their true masks. No image is decoded for them, so this is all that scoring costs.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -8,8 +9,10 @@ use rayon::prelude::*;
 
 use super::cache::{self, Cache, stable_hash};
 use super::defaults::CHOSEN;
+use super::exif::Turns;
 use super::prepare::{self, Truths};
 use crate::data::cases::{DataOptions, LabelOptions, Layout, Source, layout, overlay_colour, recipes};
+use crate::data::refusal::ask;
 use crate::data::voxels::{Class, Classes, Grid, Label, Mask, Plane};
 
 /// The masks of a folder or a manifest, found and read as a [`Dataset`](crate::data::Dataset)'s are.
@@ -18,10 +21,12 @@ pub struct TrueMasks {
     pub(crate) cache: Cache,
     pub(crate) options: DataOptions,
     pub(crate) layout: Layout,
-    /// Changes with any of the files.
+    /// Changes with any of the files, and with how they are read.
     pub(crate) files: u64,
     pub(crate) truths: Truths,
     pub(crate) classes: Classes,
+    /// For whoever starts a new run, or scores.
+    pub(crate) question: Option<String>,
 }
 
 impl TrueMasks {
@@ -38,29 +43,33 @@ impl TrueMasks {
         let stamps: Vec<Vec<_>> =
             pairs.par_iter().map(|pair| pair.files().map(|path| cache::stamp(&path)).collect()).collect();
         let changed = stamps.iter().flatten().map(|stamp| stamp.changed).max().unwrap_or(SystemTime::UNIX_EPOCH);
-        let files = stable_hash(
-            &stamps.iter().map(|own| own.iter().map(|stamp| stamp.hash).collect()).collect::<Vec<Vec<_>>>(),
-        );
+        let stamps: Vec<Vec<_>> = stamps.iter().map(|own| own.iter().map(|stamp| stamp.hash).collect()).collect();
+        let drawings: Vec<_> =
+            pairs.iter().flat_map(|pair| &pair.masks).filter_map(|mask| mask.drawing.as_ref()).collect();
+        let files = stable_hash(&(
+            stamps,
+            layout.grid_channel,
+            drawings,
+            &options.labels.classes,
+            options.ignore_mask_geometry,
+        ));
         let cache = Cache::new(cache_root, &path, changed)?;
 
         let labels = options.labels.clone().or(layout.labels.clone());
         // Where each kind of mask is a class, what the files call their values is of no account.
         let fixed = layout.class_per_mask.is_empty().then(|| labels.names_by_value()).transpose()?;
-        let build = |writer: &cache::Writer| prepare::store_masks(pairs, fixed.as_ref(), writer);
+        let build = |writer: &cache::Writer| prepare::store_masks(pairs, fixed.as_ref(), &options, writer);
         let (store, masks) = cache.load_or_build("masks", &(files, &fixed), build)?;
         let rule = masks.set.rule(&labels)?;
         let classes = classes(&rule.classes, &layout);
         let plane = Plane::of_most(masks.cases.iter().map(|case| &case.grid));
         let plane = plane.map(|usual| options.plane.map_or(usual, |plane| (plane, CHOSEN)));
-        Ok(Self {
-            folder,
-            cache,
-            options,
-            layout,
-            files,
-            truths: Truths { store, cases: masks.cases, rule, plane },
-            classes,
-        })
+        let mut truths = Truths { store, cases: masks.cases, rule, plane, turns: BTreeMap::new() };
+        let find = |_: &cache::Writer| Ok(Turns::find(pairs, &truths, options.mask_orientation));
+        let (_, turns) = cache.load_or_build("turns", &(files, &truths.rule, options.mask_orientation), find)?;
+        truths.turns = turns.axes;
+        let question = turns.question.or(truths.rule.question.clone().filter(|_| layout.class_per_mask.is_empty()));
+        Ok(Self { folder, cache, options, layout, files, truths, classes, question })
     }
 
     /// Each case's image, which has the case's name.
@@ -84,7 +93,7 @@ impl TrueMasks {
 
     /// As [`LabelRule::confirm`](crate::data::LabelRule::confirm).
     pub fn confirm(&self) -> Result<()> {
-        if self.layout.class_per_mask.is_empty() { self.truths.rule.confirm() } else { Ok(()) }
+        ask(self.question.as_deref())
     }
 
     /// The options for labels, with what the dataset says of itself filled in.
@@ -99,8 +108,8 @@ impl TrueMasks {
         let mask = self.truths.joined(case, pair)?;
         match pair.image.grid() {
             Some(image) => {
-                let [mask_path, image_path] = [&pair.masks[0].path, pair.image.path()].map(Path::display);
-                mask.onto(&image).with_context(|| format!("{mask_path} does not fit {image_path}"))
+                let same_size = mask.grid.shape == image.shape;
+                mask.onto(&image).map_err(|fault| prepare::misfit(pair, fault, same_size))
             }
             None if mask.grid.shape == grid.shape => Ok(mask),
             // Only the decoded photograph can tell whether its mask turns with it.

@@ -1,7 +1,9 @@
 //! One reader for each file format. Each checks a header against the limits before it allocates.
 
+pub mod annotations;
 mod arrays;
 pub mod dicom;
+mod layers;
 mod metaimage;
 mod nifti;
 mod nrrd;
@@ -9,6 +11,7 @@ mod picture;
 mod raw;
 mod reading;
 mod seg_nrrd;
+mod structures;
 mod table;
 mod text;
 mod tiff;
@@ -22,9 +25,10 @@ use crate::data::voxels::{Grid, Samples, Scan};
 pub(crate) use nifti::header_file;
 pub(crate) use reading::Role;
 use reading::without_panics;
+pub(crate) use structures::Wanted;
 pub(crate) use table::{Row, Table};
 pub use table::{csv_safe, csv_unsafe};
-pub(crate) use text::{composed, read_text, simplified, text_of};
+pub(crate) use text::{composed, read_text, simplified, text_of, unescaped};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Format {
@@ -96,6 +100,12 @@ pub(crate) fn holds_its_mask(path: &Path) -> bool {
     names.ok().is_none_or(|names| arrays::are_image_and_mask(&names))
 }
 
+/// Whether a picture is turned by its EXIF tag, from its header alone.
+pub(crate) fn is_turned(path: &Path) -> bool {
+    let turned = || if tiff::has_signature(path)? { tiff::is_turned(path) } else { picture::is_turned(path) };
+    Format::of(path) == Some(Format::Picture) && without_panics(turned).unwrap_or(false)
+}
+
 /// The grid of a file in a format that has a geometry, from its header alone.
 pub(crate) fn grid(path: &Path) -> Option<Grid> {
     let grid = match Format::of(path)? {
@@ -106,6 +116,30 @@ pub(crate) fn grid(path: &Path) -> Option<Grid> {
         _ => return None,
     };
     grid.ok()
+}
+
+/// Decodes one mask into a label map. A DICOM annotation has no grid of its own, and is drawn on that of its `image`.
+pub(crate) fn read_mask(path: &Path, image: Option<&Grid>, wanted: Wanted) -> Result<Scan> {
+    let (format, shown) = (Format::of(path), || path.display().to_string());
+    if format == Some(Format::Dicom) && matches!(dicom::content_of(path), Ok(dicom::Content::Annotation)) {
+        let read = || {
+            let image = image.context("it needs its images; give the folder that holds both")?;
+            structures::label_map(image, dicom::read_annotation(path, image, wanted)?)
+        };
+        return without_panics(read).with_context(shown);
+    }
+    let mask = read(path, Role::Mask)?;
+    let flattened = |mask: Scan| match format {
+        Some(Format::Nrrd) if mask.channels > 1 && !mask.class_names.is_empty() => {
+            layers::flatten(&mask, &nrrd::Header::read(path)?.segments(), wanted)
+        }
+        Some(Format::Picture) if mask.channels == 3 => Ok(mask),
+        _ => match layers::one_hot(&mask)? {
+            Some(classes) => layers::flatten(&mask, &classes, Wanted::default()),
+            None => Ok(mask),
+        },
+    };
+    flattened(mask).with_context(shown)
 }
 
 /// Decodes one file. An error names it.

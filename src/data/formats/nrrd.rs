@@ -1,12 +1,12 @@
 //! NRRD, raw or gzipped, with its voxels after the header or in a file beside it.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 use nalgebra::Vector3;
 
+use super::layers::Segment;
 use super::raw::{self, Element, TextHeader};
 use super::reading::DAMAGED;
 use crate::data::voxels::{Grid, LPS, Scan, Space, checked_count};
@@ -43,11 +43,17 @@ impl Header {
         self.0.text(key)?.strip_prefix('=').map(str::trim)
     }
 
-    /// The names of Slicer's segments, by label value. Files from before Slicer 4.11 give no value, and use 1.
-    fn segments(&self) -> BTreeMap<i32, String> {
+    /// Slicer's segments. Files from before Slicer 4.11 give each a layer of its own, and the value 1.
+    pub fn segments(&self) -> Vec<Segment> {
         let field = |at: usize, key: &str| self.pair(&format!("segment{at}_{key}"));
-        let value = |at: usize| field(at, "labelvalue").and_then(|value| value.parse().ok()).unwrap_or(1);
-        (0..).map_while(|at| Some((value(at), field(at, "name")?.to_owned()))).collect()
+        let segment = |at: usize| {
+            Some(Segment {
+                name: field(at, "name")?.to_owned(),
+                layer: field(at, "layer").and_then(|layer| layer.parse().ok()).unwrap_or(at),
+                value: field(at, "labelvalue").and_then(|value| value.parse().ok()).unwrap_or(1),
+            })
+        };
+        (0..).map_while(segment).collect()
     }
 
     /// The axis that is not one of space: the colours, or the channels.
@@ -106,13 +112,9 @@ impl Header {
 
 pub fn read(path: &Path) -> Result<Scan> {
     let header = Header::read(path)?;
-    let (fields, element, class_names) = (&header.0, header.element()?, header.segments());
+    let (fields, element, class_names) =
+        (&header.0, header.element()?, header.segments().into_iter().map(|own| (own.value, own.name)).collect());
     let (_, channels, planar) = header.sides()?;
-    ensure!(
-        class_names.is_empty() || channels == 1,
-        "its segments lie in {channels} layers, and overlapping segments cannot be read; in Slicer, export them to one \
-         labelmap"
-    );
     let grid = header.grid()?;
     let (count, planes) = (grid.voxels() * channels, if planar { channels } else { 1 });
 

@@ -3,13 +3,16 @@
 use std::io::Cursor;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use image::codecs::gif::GifDecoder;
+use image::codecs::png::PngDecoder;
 use image::metadata::Orientation;
-use image::{ImageDecoder, ImageFormat};
+use image::{AnimationDecoder, Frames, ImageDecoder, ImageFormat, ImageReader, Limits};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
+use super::raw;
 use super::reading::{DAMAGED, Role};
 use crate::data::voxels::{Axes, Grid, Samples, Scan, checked_count};
 
@@ -17,14 +20,15 @@ pub fn read(path: &Path, role: Role) -> Result<Scan> {
     let bytes = std::fs::read(path)?;
     match image::guess_format(&bytes) {
         Ok(ImageFormat::Png) => read_png(&bytes, role),
+        Ok(ImageFormat::Gif) => read_gif(&bytes, role),
         Ok(ImageFormat::Jpeg) => read_jpeg(&bytes, role),
-        Ok(format @ (ImageFormat::Bmp | ImageFormat::Gif)) => read_other(&bytes, format, role),
+        Ok(ImageFormat::Bmp) => read_bmp(&bytes, role),
         Ok(format) => bail!("it is really a {format:?} file, which cannot be read; save it as PNG"),
         Err(_) => bail!("it is empty, or not a picture"),
     }
 }
 
-fn read_png(bytes: &[u8], role: Role) -> Result<Scan> {
+pub fn read_png(bytes: &[u8], role: Role) -> Result<Scan> {
     let open = |transformations| -> Result<_> {
         let mut decoder = png::Decoder::new(Cursor::new(bytes));
         decoder.set_transformations(transformations);
@@ -33,6 +37,12 @@ fn read_png(bytes: &[u8], role: Role) -> Result<Scan> {
         decoder.read_info().context(DAMAGED)
     };
     let mut reader = open(png::Transformations::EXPAND)?;
+    if reader.info().animation_control.is_some_and(|animation| animation.num_frames > 1) {
+        let deep = reader.info().bit_depth == png::BitDepth::Sixteen;
+        ensure!(!deep, "it is an animation of 16 bits, which cannot be read; save its frames as a TIFF stack");
+        let decoder = PngDecoder::new(Cursor::new(bytes)).and_then(PngDecoder::apng).context(DAMAGED)?;
+        return stack_frames(decoder.into_frames(), role);
+    }
     let indexed = role == Role::Mask && reader.info().color_type == png::ColorType::Indexed;
     if indexed {
         reader = open(png::Transformations::IDENTITY)?;
@@ -106,8 +116,39 @@ fn luma_if_grey(mut decoder: Jpeg, grid: &Grid) -> Result<Option<Vec<u8>>> {
     Ok((tint(&blue).max(tint(&red)) <= TINT).then_some(luma))
 }
 
-fn read_other(bytes: &[u8], format: ImageFormat, role: Role) -> Result<Scan> {
-    let decoder = image::ImageReader::with_format(Cursor::new(bytes), format).into_decoder().context(DAMAGED)?;
+fn read_gif(bytes: &[u8], role: Role) -> Result<Scan> {
+    let mut decoder = GifDecoder::new(Cursor::new(bytes)).context(DAMAGED)?;
+    let (width, height) = decoder.dimensions();
+    checked_count([width as usize, height as usize, 1], 4)?;
+    decoder.set_limits(Limits::default())?;
+    stack_frames(decoder.into_frames(), role)
+}
+
+/// The frames of an animation are the slices of a volume, as the pages of a TIFF are. Equal frames are one picture.
+fn stack_frames(frames: Frames, role: Role) -> Result<Scan> {
+    let (mut shape, mut values) = ([0; 3], Vec::new());
+    for frame in frames {
+        let frame = frame.context(DAMAGED)?.into_buffer();
+        shape = [frame.width() as usize, frame.height() as usize, shape[2] + 1];
+        checked_count(shape, 4)?;
+        values.extend_from_slice(&frame);
+    }
+    let size = checked_count(shape, 4)? / shape[2];
+    if values.chunks(size).all(|frame| *frame == values[..size]) {
+        shape[2] = 1;
+        values.truncate(size);
+    }
+    Ok(without_alpha(Scan::new(Grid::plain(shape), 4, Samples::U8(values))?, role))
+}
+
+/// Whether the header of a PNG or JPEG has an EXIF tag that turns it.
+pub fn is_turned(path: &Path) -> Result<bool> {
+    let mut decoder = ImageReader::new(raw::open(path)?).with_guessed_format()?.into_decoder()?;
+    Ok(decoder.orientation()? != Orientation::NoTransforms)
+}
+
+fn read_bmp(bytes: &[u8], role: Role) -> Result<Scan> {
+    let decoder = ImageReader::with_format(Cursor::new(bytes), ImageFormat::Bmp).into_decoder().context(DAMAGED)?;
     let ((width, height), channels) = (decoder.dimensions(), decoder.color_type().channel_count().into());
     let grid = Grid::plain([width as usize, height as usize, 1]);
     checked_count(grid.shape, channels)?;

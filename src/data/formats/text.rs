@@ -21,7 +21,7 @@ pub(crate) fn simplified(text: &str) -> String {
 
 /// macOS may spell `é` as `e` and an accent. Names are compared in the one-letter form.
 pub(crate) fn composed(name: &str) -> String {
-    name.nfc().collect()
+    if name.is_ascii() { name.into() } else { name.nfc().collect() }
 }
 
 /// A name as text. One that is not UTF-8 has `%` and two hex digits for each byte beyond ASCII, so that different names
@@ -29,4 +29,17 @@ pub(crate) fn composed(name: &str) -> String {
 pub(crate) fn text_of(name: &OsStr) -> String {
     let escaped = |&byte: &u8| if byte.is_ascii() { char::from(byte).into() } else { format!("%{byte:02X}") };
     name.to_str().map_or_else(|| name.as_encoded_bytes().iter().map(escaped).collect(), str::to_owned)
+}
+
+/// The bytes of a name that [`text_of`] has escaped.
+pub(crate) fn unescaped(name: &str) -> Vec<u8> {
+    let mut parts = name.split('%');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        match part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()).filter(|byte| !byte.is_ascii()) {
+            Some(byte) => bytes.extend([byte].into_iter().chain(part[2..].bytes())),
+            None => bytes.extend("%".bytes().chain(part.bytes())),
+        }
+    }
+    bytes
 }

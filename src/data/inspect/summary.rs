@@ -241,6 +241,7 @@ impl Summary {
     fn modality_lines(&self) -> Vec<String> {
         let mut kinds = Vec::from_iter(self.modality.iter().map(|modality| match modality {
             Modality::Ct => "CT",
+            Modality::Mri if self.modality.contains(&Modality::Ct) => "PET or MRI",
             Modality::Mri if self.reasons.modality != defaults::RANGES_DIFFER => "MRI",
             _ => "pictures",
         }));
@@ -252,10 +253,12 @@ impl Summary {
             }
         }));
         kinds.dedup();
+        let names = &self.preprocessing.channel_names;
         if rules.iter().all(|rule| *rule == rules[0]) {
             rules.truncate(1);
         } else {
-            rules.iter_mut().enumerate().for_each(|(channel, rule)| *rule = format!("channel {channel}: {rule}"));
+            let name = |channel: usize| names.get(channel).cloned().unwrap_or(format!("channel {channel}"));
+            rules.iter_mut().enumerate().for_each(|(channel, rule)| *rule = format!("{}: {rule}", name(channel)));
         }
         [format!("{} ({})", kinds.join(" and "), self.reasons.modality)].into_iter().chain(rules).collect()
     }
@@ -291,6 +294,10 @@ impl fmt::Display for Summary {
             ("size", vec![self.shape.describe(axes)]),
             ("spacing", self.spacing.iter().map(|spacing| format!("{} mm", spacing.describe(axes))).collect()),
             ("values", vec![values]),
+            (
+                "channels",
+                Vec::from_iter(Some(self.preprocessing.channel_names.join(", ")).filter(|names| !names.is_empty())),
+            ),
             ("modality", self.modality_lines()),
             ("classes", self.class_lines()),
             ("split", self.split_lines()),

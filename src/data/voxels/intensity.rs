@@ -1,5 +1,6 @@
 //! What a scan's values are like, and how they are brought to mean 0 and variance 1.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -170,6 +171,8 @@ pub(crate) struct Values {
     pub most: f32,
     /// Whether 1% lie near -1000, as air does in CT.
     pub has_air: bool,
+    /// Whether they are as few as a mask's.
+    pub are_few: bool,
 }
 
 impl Values {
@@ -181,8 +184,10 @@ impl Values {
         let place = |at: usize| (at * count + at * 7919 % taken * count / taken) / taken;
         let values: Vec<f32> = (0..taken).map(|at| samples.at(place(at) * channels + channel)).collect();
         let air = values.iter().filter(|value| (-1100.0..-900.0).contains(*value)).count();
+        let mut seen = BTreeSet::new();
+        let are_few = values.iter().all(|value| !seen.insert(value.to_bits()) || seen.len() <= 16);
         let [low, upper, high] = quantiles(values, [0.005, 0.9, 0.995]);
-        Self { low, upper, high, most: highest.max(-lowest), has_air: 100 * air >= taken }
+        Self { low, upper, high, most: highest.max(-lowest), has_air: 100 * air >= taken, are_few }
     }
 
     /// The magnitude of the bright values. Where nearly all are 0, that of the few others.

@@ -3,6 +3,8 @@
 
 use std::borrow::Cow;
 
+use nalgebra::Vector3;
+
 use super::grid::{Axes, Grid};
 use super::space::Space;
 
@@ -57,6 +59,16 @@ impl Grid {
         let gaps = (length / narrowest - 0.05).ceil();
         space.axes.column_mut(2).scale_mut(length / gaps);
         Some(Self::plain([self.shape[0], self.shape[1], gaps as usize + 1]).with_affine(space.into()))
+    }
+
+    /// An index that counts in the affine's even steps, with its z counted in the true slices instead.
+    pub(crate) fn among_slices(&self, mut index: Vector3<f64>) -> Vector3<f64> {
+        let heights = &self.stated.heights;
+        if heights.len() > 1 {
+            let below = heights.partition_point(|&height| height <= index.z).clamp(1, heights.len() - 1) - 1;
+            index.z = below as f64 + (index.z - heights[below]) / (heights[below + 1] - heights[below]);
+        }
+        index
     }
 
     /// `data` on a grid that an affine places truly. That is this grid, unless its slices are unevenly spaced. Each

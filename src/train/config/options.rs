@@ -142,6 +142,10 @@ impl Options {
             if options.version == Some(2) {
                 options.keep_second_defaults();
             }
+            if options.version.is_some() {
+                // A run that names no channels began before files were joined by their names.
+                options.reading.channels.get_or_insert_default();
+            }
             // Steps that were edited by hand count.
             if options.pacing.first().map(|ends| ends[PARTS - 1]) != options.steps.map(usize::from) {
                 options.pacing.clear();

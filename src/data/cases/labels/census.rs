@@ -31,6 +31,8 @@ pub struct Tally {
     pub sharp: u64,
     /// Pixels with no equal one to the left, to the right, above or below. Exact files only.
     pub specks: u64,
+    /// Squares of 2x2 pixels beside a much brighter or darker one. An edge is too steep for those. Exact files only.
+    pub blocks: u64,
     /// How many files hold it.
     pub masks: u64,
     /// Whether it occurs in a file whose values compression has not changed.
@@ -51,6 +53,7 @@ impl Tally {
         self.detached += other.detached;
         self.sharp += other.sharp;
         self.specks += other.specks;
+        self.blocks += other.blocks;
         self.masks += other.masks;
         self.exact |= other.exact;
         self.colour = self.colour.max(other.colour);
@@ -87,14 +90,16 @@ impl Census {
         }
         let mut census = Self::default();
         let tallies = if is_two_level(&mask.runs) { &mut census.two_level } else { &mut census.others };
-        for (label, [pixels, interior, detached, sharp, specks]) in counter.into_counts() {
+        for (label, [pixels, interior, detached, sharp, specks, blocks]) in counter.into_counts() {
             let (colour, example) = (mask.palette.get(label.0 as usize).copied(), path.display().to_string());
             if let Some(colour) = colour {
                 census.indices.entry(Label::colour(colour)).or_default().insert(label, example.clone());
             }
             let exact = !mask.lossy;
-            tallies
-                .insert(label, Tally { pixels, interior, detached, sharp, specks, masks: 1, exact, colour, example });
+            tallies.insert(
+                label,
+                Tally { pixels, interior, detached, sharp, specks, blocks, masks: 1, exact, colour, example },
+            );
         }
         let values: Vec<i32> = tallies.keys().map(|label| label.0).filter(|&value| value > 0).collect();
         census.numberings = Numberings::of(&values);
@@ -119,25 +124,25 @@ impl Census {
 
 /// The counts of pixels of a [`Tally`] by value. Nearly all values are bytes, which need no search.
 struct Counter {
-    bytes: [[u64; 5]; 256],
-    rare: BTreeMap<Label, [u64; 5]>,
+    bytes: [[u64; 6]; 256],
+    rare: BTreeMap<Label, [u64; 6]>,
 }
 
 impl Default for Counter {
     fn default() -> Self {
-        Self { bytes: [[0; 5]; 256], rare: BTreeMap::new() }
+        Self { bytes: [[0; 6]; 256], rare: BTreeMap::new() }
     }
 }
 
 impl Counter {
-    fn of(&mut self, label: Label) -> &mut [u64; 5] {
+    fn of(&mut self, label: Label) -> &mut [u64; 6] {
         match self.bytes.get_mut(label.0 as usize) {
             Some(counts) => counts,
             None => self.rare.entry(label).or_default(),
         }
     }
 
-    fn into_counts(self) -> impl Iterator<Item = (Label, [u64; 5])> {
+    fn into_counts(self) -> impl Iterator<Item = (Label, [u64; 6])> {
         (0..).map(Label).zip(self.bytes).chain(self.rare).filter(|(_, counts)| counts[0] > 0)
     }
 
@@ -147,6 +152,7 @@ impl Counter {
         for (y, row) in rows.iter().enumerate() {
             let mut above = Cursor { runs: rows[y.saturating_sub(1)], start: 0 };
             let mut below = Cursor { runs: rows[(y + 1).min(rows.len() - 1)], start: 0 };
+            let mut under = Cursor { runs: below.runs, start: 0 };
             for (label, span) in spans(row) {
                 let counts = self.of(label);
                 counts[0] += span.len() as u64;
@@ -164,6 +170,14 @@ impl Counter {
                     }
                     counts[4] += u64::from(alone);
                 }
+                if span.len() >= 2 && y + 1 < rows.len() && !mask.lossy && bounds.straddle(label, 0) {
+                    under.matches(label, span.clone(), |span| {
+                        let mut around = neighbours(rows, span.start, y).chain(neighbours(rows, span.end - 1, y + 1));
+                        if span.len() >= 2 && around.any(|other| other.distance(label) > NOISE) {
+                            counts[5] += span.len() as u64 - 1;
+                        }
+                    });
+                }
                 let on_edge = || bounds.straddle(label, 0) && edges.around(span.start, y).straddle(label, 0);
                 if !mask.lossy && !on_edge() {
                     counts[2] += span.len() as u64;
@@ -178,14 +192,17 @@ impl Counter {
     }
 }
 
+/// The values of a pixel and of the eight around it.
+fn neighbours(rows: &[&[Run]], x: usize, y: usize) -> impl Iterator<Item = Label> {
+    rows[y.saturating_sub(1)..rows.len().min(y + 2)].iter().flat_map(move |row| {
+        let holding = |x: usize| row.partition_point(|run| run.end as usize <= x).min(row.len() - 1);
+        row[holding(x.saturating_sub(1))..=holding(x + 1)].iter().map(|run| run.label())
+    })
+}
+
 /// Whether a pixel is one side of a sharp step: among its eight neighbours nothing lies between the two sides.
 fn is_step(rows: &[&[Run]], x: usize, y: usize, label: Label, lossy: bool) -> bool {
-    let neighbours = || {
-        rows[y.saturating_sub(1)..rows.len().min(y + 2)].iter().flat_map(|row| {
-            let holding = |x: usize| row.partition_point(|run| run.end as usize <= x).min(row.len() - 1);
-            row[holding(x.saturating_sub(1))..=holding(x + 1)].iter().map(|run| run.label())
-        })
-    };
+    let neighbours = || neighbours(rows, x, y);
     let (noise, height) = if lossy { (NOISE, 4 * NOISE) } else { (0, 2 * NOISE) };
     let other_side = neighbours().max_by_key(|other| other.distance(label)).unwrap_or(label);
     other_side.distance(label) > height

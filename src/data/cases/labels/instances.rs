@@ -20,7 +20,7 @@ fn are_counts(numberings: &Numberings) -> bool {
 /// The question to ask, unless the user or the dataset has said what the classes are.
 pub fn question(census: &Census, classes: &Classes, options: &LabelOptions) -> Option<String> {
     let unnamed = classes.foreground.iter().all(|class| class.name == class.value.to_string());
-    if options.rule.is_some() || !options.foreground.is_empty() || !unnamed || classes.count() < LEAST_COUNT {
+    if options.choose_classes() || !unnamed || classes.count() < LEAST_COUNT {
         return None;
     }
     let tallies = || classes.foreground.iter().filter_map(|class| census.others.get(&class.value));

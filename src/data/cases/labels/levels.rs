@@ -132,6 +132,21 @@ fn odd_blend<'a>(blends: &[Entry<'a>]) -> Option<Entry<'a>> {
         .copied()
 }
 
+/// A question on a value that was taken for part of a soft edge, and alone forms solid patches on it.
+pub fn class_on_edge(tallies: &Tallies, levels: &[Label]) -> Option<String> {
+    let edges = || tallies.iter().filter(|(label, _)| !levels.contains(label));
+    let (label, Tally { blocks, example, .. }) = edges().max_by_key(|(_, tally)| tally.blocks)?;
+    let others = edges().map(|(_, tally)| tally.blocks).sum::<u64>() - blocks;
+    let classes = levels.iter().filter(|level| level.0 != 0).chain([label]).map(Label::to_string);
+    (*blocks >= 2 + others / 2).then(|| {
+        format!(
+            "the mask value {label} (as in {example}) forms small patches on a soft edge, and may be a class. Give \
+             --foreground {} if it is one, or the same without {label} if it is part of the edge",
+            classes.collect::<Vec<_>>().join(",")
+        )
+    })
+}
+
 pub fn too_many(values: usize) -> String {
     format!(
         "the masks hold {values} different values, and the limit is {MAX_CLASSES} classes. Give --labels nonzero if \

@@ -1,18 +1,20 @@
 //! The rule that turns mask values into classes. It is decided once, over a whole set of masks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::census::{Census, Tallies, is_two_level};
 use super::instances;
 use super::legend::Legend;
-use super::levels::{find_levels, too_many};
+use super::levels::{class_on_edge, find_levels, too_many};
 use super::options::{LabelMode, LabelOptions};
 use super::runs::{RawMask, Run, rows, spans};
 use crate::backend::IGNORED;
+use crate::data::formats::Wanted;
+use crate::data::refusal::ask;
 use crate::data::voxels::{Class, Classes, Grid, Label, MAX_CLASSES, Mask, Names};
 
 /// How far a blend of two classes looks for them, in pixels.
@@ -37,34 +39,41 @@ pub struct LabelRule {
     /// How many values were taken for soft edges or compression noise.
     pub edge_values: usize,
     #[serde(skip)]
-    question: Option<String>,
+    pub(crate) question: Option<String>,
     mode: Option<LabelMode>,
     /// The values that were really meant, each with its class.
     levels: BTreeMap<Label, u8>,
     ignore: Vec<Label>,
+    /// `--classes`. The other layers of a mask must leave no holes in these.
+    wanted: Vec<String>,
     /// What 1 or 65535 stands for in a mask that holds only that and 0.
     full_scale: Option<Label>,
     legend: Legend,
 }
 
 impl LabelRule {
-    /// Fails with a question if the values may number instances, or are parts of regions. Call it before a new run or a
+    /// Fails with a question if the values may number instances, are parts of regions, or hide a class. Call it before a new run or a
     /// scoring: a run that has begun is not asked.
     pub fn confirm(&self) -> Result<()> {
-        self.question.as_ref().map_or(Ok(()), |question| bail!("{question}"))
+        ask(self.question.as_deref())
     }
 
     /// Reads one mask of any format. It should be one of those that the rule was decided over.
     pub fn read(&self, path: &Path) -> Result<Mask> {
-        let mut raw = RawMask::read(path)?;
+        let mut raw = RawMask::read(path, Wanted(&self.wanted))?;
         self.legend.renumber(&mut raw, path)?;
         Ok(self.apply(&raw.grid, &raw.runs))
     }
 
     pub(super) fn from_census(census: &Census, legend: &Legend, options: &LabelOptions) -> Result<Self> {
         check_palettes(census)?;
+        let twice = options.map.iter().find(|own| options.renamed(own.old) != own.new);
+        twice.map_or(Ok(()), |own| bail!("--map gives {} two new values", own.old))?;
+        // Levels are found among the files' own values. `--foreground` and `--ignore` speak of the renamed ones.
+        let candidates = options.map.iter().map(|own| own.old).chain(options.ignore.iter().copied());
+        let ignore: Vec<Label> = candidates.filter(|&value| options.ignore.contains(&options.renamed(value))).collect();
         let kept = |tallies: &Tallies| -> Tallies {
-            tallies.iter().filter(|(label, _)| !options.ignore.contains(label)).map(|(l, t)| (*l, t.clone())).collect()
+            tallies.iter().filter(|(label, _)| !ignore.contains(label)).map(|(l, t)| (*l, t.clone())).collect()
         };
         let (mut tallies, two_level) = (kept(&census.others), kept(&census.two_level));
         let full_scale = full_scale(&tallies, &two_level, options);
@@ -74,17 +83,24 @@ impl LabelRule {
 
         let highest = tallies.keys().map(|&label| label.distance(Label(0))).max().unwrap_or(0).max(1);
         let mut levels = match options.rule {
-            None => find_levels(&tallies, &options.foreground)?,
+            None => {
+                let known = options.map.iter().map(|own| own.old).chain(legend.names.keys().copied());
+                find_levels(&tallies, &Vec::from_iter(known.chain(options.foreground.iter().copied())))?
+            }
             Some(LabelMode::Exact) => tallies.keys().copied().collect(),
             Some(LabelMode::Threshold) => vec![Label(0), Label(highest)],
             Some(LabelMode::Nonzero) => vec![Label(0), Label(if highest == 255 { 255 } else { 1 })],
         };
         levels.sort();
         let edge_values = if options.rule.is_none() { tallies.len().saturating_sub(levels.len()) } else { 0 };
-        let (background, foreground) = choose_foreground(&levels, &tallies, options)?;
-        let class_of = |level: &Label| foreground.iter().position(|other| other == level).map_or(0, |at| at as u8 + 1);
+        let hidden = class_on_edge(&tallies, &levels).filter(|_| !options.choose_classes());
+        let names = renamed_names(legend.names.clone().into_iter().chain(options.names_by_value()?).collect(), options);
+        let renamed = Vec::from_iter(levels.iter().map(|&level| options.renamed(level)).collect::<BTreeSet<_>>());
+        let (background, foreground) = choose_foreground(&renamed, &tallies, &names, options)?;
+        let class_of = |level: &Label| {
+            foreground.iter().position(|&other| other == options.renamed(*level)).map_or(0, |at| at as u8 + 1)
+        };
 
-        let names: Names = legend.names.clone().into_iter().chain(options.names_by_value()?).collect();
         let palette_colour = |value: &Label| tallies.get(value).and_then(|tally| tally.colour);
         let class = |(index, &value): (usize, &Label)| {
             let own = value.as_number().is_none().then(|| value.parts().map(|part| part as u8));
@@ -99,16 +115,17 @@ impl LabelRule {
         let mut levels: BTreeMap<Label, u8> = levels.iter().map(|level| (*level, class_of(level))).collect();
         levels.entry(background).or_insert(0);
         // Noise around an ignored value is ignored with it.
-        let noisy = options.ignore.iter().filter(|label| census.others.get(label).is_some_and(|tally| !tally.exact));
+        let noisy = ignore.iter().filter(|label| census.others.get(label).is_some_and(|tally| !tally.exact));
         levels.extend(noisy.map(|&label| (label, IGNORED)));
         let question = options.question_on_regions().or_else(|| instances::question(census, &classes, options));
         Ok(Self {
             classes,
             edge_values,
-            question,
+            question: question.or(hidden),
             mode: options.rule,
             levels,
-            ignore: options.ignore.clone(),
+            ignore,
+            wanted: options.classes.clone(),
             full_scale,
             legend: legend.clone(),
         })
@@ -203,7 +220,7 @@ fn check_palettes(census: &Census) -> Result<()> {
 fn full_scale(others: &Tallies, two_level: &Tallies, options: &LabelOptions) -> Option<Label> {
     let tops: Vec<Label> = two_level.keys().copied().filter(|label| label.0 != 0).collect();
     let mut own = match options.rule {
-        _ if tops.is_empty() => return None,
+        _ if tops.is_empty() || options.map.iter().any(|own| tops.contains(&own.old)) => return None,
         None => find_levels(others, &options.foreground).ok()?,
         Some(LabelMode::Threshold) => others.keys().next_back().copied().into_iter().collect(),
         Some(_) => return None,
@@ -216,11 +233,33 @@ fn full_scale(others: &Tallies, two_level: &Tallies, options: &LabelOptions) -> 
     }
 }
 
+/// A class that is made of several values has all their names.
+fn renamed_names(names: Names, options: &LabelOptions) -> Names {
+    let mut renamed = Names::new();
+    for (value, name) in names {
+        renamed.entry(options.renamed(value)).and_modify(|all| *all += &format!(" + {name}")).or_insert(name);
+    }
+    renamed
+}
+
 /// The background's value, and the classes' values.
-fn choose_foreground(levels: &[Label], tallies: &Tallies, options: &LabelOptions) -> Result<(Label, Vec<Label>)> {
+fn choose_foreground(
+    levels: &[Label],
+    tallies: &Tallies,
+    names: &Names,
+    options: &LabelOptions,
+) -> Result<(Label, Vec<Label>)> {
     let listed = || levels.iter().take(20).map(Label::to_string).collect::<Vec<_>>().join(", ");
     let mut foreground = Vec::new();
-    for &wanted in &options.foreground {
+    let value_of = |wanted: &String| {
+        let found = names.iter().find(|(_, name)| Wanted(std::slice::from_ref(wanted)).includes(name));
+        let remedy = "`d2hu inspect` without that flag lists the names";
+        found
+            .map(|(&value, _)| value)
+            .with_context(|| format!("--classes names {wanted:?}, and no mask does; {remedy}"))
+    };
+    let by_name: Vec<Label> = options.classes.iter().map(value_of).collect::<Result<_>>()?;
+    for &wanted in options.foreground.iter().chain(&by_name) {
         // A class that these masks lack is kept, as other masks may have it. JPEG may have shifted a level a little.
         let shifted = |level: &&Label| level.distance(wanted) <= 8 && tallies.get(level).is_some_and(|t| !t.exact);
         let value = *levels.iter().filter(shifted).min_by_key(|level| level.distance(wanted)).unwrap_or(&wanted);

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use crate::data::formats;
-use crate::data::formats::{Role, read_text};
+use crate::data::formats::{self, Wanted, read_text};
 use crate::data::voxels::{Grid, Label, Names, Samples, Scan, stretches};
 
 /// Equal values that follow each other in one row.
@@ -50,18 +49,16 @@ pub struct RawMask {
 }
 
 impl RawMask {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::read_on(path, None)
+    pub fn read(path: &Path, wanted: Wanted) -> Result<Self> {
+        Self::of(formats::read_mask(path, None, wanted)?, path)
     }
 
-    /// [`RawMask::read`], padded to the grid of its `image` if it was cropped from that.
-    pub fn read_on(path: &Path, image: Option<&Grid>) -> Result<Self> {
-        let scan = formats::read(path, Role::Mask)?;
-        let scan = if let Some(image) = image { scan.spread_over(image) } else { scan };
-        Self::of(scan, path).with_context(|| path.display().to_string())
+    /// The label map that has been read from `path`.
+    pub fn of(scan: Scan, path: &Path) -> Result<Self> {
+        Self::encode(scan, path).with_context(|| path.display().to_string())
     }
 
-    fn of(scan: Scan, path: &Path) -> Result<Self> {
+    fn encode(scan: Scan, path: &Path) -> Result<Self> {
         let width = scan.grid.shape[0];
         let runs = match (&scan.samples, scan.channels) {
             (Samples::U8(values), 1) => encode(values, width, |value| Label(value.into())),

@@ -13,6 +13,7 @@ use super::legend::Legend;
 use super::options::LabelOptions;
 use super::rule::LabelRule;
 use super::runs::RawMask;
+use crate::data::formats::Wanted;
 use crate::data::refusal::all_or_refuse;
 use crate::data::voxels::{Label, Names};
 
@@ -49,7 +50,7 @@ impl MaskSet {
     /// Masks that name no class are taken to have the `assumed` names.
     pub fn read<P: AsRef<Path> + Sync>(masks: &[P], fixed: &Names, assumed: Names) -> Result<Self> {
         let pass = |intake: &Intake| {
-            let add = |path: &P| intake.add(&mut RawMask::read(path.as_ref())?, path.as_ref());
+            let add = |path: &P| intake.add(&mut RawMask::read(path.as_ref(), Wanted::default())?, path.as_ref());
             all_or_refuse("these masks cannot be read", masks.par_iter().map(add).collect())
         };
         Ok(Self::gather(fixed, assumed, pass)?.0)

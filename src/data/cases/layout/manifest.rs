@@ -7,11 +7,13 @@ use anyhow::{Context, Result, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
 use super::columns::{IdColumn, PatientDoubts};
+use super::endings::Endings;
 use super::pairs::{Layout, MaskFile, NoPairs, Pair};
+use crate::data::cases::channels::channel_and_case;
 use crate::data::cases::options::DataOptions;
-use crate::data::cases::source::{Source, relative, stem};
+use crate::data::cases::source::{Source, relative};
 use crate::data::cases::subset::Subset;
-use crate::data::formats::{Format, Row, Table};
+use crate::data::formats::{Format, Row, Table, simplified};
 use crate::data::refusal::refuse_all;
 
 /// Each list of headings is in order of preference.
@@ -63,6 +65,8 @@ struct Sheet {
     name: String,
     table: Table,
     image: usize,
+    /// The name and the column of each channel, where there are several or they are chosen. `image` is then the first.
+    channels: Vec<(String, usize)>,
     mask: Option<usize>,
     split: Option<usize>,
     group: Option<usize>,
@@ -73,12 +77,15 @@ struct Sheet {
 
 impl Sheet {
     fn read(path: &Path, meant: bool, options: &DataOptions) -> Result<Self> {
-        let table = Table::read(path, |heading| IMAGE.contains(&heading))?;
-        let image = table.column(IMAGE).context("it has no column named image")?;
+        let table = Table::read(path, |heading| IMAGE.contains(&heading));
+        let table = table.or_else(|error| Table::read(path, |heading| MASK.contains(&heading)).map_err(|_| error))?;
         // A column called `label` may as well hold diagnoses.
-        let names_files =
-            |&column: &usize| table.rows.iter().any(|row| Format::by_name(row.cell(column).trim()).is_some());
-        let mask = MASK.iter().filter_map(|heading| table.column(&[heading])).find(names_files);
+        let mask =
+            MASK.iter().filter_map(|heading| table.column(&[heading])).find(|&column| names_files(&table, column));
+        let channels =
+            if mask.is_some() { channel_columns(&table, path.parent().unwrap_or(path), options)? } else { Vec::new() };
+        let image =
+            channels.first().map(|own| own.1).or(table.column(IMAGE)).context("it has no column named image")?;
         let names_sides = |&column: &usize| meant || table.rows.iter().any(|row| row.subset(column).is_ok());
         let split = table
             .column(SPLIT)
@@ -95,7 +102,7 @@ impl Sheet {
         let is_used = mask.or(split).or(group).is_some() || side.is_some();
         ensure!(is_used || !meant, "it has no column named mask, split or group");
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { name, table, image, mask, split, group, side, meant })
+        Ok(Self { name, table, image, channels, mask, split, group, side, meant })
     }
 
     fn subset_and_group(&self, row: &Row) -> Result<(Option<Subset>, Option<String>)> {
@@ -118,6 +125,42 @@ impl Sheet {
             gaps.first()?.image.name
         ))
     }
+}
+
+fn names_files(table: &Table, column: usize) -> bool {
+    table.rows.iter().any(|row| Format::by_name(row.cell(column).trim()).is_some())
+}
+
+/// The columns of a manifest that are channels, with their names. Beside a column of images, those that are called
+/// `image_pet` or the like are. Without one, all are that name files and no masks.
+fn channel_columns(table: &Table, folder: &Path, options: &DataOptions) -> Result<Vec<(String, usize)>> {
+    let name = |column: usize| {
+        let heading = &table.headings[column];
+        let rest = heading.split_once(['_', ' ', '-']).filter(|(first, _)| first.eq_ignore_ascii_case("image"));
+        rest.map_or(heading.clone(), |(_, rest)| rest.to_owned())
+    };
+    if let Some(names) = options.channels.as_deref() {
+        let column = |own: &String| {
+            table
+                .column(&[own, &format!("image {own}")])
+                .with_context(|| format!("it has no column for the channel {own}"))
+        };
+        return names.iter().map(|own| Ok((own.clone(), column(own)?))).collect();
+    }
+    let Some(first) = table.rows.first() else { return Ok(Vec::new()) };
+    let file = |column: usize| locate(folder, first.cell(column)).filter(|path| path.exists());
+    let (image, mut seen) = (table.column(IMAGE).filter(|&column| file(column).is_some()), HashSet::new());
+    let is_channel = |&column: &usize| {
+        let heading = simplified(&table.headings[column]);
+        let is_image =
+            Some(column) == image || heading.starts_with("image") || image.is_none() && names_files(table, column);
+        // Two columns may name one file.
+        is_image
+            && !MASK.iter().any(|word| heading.contains(word))
+            && file(column).is_some_and(|path| seen.insert(path))
+    };
+    let columns: Vec<usize> = (0..table.headings.len()).filter(is_channel).collect();
+    Ok(columns.iter().filter(|_| columns.len() > 1 || image.is_none()).map(|&column| (name(column), column)).collect())
 }
 
 /// The tables at the top of a dataset's folder.
@@ -192,10 +235,23 @@ impl Sheets {
                     ensure!(path.exists(), "{line}: there is no file {}", path.display());
                 }
                 let (subset, group) = sheet.subset_and_group(row)?;
-                let source = match image.is_dir() {
-                    true => Source { name: relative(&image, folder), ..Source::at(&image).context(line.clone())? },
-                    false => Source::below(folder, &image),
+                let scan = |path: &Path| match path.is_dir() {
+                    true => {
+                        anyhow::Ok(Source { name: relative(path, folder), ..Source::at(path).context(line.clone())? })
+                    }
+                    false => Ok(Source::below(folder, path)),
                 };
+                let mut scans = vec![scan(&image)?];
+                for (name, column) in sheet.channels.iter().skip(1) {
+                    let path = locate(folder, row.cell(*column)).filter(|path| path.exists());
+                    scans.push(scan(
+                        &path.with_context(|| format!("{line}: there is no file for the channel {name}"))?,
+                    )?);
+                }
+                let names = Vec::from_iter(sheet.channels.iter().map(|own| own.0.clone()));
+                let case = channel_and_case(&scans[0].name, &names).map_or(scans[0].name.clone(), |own| own.1);
+                let source = Source::of_channels(case, scans);
+                layout.channel_names = names;
                 let pair = pairs.entry(image).or_insert(Pair {
                     image: source,
                     masks: Vec::new(),
@@ -205,7 +261,7 @@ impl Sheets {
                 });
                 ensure!(pair.subset == subset, "{line}: {} is on two sides of the split", pair.image.name);
                 if !pair.masks.iter().any(|known| known.path == mask) {
-                    pair.masks.push(MaskFile { path: mask, class: None });
+                    pair.masks.push(MaskFile::at(&mask));
                 }
                 Ok(())
             };
@@ -220,7 +276,12 @@ impl Sheets {
 
     /// Applies the tables that have no masks. They name a case by its path or by its name, with or without extension.
     pub fn annotate(&self, folder: &Path, layout: &mut Layout) -> Result<()> {
-        let Some(names) = self.0.iter().any(|sheet| sheet.mask.is_none()).then(|| Names::of(&layout.pairs)) else {
+        let Some(names) = self
+            .0
+            .iter()
+            .any(|sheet| sheet.mask.is_none())
+            .then(|| Endings::of(layout.pairs.iter().map(|pair| &pair.image)))
+        else {
             return Ok(());
         };
         let (mut sides, mut faults) = (vec![None; layout.pairs.len()], Vec::new());
@@ -271,7 +332,7 @@ impl Sheets {
 
     /// Columns of one heading are taken together, as `train.csv` and `test.csv` may each have a part.
     fn id_columns(&self, folder: &Path, pairs: &[Pair]) -> Vec<IdColumn> {
-        let names = std::cell::LazyCell::new(|| Names::of(pairs));
+        let names = std::cell::LazyCell::new(|| Endings::of(pairs.iter().map(|pair| &pair.image)));
         let mut columns = BTreeMap::<&str, (&str, Vec<(PathBuf, String)>)>::new();
         for sheet in &self.0 {
             let is_unused = |column: &usize| ![Some(sheet.image), sheet.mask, sheet.split].contains(&Some(*column));
@@ -309,12 +370,8 @@ impl Layout {
         ensure!(!sheets.is_empty(), "no table of the dataset has the column {heading:?}; their columns are {known:?}");
         let places: HashMap<&Path, usize> = pairs.iter().map(|pair| pair.image.path()).zip(0..).collect();
         // The names of the cases have been shortened since the tables were first matched with them.
-        let (mut names, mut cells) = (Names(HashMap::new()), vec![String::new(); pairs.len()]);
-        for (at, pair) in pairs.iter().enumerate() {
-            let own = pair.image.possible_names().into_iter().chain([pair.image.name.clone()]);
-            let own: BTreeSet<String> = own.map(|name| name.to_lowercase()).collect();
-            own.into_iter().for_each(|name| names.0.entry(name).or_default().push(at));
-        }
+        let (names, mut cells) =
+            (Endings::of_renamed(pairs.iter().map(|pair| &pair.image)), vec![String::new(); pairs.len()]);
         for (table, image, column) in sheets {
             for row in &table.rows {
                 let by_path = locate(folder, row.cell(image)).and_then(|path| places.get(&*path).copied());
@@ -325,28 +382,6 @@ impl Layout {
             }
         }
         Ok(cells)
-    }
-}
-
-/// The cases by each ending of their paths.
-struct Names(HashMap<String, Vec<usize>>);
-
-impl Names {
-    fn of(pairs: &[Pair]) -> Self {
-        let mut cases = HashMap::<String, Vec<usize>>::new();
-        for (at, pair) in pairs.iter().enumerate() {
-            let name = pair.image.name.to_lowercase();
-            let endings = [0].into_iter().chain(name.match_indices('/').map(|(at, _)| at + 1));
-            endings.for_each(|start| cases.entry(name[start..].into()).or_default().push(at));
-        }
-        Self(cases)
-    }
-
-    /// The cases that a cell may mean.
-    fn find(&self, cell: &str) -> &[usize] {
-        let cell = cell.trim().replace('\\', "/");
-        let key = Path::new(cell.trim_start_matches("./")).with_file_name(stem(cell.as_ref()));
-        self.0.get(&key.to_string_lossy().to_lowercase()).map_or(&[], Vec::as_slice)
     }
 }
 

@@ -3,8 +3,10 @@
 use crate::data::cases::subset::Subset;
 use crate::data::formats::{Role, simplified};
 
-const MASK_WORDS: [&str; 14] = [
+const MASK_WORDS: [&str; 16] = [
     "mask",
+    "msk",
+    "dseg",
     "label",
     "gt",
     "groundtruth",
@@ -95,7 +97,7 @@ impl Vocabulary {
 }
 
 /// The side of a split that a folder's name shows.
-fn folder_subset(name: &str) -> Option<Subset> {
+pub fn folder_subset(name: &str) -> Option<Subset> {
     match name.to_lowercase().as_str() {
         "imagestr" | "labelstr" => Some(Subset::Train),
         "imagests" | "labelsts" => Some(Subset::Test),
@@ -106,6 +108,12 @@ fn folder_subset(name: &str) -> Option<Subset> {
 /// Whether a folder is named for a side of the split alone. `test_001` is on the test side, and the folder of a case.
 pub fn is_side(folder: &str) -> bool {
     folder_subset(folder).is_some() && !folder.ends_with(|c: char| c.is_ascii_digit())
+}
+
+/// Whether a word says no more than that its file is an image, or on which side of a split it is.
+pub fn says_no_modality(word: &str) -> bool {
+    let words = folder_words(word);
+    is_side(word) || words.iter().any(|word| is_among(word, &IMAGE_WORDS) && !["ct", "mri"].contains(&word.as_str()))
 }
 
 /// A path, taken apart.

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::names::{Name, Vocabulary};
 use super::pairs::Layout;
 use crate::data::cases::labels::options::{LabelMode, LabelOptions};
+use crate::data::cases::options::DataOptions;
 use crate::data::cases::source::stem;
 use crate::data::cases::subset::Subset;
 use crate::data::formats::{Role, read_text};
@@ -39,6 +40,19 @@ struct Fold {
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let read = || anyhow::Ok(serde_json::from_str(&read_text(path)?)?);
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// `--channels` may give the names that `dataset.json` has for the files `_0000`, `_0001` and so on.
+pub fn with_numbered_channels(options: &DataOptions, folder: &Path) -> Result<DataOptions> {
+    let (mut options, path) = (options.clone(), folder.join("dataset.json"));
+    if let Some(channels) = options.channels.as_mut().filter(|own| !own.is_empty() && path.is_file()) {
+        let declared = read_json::<Description>(&path)?.channel_names;
+        for channel in channels {
+            let number = declared.iter().find(|(_, name)| name.eq_ignore_ascii_case(channel));
+            *channel = number.map_or(channel.clone(), |(number, _)| format!("{number:04}"));
+        }
+    }
+    Ok(options)
 }
 
 pub fn describe(folder: &Path, layout: &mut Layout) -> Result<()> {
@@ -86,6 +100,11 @@ fn add_description(description: Description, layout: &mut Layout) -> Result<()> 
         numbered => serde_json::from_value::<BTreeMap<usize, String>>(numbered)?.into_values().collect(),
     };
     layout.modalities = names.iter().map(modality).collect();
+    if !layout.channel_names.is_empty() {
+        let picked =
+            layout.channel_names.iter().map(|number| layout.modalities.get(number.parse::<usize>().ok()?).copied());
+        layout.modalities = picked.collect::<Option<_>>().unwrap_or_default();
+    }
     let (declared, files) = (layout.modalities.len(), layout.channel_files);
     // One RGB file holds three channels.
     let agrees = declared == 0 || files == 0 || declared == files || (declared, files) == (3, 1);

@@ -1,42 +1,61 @@
 //! Pairs masks with images by their names and folders.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use rayon::prelude::*;
 
-use super::names::{Name, Vocabulary, shared_folders};
-use super::pairs::{Layout, MaskFile, Pair};
+use super::kinds::{Entry, Found, add_chosen};
+use super::names::{Name, Vocabulary, says_no_modality, shared_folders};
+use super::pairs::{Layout, MaskFile};
+use crate::data::cases::channels::{self, Joined};
 use crate::data::cases::options::DataOptions;
-use crate::data::cases::source::{Source, join_channels, relative, scans_among};
-use crate::data::formats::{Role, holds_its_mask, simplified};
-use crate::data::voxels::MAX_CLASSES;
+use crate::data::cases::source::{Parts, Source, join_channels, relative};
+use crate::data::formats::{Role, holds_its_mask, may_have_spacing};
 
-struct Entry {
-    source: Source,
-    name: Name,
-    /// The series that it is one slice of, where slices have masks of their own.
-    series: Option<String>,
-}
-
-/// A mask of an image, and its kind: what sets it apart from that image's other masks, such as an observer.
-struct Found {
-    path: PathBuf,
-    kind: String,
-}
-
-pub fn add_pairs(files: &[PathBuf], folder: &Path, options: &DataOptions, layout: &mut Layout) -> Result<()> {
+pub fn add_pairs(sources: Vec<Source>, folder: &Path, options: &DataOptions, layout: &mut Layout) -> Result<()> {
     let vocabulary = Vocabulary::new(&options.masks);
-    let sources = scans_among(files, folder);
-    let shared = shared_folders(sources.iter().map(|source| source.name.as_str()));
-    let entry = |source: Source| Entry { name: Name::new(&source.name, shared, &vocabulary), source, series: None };
+    let depth = shared_folders(sources.iter().map(|source| source.name.as_str()));
+    let shared: String = sources.iter().take(1).flat_map(|first| first.name.split_inclusive('/').take(depth)).collect();
+    let entry = |source: Source| Entry {
+        name: Name::new(source.name.strip_prefix(&shared).unwrap_or(&source.name), 0, &vocabulary),
+        source,
+        series: None,
+    };
     let (mut images, mut masks) = separate(sources.into_iter().map(entry).collect(), &vocabulary);
+    // An annotation whose references lead nowhere may still be a mask by its name, where there are no others.
+    let is_annotation = |entry: &mut Entry| entry.source.parts == Parts::Annotation;
+    for unused in images.extract_if(.., is_annotation) {
+        layout.leave_out(
+            folder,
+            unused.source.path(),
+            "it is an annotation whose images are not here, or have mask files",
+        );
+    }
+    if !masks.iter_mut().all(is_annotation) {
+        for unused in masks.extract_if(.., is_annotation) {
+            layout.leave_out(folder, unused.source.path(), "it is an annotation, and the mask files are used");
+        }
+    }
+
+    layout.channel_names = match options.channels.as_deref() {
+        Some(names) => names.to_vec(),
+        None => find_channels(&images, &masks, &vocabulary, entry).unwrap_or_default(),
+    };
+    if !layout.channel_names.is_empty() {
+        let sources = images.into_iter().map(|image| image.source).collect();
+        let Joined { whole, faulty, others } = channels::join(sources, &layout.channel_names, |own| own.name.clone());
+        let names = layout.channel_names.join(", ");
+        let others = others.into_iter().map(|source| (source, format!("it is none of the channels {names}")));
+        faulty.into_iter().chain(others).for_each(|(source, reason)| layout.leave_out(folder, source.path(), reason));
+        images = whole.into_iter().map(entry).collect();
+    }
 
     // Where no file is called a mask, a name that is another's with a suffix is one: `Image_01L_1stHO`.
     let usual = Vocabulary::new(&[]);
     let is_usual = |name: Name| name.mask_word || name.folder_role == Some(Role::Mask);
-    let by_suffix = !masks.iter().any(|mask| is_usual(Name::new(&mask.source.name, shared, &usual)));
+    let by_suffix = !masks.iter().any(|mask| is_usual(Name::new(&mask.source.name, depth, &usual)));
     if by_suffix {
         let keys: HashSet<_> =
             images.iter().map(|image| (image.name.context.clone(), image.name.key(usize::MAX))).collect();
@@ -61,7 +80,7 @@ pub fn add_pairs(files: &[PathBuf], folder: &Path, options: &DataOptions, layout
     let (mut found, mut unnamed) = (Vec::from_iter(images.iter().map(|_| Vec::new())), Vec::new());
     for mask in &masks {
         match matcher.by_name(&mask.name, mask.source.path(), folder)? {
-            Some((image, kind)) => found[image].push(Found { path: mask.source.path().into(), kind }),
+            Some((image, kind)) => found[image].push(Found { file: MaskFile::at(mask.source.path()), kind }),
             None => unnamed.push(mask),
         }
     }
@@ -73,39 +92,54 @@ pub fn add_pairs(files: &[PathBuf], folder: &Path, options: &DataOptions, layout
     for (mask, owner) in unnamed.into_iter().zip(owners) {
         let tag = Some(mask.name.tag(0)).filter(|tag| users[tag].len() > 1).unwrap_or_default();
         match owner {
-            Some(at) => found[at].push(Found { path: mask.source.path().into(), kind: kind(&mask.name, &[], tag) }),
+            Some(at) => {
+                found[at].push(Found { file: MaskFile::at(mask.source.path()), kind: kind(&mask.name, &[], tag) })
+            }
             None => layout.leave_out(folder, mask.source.path(), "it is a mask without an image"),
         }
     }
     images.par_iter().zip(&mut found).filter(|(_, found)| found.is_empty()).for_each(|(image, found)| {
         found.extend(
             holds_its_mask(image.source.path())
-                .then(|| Found { path: image.source.path().into(), kind: String::new() }),
+                .then(|| Found { file: MaskFile::at(image.source.path()), kind: String::new() }),
         );
     });
 
-    let chosen = choose_kinds(&found, &images, options, layout)?;
-    for (image, found) in images.into_iter().zip(found) {
-        let mut masks = Vec::new();
-        for Found { path, kind } in found {
-            match chosen.get(&kind) {
-                Some(&class) => masks.push(MaskFile { path, class }),
-                None => layout.leave_out(folder, &path, "--masks does not name its kind"),
-            }
-        }
-        match masks.is_empty() {
-            true => layout.leave_out(folder, image.source.path(), "it has no mask"),
-            false => layout.pairs.push(Pair {
-                image: image.source,
-                masks,
-                group: image.series,
-                likely_group: None,
-                subset: image.name.subset,
-            }),
-        }
-    }
     layout.description = "paired by name".into();
-    Ok(())
+    add_chosen(images, found, folder, options, layout)
+}
+
+/// The names of the channels, where most cases have the same few scans beside one mask.
+fn find_channels(
+    images: &[Entry],
+    masks: &[Entry],
+    vocabulary: &Vocabulary,
+    entry: impl Fn(Source) -> Entry,
+) -> Option<Vec<String>> {
+    let names: Vec<&str> = images.iter().map(|image| image.source.name.as_str()).collect();
+    let with_masks = |images: &[Entry], by_folder: bool| -> HashSet<usize> {
+        let matcher = Matcher::new(images, vocabulary, false);
+        let by_name = |mask: &Entry| Some(matcher.by_name(&mask.name, mask.source.path(), Path::new("")).ok()??.0);
+        masks
+            .iter()
+            .filter_map(|mask| by_name(mask).or_else(|| matcher.by_folder(&mask.name).filter(|_| by_folder)))
+            .collect()
+    };
+    let owners = std::cell::LazyCell::new(|| with_masks(images, false));
+    // Beside `images`, a folder of the same names holds something made from them, such as overlays or predictions.
+    channels::candidates(&names).filter(|found| !found.iter().any(|name| says_no_modality(name))).find(|found| {
+        // Scans with a mask each are cases of their own. So is a picture with one, since its neighbour may be the other eye.
+        let mut cases = HashSet::new();
+        let is_shared = |&at: &usize| {
+            let case = channels::channel_and_case(names[at], found);
+            case.is_none_or(|(_, case)| cases.insert(case) && may_have_spacing(images[at].source.path()))
+        };
+        let joined = || {
+            let sources = images.iter().map(|image| image.source.clone()).collect();
+            Vec::from_iter(channels::join(sources, found, |own| own.name.clone()).whole.into_iter().map(&entry))
+        };
+        owners.iter().all(is_shared) && 2 * with_masks(&joined(), true).len() > owners.len()
+    })
 }
 
 /// Those of a folder's scans that are called masks, and have their image among the others.
@@ -160,7 +194,7 @@ fn with_masked_slices(
     let mut entries = Vec::new();
     for image in images {
         let slice = |path: &PathBuf| Entry { series: Some(image.name.clone()), ..entry(Source::below(folder, path)) };
-        let slices: Vec<Entry> = image.paths.iter().filter(|_| image.series).map(slice).collect();
+        let slices: Vec<Entry> = image.paths.iter().filter(|_| image.parts == Parts::Series).map(slice).collect();
         match slices.iter().filter(|slice| keys.contains(&slice.name.key(usize::MAX))).count() > 1 {
             true => entries.extend(slices),
             false => entries.push(entry(image)),
@@ -288,77 +322,4 @@ fn is_within(short: &[String], long: &[String]) -> bool {
 fn kind(mask: &Name, extra_folders: &[&String], tag: String) -> String {
     let parts = mask.mask_folders.iter().chain(extra_folders.iter().copied()).chain([&tag]);
     parts.filter(|part| !part.is_empty()).map(String::as_str).collect::<Vec<_>>().join("/")
-}
-
-/// The kinds of mask to use, each with its class if it is one.
-fn choose_kinds(
-    found: &[Vec<Found>],
-    images: &[Entry],
-    options: &DataOptions,
-    layout: &mut Layout,
-) -> Result<BTreeMap<String, Option<u8>>> {
-    let kinds_of = |masks: &[Found]| masks.iter().map(|mask| mask.kind.clone()).collect::<BTreeSet<_>>();
-    let kinds: BTreeSet<String> = found.iter().flat_map(|masks| kinds_of(masks)).collect();
-    let listed = |kinds: &BTreeSet<String>| kinds.iter().take(12).cloned().collect::<Vec<_>>().join(", ");
-    let mut chosen: Vec<(String, BTreeSet<String>)> = Vec::new();
-    for name in &options.masks {
-        // The closest reading wins, so that `mask` is not also `mask_fov`.
-        let wanted = simplified(name);
-        let readings: [&dyn Fn(&str) -> bool; 3] = [
-            &|kind| simplified(kind) == wanted,
-            &|kind| kind.split('/').any(|part| simplified(part) == wanted),
-            &|kind| simplified(kind).contains(&wanted),
-        ];
-        let matching =
-            |test: &dyn Fn(&str) -> bool| kinds.iter().filter(|kind| test(kind)).cloned().collect::<BTreeSet<_>>();
-        match readings.into_iter().map(matching).find(|kinds| !kinds.is_empty()) {
-            Some(kinds) => chosen.push((name.clone(), kinds)),
-            // The name was that of an extension.
-            None if kinds.len() <= 1 && kinds.iter().all(String::is_empty) => {
-                chosen.push((name.clone(), kinds.clone()))
-            }
-            None => bail!("--masks {name} names no kind of mask here; there are {}", listed(&kinds)),
-        }
-    }
-    if options.masks.is_empty() && options.class_per_mask {
-        let mut by_name = BTreeMap::<String, BTreeSet<String>>::new();
-        for kind in &kinds {
-            by_name.entry(kind.rsplit('/').next().unwrap_or(kind).into()).or_default().insert(kind.clone());
-        }
-        chosen = by_name.into_iter().collect();
-    } else if options.masks.is_empty() {
-        chosen.push((String::new(), kinds));
-    }
-
-    for (image, masks) in images.iter().zip(found.iter()) {
-        for (_, kinds) in &chosen {
-            let own = &kinds_of(masks) & kinds;
-            if let (Some(first), 2..) = (
-                own.iter().find(|kind| !kind.is_empty()),
-                own.iter().map(|kind| simplified(kind)).collect::<HashSet<_>>().len(),
-            ) {
-                bail!(
-                    "{} has {} kinds of mask: {}. Choose one with --masks {first:?}, join several by listing them there \
-                     with commas, or make each a class with --class-per-mask",
-                    image.source.name,
-                    own.len(),
-                    listed(&own)
-                );
-            }
-        }
-    }
-    if options.class_per_mask {
-        ensure!(
-            chosen.len() <= MAX_CLASSES,
-            "there are {} kinds of mask, and the limit is {MAX_CLASSES}",
-            chosen.len()
-        );
-        layout.class_per_mask = chosen.iter().map(|(name, _)| name.clone()).collect();
-    }
-    let class = |at: usize| options.class_per_mask.then(|| at as u8 + 1);
-    Ok(chosen
-        .into_iter()
-        .enumerate()
-        .flat_map(|(at, (_, kinds))| kinds.into_iter().map(move |kind| (kind, class(at))))
-        .collect())
 }

@@ -3,15 +3,18 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::columns::PatientDoubts;
 use crate::data::cases::labels::options::LabelOptions;
-use crate::data::cases::labels::runs::names_file;
+use crate::data::cases::labels::runs::{RawMask, names_file};
+use crate::data::cases::options::DataOptions;
 use crate::data::cases::source::{Source, relative};
 use crate::data::cases::subset::Subset;
-use crate::data::formats::{self, Table};
-use crate::data::voxels::Modality;
+use crate::data::formats::annotations::Drawing;
+use crate::data::formats::{self, Table, Wanted};
+use crate::data::voxels::{Grid, Modality, Scan};
 
 /// A file that is not part of any case.
 #[derive(Clone, Debug, Serialize)]
@@ -43,6 +46,35 @@ pub(crate) struct MaskFile {
     pub path: PathBuf,
     /// The class of all its foreground, where each kind of mask is a class.
     pub class: Option<u8>,
+    /// What an annotation file draws on this image.
+    pub drawing: Option<Drawing>,
+}
+
+impl MaskFile {
+    pub fn at(path: &Path) -> Self {
+        Self { path: path.into(), class: None, drawing: None }
+    }
+
+    /// Its values, on the `grid` of its `image` if it is drawn on that or was cropped from it.
+    pub fn read(&self, image: &Source, grid: Option<&Grid>, options: &DataOptions) -> Result<RawMask> {
+        let wanted = Wanted(&options.labels.classes);
+        let mask = match &self.drawing {
+            Some(drawing) => {
+                let known = grid.cloned().or(drawing.size.map(|[width, height]| Grid::plain([width, height, 1])));
+                let grid = known.map_or_else(|| image.read().map(|scan| scan.grid), Ok)?;
+                drawing.paint(&grid, wanted).with_context(|| format!("{}, for {}", self.path.display(), image.name))?
+            }
+            None => formats::read_mask(&self.path, grid, wanted)?,
+        };
+        let mask = match grid {
+            Some(grid) if options.ignore_mask_geometry && mask.grid.shape == grid.shape => {
+                Scan { grid: grid.clone(), ..mask }
+            }
+            Some(grid) => mask.spread_over(grid),
+            None => mask,
+        };
+        RawMask::of(mask, &self.path)
+    }
 }
 
 /// An image and its masks. The image's name is the case's.
@@ -80,6 +112,10 @@ pub(crate) struct Layout {
     pub labels: LabelOptions,
     pub modalities: Vec<Modality>,
     pub channel_files: usize,
+    /// Where channels are files with names, and not with numbers.
+    pub channel_names: Vec<String>,
+    /// The channel on whose grid the masks lie.
+    pub grid_channel: usize,
     /// The names of the classes, where each kind of mask is one.
     pub class_per_mask: Vec<String>,
     /// Each table about the cases, with the column that names them.

@@ -10,7 +10,7 @@ use super::sides::Split;
 use crate::data::cases::{LabelMode, Undrawn};
 use crate::data::dataset::contents::Dataset;
 use crate::data::dataset::sets::Sets;
-use crate::data::refusal::refuse_all;
+use crate::data::refusal::{ask, refuse_all};
 
 /// How many cases one line of a message names.
 const NAMED: usize = 8;
@@ -46,9 +46,7 @@ impl Dataset {
 
     /// Fails with a question where the masks can be read in more than one way.
     pub fn ask_about_masks(&self) -> Result<()> {
-        if self.0.layout.class_per_mask.is_empty() {
-            self.0.truths.rule.confirm()?;
-        }
+        ask(self.0.question.as_deref())?;
         if self.0.options.labels.rule == Some(LabelMode::Exact) {
             return Ok(());
         }
@@ -77,9 +75,7 @@ impl Dataset {
 
     fn ask_about_patients(&self, split: &Split) -> Result<()> {
         let doubts = &self.0.layout.patient_doubts;
-        if let Some(question) = &doubts.gaps {
-            bail!("{question}");
-        }
+        ask(doubts.gaps.as_deref())?;
         let all_known = self.0.layout.pairs.iter().all(|pair| pair.group.is_some());
         for column in doubts.unused.iter().filter(|column| column.coded || !all_known) {
             let mut sets = Sets::new(self.cases().len());

@@ -1,11 +1,14 @@
-//! DICOM files, and series of them.
+//! DICOM files, series of them, and their annotations.
 
 mod palette;
 mod pixels;
 mod placement;
+mod rtstruct;
+mod seg;
 mod tags;
 mod write_seg;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +16,7 @@ use dicom_dictionary_std::tags as tag;
 use nalgebra::Vector3;
 
 use super::reading::{DAMAGED, Role, without_panics};
+use super::structures::{Structure, Wanted};
 use crate::data::refusal::all_or_refuse;
 use crate::data::voxels::{Grid, Modality, Samples, Scan, checked_count};
 use placement::Placement;
@@ -22,6 +26,7 @@ pub use write_seg::SourceImages;
 
 fn decode(path: &Path, role: Role) -> Result<(Scan, Placement)> {
     let file = Attributes::read(path, true)?;
+    ensure!(!is_annotation(&file), "it is a DICOM SEG or RTSTRUCT, and not a scan");
     let modality = match file.text(tag::MODALITY).as_str() {
         "CT" => Some(Modality::Ct),
         "MR" => Some(Modality::Mri),
@@ -73,15 +78,74 @@ impl Slice {
     }
 }
 
-/// `None` for a file that stands by itself. Radiographs and ultrasound stills share a series without having a position.
-pub fn series_of(path: &Path) -> Result<Option<Slice>> {
+pub enum Content {
+    Slice(Slice),
+    /// A file that stands by itself. Radiographs and ultrasound stills share a series without having a position.
+    Whole,
+    /// A SEG or an RTSTRUCT.
+    Annotation,
+}
+
+fn is_annotation(file: &Attributes) -> bool {
+    ["SEG", "RTSTRUCT"].contains(&file.text(tag::MODALITY).as_str())
+}
+
+pub fn content_of(path: &Path) -> Result<Content> {
     let file = without_panics(|| Attributes::read(path, false))?;
-    // Reports and contours have no rows. A slice that has none has been cut short.
+    if is_annotation(&file) {
+        return Ok(Content::Annotation);
+    }
+    // Reports and plans have no rows. A slice that has none has been cut short.
     let sliced = ["", "CT", "MR", "PT"].contains(&file.text(tag::MODALITY).as_str());
     ensure!(file.short(tag::ROWS).is_some() || !sliced, DAMAGED);
     let placement = Placement::of(&file);
-    let (Some(directions), [frame]) = (placement.directions, &placement.frames[..]) else { return Ok(None) };
-    Ok(Some(Slice { series: file.text(tag::SERIES_INSTANCE_UID), position: frame.position, directions }))
+    let (Some(directions), [frame]) = (placement.directions, &placement.frames[..]) else { return Ok(Content::Whole) };
+    Ok(Content::Slice(Slice { series: file.text(tag::SERIES_INSTANCE_UID), position: frame.position, directions }))
+}
+
+/// The UIDs by which an annotation refers to an image.
+pub struct Identity {
+    pub series: String,
+    pub instance: String,
+    pub frame_of_reference: String,
+}
+
+pub fn identity_of(path: &Path) -> Option<Identity> {
+    let file = without_panics(|| Attributes::read(path, false)).ok()?;
+    let [series, instance, frame_of_reference] =
+        [tag::SERIES_INSTANCE_UID, tag::SOP_INSTANCE_UID, tag::FRAME_OF_REFERENCE_UID].map(|tag| file.text(tag));
+    Some(Identity { series, instance, frame_of_reference })
+}
+
+/// What an annotation says of its images.
+pub struct References {
+    /// What sets it apart from others of the same images, such as `SEG/Nodule 1`.
+    pub kind: String,
+    pub series: HashSet<String>,
+    pub instances: HashSet<String>,
+    pub frames_of_reference: HashSet<String>,
+}
+
+pub fn references_of(path: &Path) -> Result<References> {
+    let file = without_panics(|| Attributes::read_tree(path, false)).with_context(|| path.display().to_string())?;
+    let known = |texts: Vec<String>| texts.into_iter().filter(|text| !text.is_empty());
+    let kind = [tag::MODALITY, tag::SERIES_DESCRIPTION, tag::CONTENT_CREATOR_NAME].map(|tag| file.decoded_text(tag));
+    let frames = [file.nested(tag::FRAME_OF_REFERENCE_UID), vec![file.text(tag::FRAME_OF_REFERENCE_UID)]].concat();
+    Ok(References {
+        kind: Vec::from_iter(known(kind.into())).join("/"),
+        series: known(file.nested(tag::SERIES_INSTANCE_UID)).collect(),
+        instances: known(file.nested(tag::REFERENCED_SOP_INSTANCE_UID)).collect(),
+        frames_of_reference: known(frames).collect(),
+    })
+}
+
+/// The structures of a SEG or an RTSTRUCT, on the grid of its `image`.
+pub(super) fn read_annotation(path: &Path, image: &Grid, wanted: Wanted) -> Result<Vec<Structure>> {
+    let file = Attributes::read_tree(path, true)?;
+    match file.text(tag::MODALITY).as_str() {
+        "SEG" => seg::structures(&file, image, wanted),
+        _ => rtstruct::structures(&file, image, wanted),
+    }
 }
 
 /// The PatientID, unless it is missing or the file cannot be read.

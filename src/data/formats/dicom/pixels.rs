@@ -40,39 +40,69 @@ impl Frame {
     }
 }
 
+/// A file's frames, which are decoded one at a time.
+pub struct Frames<'a> {
+    file: &'a Attributes,
+    frame: Frame,
+    /// BitsAllocated.
+    allocated: usize,
+    compressed: Vec<Vec<u8>>,
+}
+
+impl<'a> Frames<'a> {
+    pub fn of(file: &'a Attributes) -> Result<Self> {
+        let [width, height, frames] = file.shape()?;
+        let allocated = file.short(tags::BITS_ALLOCATED).context("it holds no picture")?;
+        let channels = file.short(tags::SAMPLES_PER_PIXEL).unwrap_or(1);
+        checked_count([width, height, 1], channels)?;
+        ensure!([1, 8, 16, 32].contains(&allocated), "{allocated}-bit pixels are not supported; convert it to NIfTI");
+        ensure!([1, 3].contains(&channels), DAMAGED);
+        ensure!(!file.floats, "pixels stored as floats are not supported; convert it to NIfTI");
+        let signed = file.short(tags::PIXEL_REPRESENTATION) == Some(1);
+        let frame = Frame { width, height, channels, bytes: allocated.div_ceil(8), signed };
+        let compressed = if file.fragments.is_empty() { Vec::new() } else { frames_of(&file.fragments, frames)? };
+        Ok(Self { file, frame, allocated, compressed })
+    }
+
+    /// The stored bits of each value of a frame.
+    pub fn get(&self, at: usize) -> Result<Vec<u32>> {
+        let (file, frame, syntax) = (self.file, self.frame, self.file.syntax());
+        let plain = || if self.allocated == 1 { packed(file, frame, at) } else { native(file, frame, at) };
+        let bits = match (self.compressed.get(at), syntax.strip_prefix("1.2.840.10008.1.2").unwrap_or("other")) {
+            (None, "" | ".1") => plain()?,
+            (None, _) if syntax == EXPLICIT_BIG_ENDIAN || syntax == DEFLATED => plain()?,
+            (None, _) => bail!("{DAMAGED}: it holds no pixel data"),
+            (Some(data), ".5") if self.allocated > 1 => run_length(data, frame).context(DAMAGED)?,
+            (Some(data), ".4.50" | ".4.51" | ".4.57" | ".4.70") => {
+                jpeg(data, frame, file.text(tags::PHOTOMETRIC_INTERPRETATION) == "RGB")?
+            }
+            (Some(data), ".4.80" | ".4.81") => jpeg_ls(data, frame)?,
+            (Some(data), ".4.90" | ".4.91") => jpeg_2000(data, frame)?,
+            _ => bail!("its compression ({syntax}) is not supported; decompress it, or convert it to NIfTI"),
+        };
+        ensure!(bits.len() == frame.count(), DAMAGED);
+        Ok(bits)
+    }
+}
+
 /// The frames in the order in which they are stored, on a grid with no position.
 pub fn decode(file: &Attributes, role: Role) -> Result<Scan> {
     let [width, height, frames] = file.shape()?;
-    let allocated = file.short(tags::BITS_ALLOCATED).context("it holds no picture")?;
-    let channels = file.short(tags::SAMPLES_PER_PIXEL).unwrap_or(1);
-    checked_count([width, height, frames], channels)?;
+    checked_count([width, height, frames], file.short(tags::SAMPLES_PER_PIXEL).unwrap_or(1))?;
+    let all = Frames::of(file)?;
+    let (allocated, Frame { channels, signed, .. }) = (all.allocated, all.frame);
     let (stored, colours) =
         (file.short(tags::BITS_STORED).unwrap_or(allocated), file.text(tags::PHOTOMETRIC_INTERPRETATION));
-    ensure!([8, 16, 32].contains(&allocated), "{allocated}-bit pixels are not supported; convert it to NIfTI");
-    ensure!((1..=allocated).contains(&stored) && [1, 3].contains(&channels), DAMAGED);
-    ensure!(!file.floats, "pixels stored as floats are not supported; convert it to NIfTI");
-    let signed = file.short(tags::PIXEL_REPRESENTATION) == Some(1);
-    let frame = Frame { width, height, channels, bytes: allocated / 8, signed };
+    ensure!((1..=allocated).contains(&stored), DAMAGED);
 
     // In MONOCHROME1 the lowest value is white. Inverting the bits mirrors the range of either sign.
     let inversion = if colours == "MONOCHROME1" && role == Role::Image { u32::MAX } else { 0 };
     let [slopes, intercepts] = [tags::RESCALE_SLOPE, tags::RESCALE_INTERCEPT].map(|tag| file.of_frames::<1>(tag));
     let of_frame = |values: &[[f64; 1]], at: usize| values.get(at).or(values.first()).map(|value| value[0]);
     let syntax = file.syntax();
-    let compressed = if file.fragments.is_empty() { Vec::new() } else { frames_of(&file.fragments, frames)? };
     let (mut values, mut scaled) = (Vec::new(), false);
     for at in 0..frames {
-        let bits = match (compressed.get(at), syntax.strip_prefix("1.2.840.10008.1.2").unwrap_or("other")) {
-            (None, "" | ".1") => native(file, frame, at)?,
-            (None, _) if syntax == EXPLICIT_BIG_ENDIAN || syntax == DEFLATED => native(file, frame, at)?,
-            (None, _) => bail!("{DAMAGED}: it holds no pixel data"),
-            (Some(data), ".5") => run_length(data, frame).context(DAMAGED)?,
-            (Some(data), ".4.50" | ".4.51" | ".4.57" | ".4.70") => jpeg(data, frame, colours == "RGB")?,
-            (Some(data), ".4.80" | ".4.81") => jpeg_ls(data, frame)?,
-            (Some(data), ".4.90" | ".4.91") => jpeg_2000(data, frame)?,
-            _ => bail!("its compression ({syntax}) is not supported; decompress it, or convert it to NIfTI"),
-        };
-        ensure!(bits.len() == frame.count(), DAMAGED);
+        let bits = all.get(at)?;
         let slope = of_frame(&slopes, at).filter(|&slope| slope != 0.0).unwrap_or(1.0);
         let (intercept, unused) = (of_frame(&intercepts, at).unwrap_or(0.0), 32 - stored);
         scaled |= (slope, intercept) != (1.0, 0.0);
@@ -118,6 +148,14 @@ fn frames_of(fragments: &[Vec<u8>], frames: usize) -> Result<Vec<Vec<u8>>> {
     }
     ensure!(joined.len() == frames, "{DAMAGED}: it holds {} of its {frames} frames", joined.len());
     Ok(joined)
+}
+
+/// One bit a pixel, the lowest first. A frame starts where the last has ended, also within a byte.
+fn packed(file: &Attributes, frame: Frame, at: usize) -> Result<Vec<u32>> {
+    let bits = at * frame.count()..(at + 1) * frame.count();
+    ensure!(file.pixels.len() >= bits.end.div_ceil(8), "it is cut short");
+    ensure!(!file.words || file.syntax() != EXPLICIT_BIG_ENDIAN, "1-bit pixels in big-endian words are not supported");
+    Ok(bits.map(|bit| u32::from(file.pixels[bit / 8] >> (bit % 8) & 1)).collect())
 }
 
 fn native(file: &Attributes, frame: Frame, at: usize) -> Result<Vec<u32>> {

@@ -5,7 +5,7 @@ use dicom_dictionary_std::tags;
 use nalgebra::Vector3;
 
 use super::tags::Attributes;
-use crate::data::voxels::{Grid, Space};
+use crate::data::voxels::{Grid, LPS, Space};
 
 /// A slice lies on the even grid if it is within this share of a gap of its place. That allows for positions that are
 /// rounded or that jitter, and keeps each slice well inside its own voxels.
@@ -95,6 +95,11 @@ impl Placement {
         let even = heights.iter().enumerate().all(|(at, height)| (height - at as f64).abs() <= SLACK);
         Ok(if even { Vec::new() } else { heights })
     }
+}
+
+/// The indices on `grid` of a position in DICOM's millimetres.
+pub fn index_at(grid: &Grid, position: Vector3<f64>) -> Option<Vector3<f64>> {
+    Some(grid.among_slices(Space::from(grid.affine?).index_of(position.component_mul(&Vector3::from(LPS)))?.into()))
 }
 
 /// A series that changes its gap keeps the new one for a while, and numbers its files without a break. A wide gap that

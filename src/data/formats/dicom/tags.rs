@@ -1,7 +1,7 @@
 //! The few attributes of a DICOM file that its pixels and their place depend on.
 //!
-//! This walks the headers of the elements and builds no object. So no length in the file is believed before it has been
-//! checked against the file's size, and nesting takes no stack.
+//! No length in the file is believed before it has been checked against the file's size. An image is read flat, so that
+//! nesting takes no stack. Only an annotation is read as a tree, of bounded depth.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, Cursor, Read, Seek};
@@ -76,10 +76,19 @@ fn meta_group(file: &mut (impl BufRead + Seek)) -> Result<Vec<u8>> {
     Ok(meta)
 }
 
+#[derive(Clone, Copy)]
+struct Reading {
+    with_pixels: bool,
+    as_tree: bool,
+}
+
 #[derive(Default)]
 pub struct Attributes {
     /// Every occurrence of each attribute. A file of many frames has a position, and may have a scale, for each.
     values: BTreeMap<Tag, Vec<Vec<u8>>>,
+    /// The items of each sequence, where the file was read as a tree.
+    sequences: BTreeMap<Tag, Vec<Attributes>>,
+    big_endian: bool,
     /// The pixel data where it is compressed, with the offset table first.
     pub fragments: Vec<Vec<u8>>,
     /// The pixel data where it is not.
@@ -93,6 +102,15 @@ pub struct Attributes {
 impl Attributes {
     /// Stops at the pixel data unless `with_pixels`.
     pub fn read(path: &Path, with_pixels: bool) -> Result<Self> {
+        Self::read_as(path, Reading { with_pixels, as_tree: false })
+    }
+
+    /// [`Attributes::read`] with the items of sequences kept apart.
+    pub fn read_tree(path: &Path, with_pixels: bool) -> Result<Self> {
+        Self::read_as(path, Reading { with_pixels, as_tree: true })
+    }
+
+    fn read_as(path: &Path, reading: Reading) -> Result<Self> {
         let mut file = raw::open(path)?;
         let size = file.get_ref().metadata()?.len();
         if file.fill_buf()?.get(PREAMBLE - 4..PREAMBLE) == Some(b"DICM") {
@@ -102,27 +120,28 @@ impl Attributes {
             ensure!(known, "it is damaged, or not a DICOM file");
         }
         let mut found = Self::default();
-        found.collect(Cursor::new(meta_group(&mut file)?), EXPLICIT_LITTLE_ENDIAN, size, false)?;
+        found.collect(Cursor::new(meta_group(&mut file)?), EXPLICIT_LITTLE_ENDIAN, size, reading)?;
         let start = peek(&mut file)?;
         if found.syntax().is_empty() {
             let syntax = if start[0] == 0 { EXPLICIT_BIG_ENDIAN } else { EXPLICIT_LITTLE_ENDIAN };
             found.values.insert(tags::TRANSFER_SYNTAX_UID, vec![syntax.into()]);
         }
+        found.big_endian = found.syntax() == EXPLICIT_BIG_ENDIAN;
         match found.syntax().as_str() {
             DEFLATED => {
                 let mut plain = Vec::new();
                 let mut inflated = flate2::bufread::DeflateDecoder::new(file).take(MAX_VOXELS as u64);
                 let size = inflated.read_to_end(&mut plain).context(DAMAGED)? as u64;
-                found.collect(Cursor::new(plain), EXPLICIT_LITTLE_ENDIAN, size, with_pixels)?;
+                found.collect(Cursor::new(plain), EXPLICIT_LITTLE_ENDIAN, size, reading)?;
             }
             // Some files state no syntax, and some the wrong one.
-            _ if !is_explicit(&start) => found.collect(file, IMPLICIT_LITTLE_ENDIAN, size, with_pixels)?,
-            syntax => found.collect(file, syntax, size, with_pixels)?,
+            _ if !is_explicit(&start) => found.collect(file, IMPLICIT_LITTLE_ENDIAN, size, reading)?,
+            syntax => found.collect(file, syntax, size, reading)?,
         }
         Ok(found)
     }
 
-    fn collect(&mut self, input: impl BufRead + Seek, syntax: &str, size: u64, with_pixels: bool) -> Result<()> {
+    fn collect(&mut self, input: impl BufRead + Seek, syntax: &str, size: u64, reading: Reading) -> Result<()> {
         // A palette has up to 65,536 words.
         let longest = |tag: Tag| if tag.group() == 0x28 { 1 << 18 } else { 1024 };
         let mut elements = Elements::new(input, syntax, size)?;
@@ -134,7 +153,7 @@ impl Attributes {
                 [tags::SHARED_FUNCTIONAL_GROUPS_SEQUENCE, tags::PER_FRAME_FUNCTIONAL_GROUPS_SEQUENCE].contains(&tag);
             match (tag, len.get()) {
                 (Tag(DELIMITERS, _), _) => {}
-                (tags::PIXEL_DATA, _) if !with_pixels => break,
+                (tags::PIXEL_DATA, _) if !reading.with_pixels => break,
                 (tags::PIXEL_DATA, Some(length)) => {
                     (self.pixels, self.words) = (elements.value(length)?, vr == VR::OW);
                     break;
@@ -149,6 +168,7 @@ impl Attributes {
                     self.floats = true;
                     break;
                 }
+                _ if reading.as_tree => self.add(header, &mut elements, 0)?,
                 // Private sequences have odd groups. Philips repeats positions and scales in them, with other meanings.
                 _ if vr == VR::SQ && about_frames && tag.group().is_multiple_of(2) => {}
                 (_, Some(length)) if vr != VR::SQ && (1..=longest(tag)).contains(&length) => {
@@ -158,6 +178,45 @@ impl Attributes {
             }
         }
         Ok(())
+    }
+
+    /// Takes in the element that has this `header`, with all that is nested in it.
+    fn add(
+        &mut self,
+        header: DataElementHeader,
+        elements: &mut Elements<impl BufRead + Seek>,
+        depth: usize,
+    ) -> Result<()> {
+        const DEEPEST: usize = 16;
+        ensure!(depth < DEEPEST, DAMAGED);
+        if header.vr != VR::SQ || !header.tag.group().is_multiple_of(2) {
+            return match header.len.get() {
+                Some(length) => {
+                    elements.value(length).map(|value| self.values.entry(header.tag).or_default().push(value))
+                }
+                None => elements.skip(header),
+            };
+        }
+        let (end, mut items) = (elements.end_of(header)?, Vec::new());
+        while let Some(start) = elements.next_before(end)? {
+            let (end, mut item) = (elements.end_of(start)?, Self { big_endian: self.big_endian, ..Self::default() });
+            while let Some(header) = elements.next_before(end)? {
+                item.add(header, elements, depth + 1)?;
+            }
+            items.push(item);
+        }
+        self.sequences.insert(header.tag, items);
+        Ok(())
+    }
+
+    /// The items of a sequence. None where it is missing.
+    pub fn items(&self, tag: Tag) -> &[Self] {
+        self.sequences.get(&tag).map_or(&[], Vec::as_slice)
+    }
+
+    /// Each value of an attribute inside the sequences, at any depth.
+    pub fn nested(&self, tag: Tag) -> Vec<String> {
+        self.sequences.values().flatten().flat_map(|item| item.occurrences(tag).chain(item.nested(tag))).collect()
     }
 
     pub fn syntax(&self) -> String {
@@ -176,9 +235,14 @@ impl Attributes {
 
     /// [`Attributes::text`] of an attribute such as a name, which is in the file's own character set.
     pub fn decoded_text(&self, tag: Tag) -> String {
+        self.decoded_in(self, tag)
+    }
+
+    /// The same for an attribute of one of the file's items.
+    pub fn decoded_in(&self, item: &Self, tag: Tag) -> String {
         let set = SpecificCharacterSet::from_code(&self.text(tags::SPECIFIC_CHARACTER_SET));
-        let text = self.values.get(&tag).and_then(|all| set?.decode(&all[0]).ok());
-        text.map_or_else(|| self.text(tag), |text| text.trim_matches([' ', '\0']).to_owned())
+        let text = item.values.get(&tag).and_then(|all| set?.decode(&all[0]).ok());
+        text.map_or_else(|| item.text(tag), |text| text.trim_matches([' ', '\0']).to_owned())
     }
 
     /// Each occurrence of an attribute that is `N` numbers written as text.
@@ -208,7 +272,7 @@ impl Attributes {
 
     /// An attribute that is 16-bit words. Empty where it is missing.
     pub fn shorts(&self, tag: Tag) -> Vec<u16> {
-        let word = if self.syntax() == EXPLICIT_BIG_ENDIAN { u16::from_be_bytes } else { u16::from_le_bytes };
+        let word = if self.big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
         let bytes = self.values.get(&tag).and_then(|all| all.first()).map_or(&[][..], Vec::as_slice);
         bytes.as_chunks().0.iter().map(|&pair| word(pair)).collect()
     }
@@ -241,6 +305,22 @@ impl<R: BufRead + Seek> Elements<R> {
         let start = peek(&mut self.input)?;
         let decoder = if is_explicit(&start) || start.starts_with(&[0xff, 0xfe]) { &self.own } else { &self.implicit };
         Ok(decoder.decode_header(&mut self.input).context(DAMAGED)?.0)
+    }
+
+    /// Where the element whose `header` has just been read ends, if it says so.
+    fn end_of(&mut self, header: DataElementHeader) -> Result<Option<u64>> {
+        let start = self.input.stream_position()?;
+        Ok(header.len.get().map(|length| start + u64::from(length)))
+    }
+
+    /// The next header in a sequence or an item, which stops at `end` or else at a delimiter.
+    fn next_before(&mut self, end: Option<u64>) -> Result<Option<DataElementHeader>> {
+        if let Some(end) = end
+            && self.input.stream_position()? >= end
+        {
+            return Ok(None);
+        }
+        Ok(Some(self.header()?).filter(|header| header.tag == ITEM || header.tag.group() != DELIMITERS))
     }
 
     fn value(&mut self, length: u32) -> Result<Vec<u8>> {

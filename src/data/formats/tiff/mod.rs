@@ -52,10 +52,18 @@ pub fn has_signature(path: &Path) -> Result<bool> {
     Ok([b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"].iter().any(|mark| start.starts_with(*mark)))
 }
 
+fn orientation(file: &mut Directories) -> Option<Orientation> {
+    file.find_tag_unsigned(Tag::Orientation).ok().flatten().and_then(Orientation::from_exif)
+}
+
+pub fn is_turned(path: &Path) -> Result<bool> {
+    Ok(orientation(&mut Decoder::new(raw::open(path)?)?).is_some_and(|own| own != Orientation::NoTransforms))
+}
+
 pub fn read(path: &Path, role: Role) -> Result<Scan> {
     let mut file = Decoder::new(raw::open(path)?).map_err(explained)?;
     let big_endian = file.byte_order() == ByteOrder::BigEndian;
-    let orientation = file.find_tag_unsigned(Tag::Orientation).ok().flatten().and_then(Orientation::from_exif);
+    let orientation = orientation(&mut file);
     let description = Description::parse(&text(&mut file, Tag::ImageDescription)?, &text(&mut file, Tag::Software)?);
     let extra = file.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples).map_err(explained)?.unwrap_or_default();
     let colour_map = file.get_tag_u16_vec(Tag::ColorMap);
