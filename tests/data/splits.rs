@@ -342,3 +342,13 @@ fn a_split_of_names_that_are_not_utf8_is_read_back() {
     assert_eq!(Split::read_stored(&folder.write("split.csv", csv), &dataset).unwrap(), split);
     assert_eq!(folder.open(&[]).split(Ratios::default(), 0).unwrap(), split);
 }
+
+#[test]
+fn a_patient_is_the_same_with_any_kind_of_space_or_line_end() {
+    let folder = Folder::new();
+    folder.pairs(["a", "b", "c"]);
+    folder.write("patients.csv", "image,patient\ra,P 1\rb,p\u{a0}1 \rc,P 2\r");
+    folder.write("masks/label_names.txt", "_background_\r".to_owned() + &"\r".repeat(254) + "polyp\r");
+    let dataset = folder.open(&[]);
+    assert_eq!((dataset.units(), &*dataset.classes().foreground[0].name), (vec![vec![0, 1], vec![2]], "polyp"));
+}

@@ -11,7 +11,8 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path)?;
     let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
     anyhow::ensure!(!damaged, "it is not Unicode text; save it as UTF-8");
-    Ok(composed(&text))
+    // Old Mac programs end lines with a carriage return alone.
+    Ok(composed(&if text.contains('\n') { text } else { text.replace('\r', "\n").into() }))
 }
 
 /// Lower case, with only letters and digits, so that `Image Path` and `image_path` are one heading.

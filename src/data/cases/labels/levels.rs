@@ -1,7 +1,7 @@
 //! Tells the values that were meant from the greys of soft edges and the noise of compression.
 //!
 //! A *level* was meant. Of the rest, *noise* lies within a sixteenth of the range of some level, and a *blend* lies
-//! between levels. `docs/data.md` states the rule for users.
+//! between levels. `docs/labels.md` states the rule for users.
 
 use anyhow::{Result, bail, ensure};
 

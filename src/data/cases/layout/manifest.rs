@@ -107,7 +107,7 @@ impl Sheet {
 
     fn subset_and_group(&self, row: &Row) -> Result<(Option<Subset>, Option<String>)> {
         let subset = self.split.map(|column| row.subset(column)).transpose().with_context(|| self.name.clone())?;
-        let group = self.group.map(|column| row.cell(column).trim().to_lowercase()).filter(|group| !group.is_empty());
+        let group = self.group.map(|column| patient_id(row.cell(column))).filter(|group| !group.is_empty());
         Ok((subset.or(self.side), group))
     }
 
@@ -125,6 +125,11 @@ impl Sheet {
             gaps.first()?.image.name
         ))
     }
+}
+
+/// Letter case and the kind of space, such as a no-break one, do not tell two patients apart.
+fn patient_id(cell: &str) -> String {
+    Vec::from_iter(cell.split_whitespace()).join(" ").to_lowercase()
 }
 
 fn names_files(table: &Table, column: usize) -> bool {
@@ -347,7 +352,7 @@ impl Sheets {
                 let Some(image) = image.filter(|image| listed.insert(image.clone())) else { continue };
                 for &column in unused.iter().filter(|&&column| !row.cell(column).trim().is_empty()) {
                     let (_, values) = columns.entry(&sheet.table.headings[column]).or_insert((&sheet.name, Vec::new()));
-                    values.push((image.clone(), row.cell(column).trim().to_lowercase()));
+                    values.push((image.clone(), patient_id(row.cell(column))));
                 }
             }
         }
