@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use crate::atomic;
 use crate::backend::copy_in_parallel;
-use crate::data::Preprocessing;
+use crate::data::{Preprocessing, SeenImages};
 use crate::engine::{Array, Arrays, Lent};
 use crate::nets::NetworkSpec;
 
@@ -41,6 +41,9 @@ pub struct Header {
     /// Whether predictions are the mean of four mirrored views.
     #[serde(default)]
     pub mirror: bool,
+    /// What the weights have learned from, so that they are not tested on it. Older files leave that to their run's folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seen: Option<SeenImages>,
     /// In [`LAST`]: where training stands. Only the trainer reads it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training: Option<serde_json::Value>,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::terminal::print;
-use crate::data::{DataOptions, LabelOptions};
+use crate::data::{DataOptions, LabelOptions, MaskOrientation, RleOrder};
 use crate::messages::usage;
 use crate::predict::{Comparison, Scoring};
 
@@ -46,6 +46,18 @@ pub struct ReadingArgs {
     /// Make each kind of mask a class of its own, numbered from 1 as in training
     #[arg(long)]
     class_per_mask: bool,
+    /// The scans of a case that are its channels, as in training
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    channels: Option<Vec<String>>,
+    /// How the dataset's masks were drawn on photographs that an EXIF tag turns
+    #[arg(long, value_name = "HOW")]
+    mask_orientation: Option<MaskOrientation>,
+    /// Lay the dataset's masks on their images voxel by voxel, whatever their headers say
+    #[arg(long)]
+    ignore_mask_geometry: bool,
+    /// How the pixels in the dataset's table of run lengths are counted
+    #[arg(long, value_name = "ORDER")]
+    rle_order: Option<RleOrder>,
     /// Leave out files whose path inside the dataset matches this regular expression
     #[arg(long, value_name = "PATTERN")]
     exclude: Option<String>,
@@ -57,8 +69,19 @@ pub struct ReadingArgs {
 }
 
 impl From<ReadingArgs> for DataOptions {
-    fn from(ReadingArgs { masks, class_per_mask, exclude, dataset, labels }: ReadingArgs) -> Self {
-        Self { masks, class_per_mask, exclude, dataset, labels, ..Self::default() }
+    fn from(args: ReadingArgs) -> Self {
+        Self {
+            masks: args.masks,
+            class_per_mask: args.class_per_mask,
+            channels: args.channels,
+            mask_orientation: args.mask_orientation,
+            ignore_mask_geometry: args.ignore_mask_geometry,
+            rle_order: args.rle_order,
+            exclude: args.exclude,
+            dataset: args.dataset,
+            labels: args.labels,
+            ..Self::default()
+        }
     }
 }
 

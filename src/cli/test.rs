@@ -10,13 +10,13 @@ use super::eval::{ReadingArgs, check_spacing};
 use super::model::ModelArgs;
 use super::terminal::print;
 use crate::atomic;
-use crate::data::{Caveats, DataOptions, Dataset, Given, Preprocessing, RESULTS_MARKER, Seen, Subset};
+use crate::data::{Caveats, DataOptions, Dataset, Given, Preprocessing, RESULTS_MARKER, Subset};
 use crate::merge::merge;
 use crate::messages::counted;
 use crate::predict::{Scoring, Test, TestScores, check_scoring_memory, save_figures};
 use crate::report::{Report, Results};
-use crate::train::Options;
-use crate::train::folder::{CONFIG, REPORT, SEEN, SPLIT, TEST};
+use crate::train::folder::{CONFIG, REPORT, TEST};
+use crate::train::{Options, seen_by};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -101,9 +101,19 @@ fn settings_of(checkpoint: &Path) -> Result<Options> {
 /// Reads `data` as the run read its own, except where `given` says otherwise.
 fn open(data: &Path, given: DataOptions, run: Options, model: &Preprocessing) -> Result<Dataset> {
     let is_own = run.data.and_then(|own| own.canonicalize().ok()).is_some_and(|own| own == data);
-    // These name files and patients of the run's own data, and could silently leave out cases of another.
-    let (exclude, group) = if is_own { (run.reading.exclude, run.reading.group) } else { (None, None) };
-    let inherited = DataOptions { exclude, group, dataset: None, plane: model.plane, ..run.reading };
+    let channels = run.reading.channels.clone().or(Some(model.channel_names.clone()));
+    let mut inherited = DataOptions { channels, dataset: None, plane: model.plane, ..run.reading };
+    if !is_own {
+        // These are about the run's own files, and could silently leave out or misread those of another dataset.
+        inherited = DataOptions {
+            exclude: None,
+            group: None,
+            mask_orientation: None,
+            ignore_mask_geometry: false,
+            rle_order: None,
+            ..inherited
+        };
+    }
     let open = |inherited: DataOptions| {
         let dataset =
             Dataset::open_planned(data, &merge(&given, &inherited)?, |_, _| Ok((model.sizing, String::new())))?;
@@ -120,16 +130,14 @@ fn open(data: &Path, given: DataOptions, run: Options, model: &Preprocessing) ->
 fn choose_cases(dataset: &Dataset, checkpoints: &[PathBuf], unseen_only: bool) -> Result<(Vec<usize>, Caveats)> {
     let (mut sides, mut caveats) = (vec![None::<Subset>; dataset.cases().len()], Caveats::default());
     for checkpoint in checkpoints {
-        let seen = match [SEEN, SPLIT].map(|file| checkpoint.with_file_name(file)) {
-            [seen, _] if seen.exists() => Seen::read_json(&seen, dataset)?,
-            [_, split] if split.exists() => Seen::read_csv(&split, settings_of(checkpoint)?.data.as_deref(), dataset)?,
-            _ => {
-                let unknown =
-                    format!("{} lies in no run's folder, so its training cases are not known", checkpoint.display());
-                ensure!(!unseen_only, "{unknown}; leave out --unseen");
-                caveats.notes.push(unknown);
-                continue;
-            }
+        let Some(seen) = seen_by(checkpoint, dataset)? else {
+            let unknown = format!(
+                "{} is of an older release and lies in no run's folder, so its training cases are not known",
+                checkpoint.display()
+            );
+            ensure!(!unseen_only, "{unknown}; leave out --unseen");
+            caveats.notes.push(unknown);
+            continue;
         };
         sides
             .iter_mut()

@@ -35,6 +35,7 @@ pub use history::Row;
 pub(crate) use job::Job;
 pub(crate) use planner::open_as_planned;
 pub use schedule::Schedule;
+pub(crate) use splits::seen_by;
 
 use std::path::{Path, PathBuf};
 

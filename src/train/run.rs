@@ -84,9 +84,10 @@ impl<'a> Run<'a> {
         }
         job.group.broadcast_state(&mut model, first)?;
         let learner = Member { model, preprocessing, batch: sampler.samples.len(), mirror: config.test_mirror };
-        let trainer = Trainer::new(job, split, state, learner, sampler)?;
+        let seen = splits::will_see(job, split, folder)?;
+        let trainer = Trainer::new(job, split, seen.images.clone(), state, learner, sampler)?;
         folder.write(CONFIG, trainer.state.config.to_toml()?)?;
-        splits::record(job, split, folder)?;
+        splits::record(job, split, &seen, folder)?;
         Ok(Self { job, split, folder, trainer, page })
     }
 

@@ -1,12 +1,12 @@
 //! The splits of a run: new ones, those that its folder has, and what it records of them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::folder::{CONFIG, RunFolder, SEEN, SPLIT};
 use super::{Config, Job, Options};
-use crate::checkpoint::fold_folder;
+use crate::checkpoint::{Checkpoint, fold_folder};
 use crate::data::{Dataset, Seen, Split, Subset};
 use crate::messages::usage;
 
@@ -70,42 +70,52 @@ fn complete_folds(
     Ok(begun.iter().filter_map(|own| own.clone().or_else(|| rest.pop())).collect())
 }
 
-/// Writes the split into a run's folder, and the images that its weights will have seen.
-pub fn record(job: &Job, split: &Split, folder: &RunFolder) -> Result<()> {
+/// The images that the weights of the run in `folder` will have seen.
+pub fn will_see(job: &Job, split: &Split, folder: &RunFolder) -> Result<Seen> {
     // On resuming, the run that this one started from may be gone.
-    if !folder.file(SEEN).exists() {
-        folder.write(SEEN, seen_before(&job.config, &job.dataset)?.with(split, &job.dataset).to_json()?)?;
+    match folder.file(SEEN) {
+        own if own.exists() => Seen::read_json(&own, &job.dataset),
+        _ => Ok(seen_before(&job.config, &job.dataset)?.with(split, &job.dataset)),
     }
+}
+
+/// Writes the split into a run's folder, and what [`will_see`] gave.
+pub fn record(job: &Job, split: &Split, seen: &Seen, folder: &RunFolder) -> Result<()> {
+    folder.write(SEEN, seen.to_json()?)?;
     folder.write(SPLIT, split.to_csv(&job.dataset)?)
 }
 
 /// What a reader of the scores must know about the weights of `--init`.
 pub fn note_on_start(job: &Job, split: &Split) -> Result<Option<String>> {
     let Some(init) = job.config.init.as_deref().filter(|init| init.exists()) else { return Ok(None) };
-    if ![SEEN, SPLIT].iter().any(|file| home_of(init).join(file).exists()) {
-        let note = "the weights of --init lie in no run's folder, so they may have been trained on the test cases";
+    let Some(seen) = seen_by(init, &job.dataset)? else {
+        let note = "the weights of --init do not say what they were trained on, which may include the test cases";
         return Ok(Some(note.into()));
-    }
-    let seen = seen_before(&job.config, &job.dataset)?;
+    };
     let [train, val, test] =
         Subset::ALL.map(|side| split.cases(side).iter().filter(|&&case| seen.side_of(case).is_some()).count());
     let note = format!("the weights of --init have seen {train} training, {val} validation and {test} test cases");
     Ok((train + val + test > 0).then_some(note))
 }
 
-/// The folder of a run that is given by that folder or by one of its checkpoints.
-fn home_of(run: &Path) -> PathBuf {
-    run.parent().filter(|_| run.is_file()).unwrap_or(run).into()
+/// What the weights of a run or a checkpoint have learned from. `None` for a checkpoint from before they said so
+/// themselves, once it has left its run's folder.
+pub fn seen_by(run: &Path, dataset: &Dataset) -> Result<Option<Seen>> {
+    if let Some(images) = Checkpoint::of_run(run).ok().and_then(|checkpoint| checkpoint.header.seen) {
+        return Ok(Some(Seen::new(images, dataset)));
+    }
+    let home = run.parent().filter(|_| run.is_file()).unwrap_or(run);
+    match [SEEN, SPLIT].map(|file| home.join(file)) {
+        [seen, _] if seen.exists() => Seen::read_json(&seen, dataset).map(Some),
+        [_, split] if split.exists() => {
+            let data = Options::read(&home.join(CONFIG)).ok().and_then(|options| options.data);
+            Seen::read_csv(&split, data.as_deref(), dataset).map(Some)
+        }
+        _ => Ok(None),
+    }
 }
 
 /// What the weights of `--init` have learned from.
 fn seen_before(config: &Config, dataset: &Dataset) -> Result<Seen> {
-    match config.init.as_deref().map(home_of) {
-        Some(home) if home.join(SEEN).exists() => Seen::read_json(&home.join(SEEN), dataset),
-        Some(home) if home.join(SPLIT).exists() => {
-            let data = Options::read(&home.join(CONFIG)).ok().and_then(|options| options.data);
-            Seen::read_csv(&home.join(SPLIT), data.as_deref(), dataset)
-        }
-        _ => Ok(Seen::default()),
-    }
+    Ok(config.init.as_deref().map(|init| seen_by(init, dataset)).transpose()?.flatten().unwrap_or_default())
 }

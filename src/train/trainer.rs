@@ -17,7 +17,7 @@ use super::{Job, Keep, Schedule};
 use crate::Cancelled;
 use crate::backend::Pending;
 use crate::checkpoint::Header;
-use crate::data::{Sampler, Split};
+use crate::data::{Sampler, SeenImages, Split};
 use crate::engine::Outcome;
 use crate::predict::{Member, Predictor};
 use crate::report::Results;
@@ -40,6 +40,7 @@ pub struct Trainer<'a> {
     pub learner: Member,
     job: &'a Job,
     split: &'a Split,
+    seen: SeenImages,
     validation: Validation<'a>,
     sampler: Arc<Sampler>,
     batches: Prefetch,
@@ -57,7 +58,14 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     /// `learner` has the weights and the optimizer's state that belong to `state`.
-    pub fn new(job: &'a Job, split: &'a Split, state: State, learner: Member, sampler: Sampler) -> Result<Self> {
+    pub fn new(
+        job: &'a Job,
+        split: &'a Split,
+        seen: SeenImages,
+        state: State,
+        learner: Member,
+        sampler: Sampler,
+    ) -> Result<Self> {
         let (first, seed, sampler) = (state.step(), state.config.seed, Arc::new(sampler));
         let interval = state.timeline.validation_interval();
         Ok(Self {
@@ -74,6 +82,7 @@ impl<'a> Trainer<'a> {
             learner,
             job,
             split,
+            seen,
             sampler,
         })
     }
@@ -287,6 +296,7 @@ impl<'a> Trainer<'a> {
             epoch: step / self.state.timeline.steps_per_epoch,
             step,
             mirror: *mirror,
+            seen: Some(self.seen.clone()),
             training: (kind != SaveKind::Best).then(|| serde_json::to_value(&self.state.progress)).transpose()?,
         };
         observer.observe(&mut Event::Save(SavePoint { kind, header, model }), &self.state)

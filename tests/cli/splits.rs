@@ -13,9 +13,13 @@ fn tested(sandbox: &Sandbox, run: &str) -> Vec<String> {
 fn fine_tuning_tests_on_no_case_that_the_weights_have_seen() {
     let sandbox = Sandbox::with_data();
     sandbox.run(&format!("train data --out first {TINY} --steps 1"));
-    sandbox.run("train data --out second --init first/best.safetensors --seed 1 --steps 1 --batch 2");
+    fs::copy(sandbox.path("first/best.safetensors"), sandbox.path("moved.safetensors")).unwrap();
+    sandbox.run("train data --out second --init moved.safetensors --seed 1 --steps 1 --batch 2");
     // Runs of earlier releases have their split alone.
     fs::remove_file(sandbox.path("first/seen.json")).unwrap();
+    let mut older = sandbox.checkpoint("first/best.safetensors");
+    older.header.seen = None;
+    older.write(&sandbox.path("first/best.safetensors")).unwrap();
     sandbox.run("train data --out third --init first --seed 2 --steps 1 --batch 2");
     assert!(["second", "third"].iter().all(|run| tested(&sandbox, run) == tested(&sandbox, "first")));
 

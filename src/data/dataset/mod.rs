@@ -21,7 +21,7 @@ pub(crate) use prepare::{Anchor, PreparedCase};
 pub use sizing::Sizing;
 pub use split::Ratios;
 pub use split::caveats::Caveats;
-pub use split::seen::Seen;
+pub use split::seen::{Seen, SeenImages};
 pub use split::sides::Split;
 pub use survey::{Survey, Thickness};
 pub use truth::TrueMasks;
