@@ -132,3 +132,12 @@ fn stores_of_changed_files_and_long_unused_ones_go() {
     folder.open(&[]);
     assert!(stores(&idle_cache).is_empty());
 }
+
+#[test]
+fn slices_that_are_larger_than_any_input_are_cached() {
+    let folder = Folder::new();
+    folder.save("images/a.png", grey(9000, 2, |x, _| x as u8));
+    folder.save("masks/a.png", grey(9000, 2, |x, _| u8::from(x < 50)));
+    let (dataset, preprocessing) = folder.prepare(&["--fit", "patches", "--size", "64"]);
+    assert_eq!(dataset.slices(0, &preprocessing).unwrap().size(), Size { width: 9000, height: 2 });
+}

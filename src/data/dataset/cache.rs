@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::atomic;
 
 /// Raise this whenever decoding, resizing or an index changes.
-const VERSION: u32 = 12;
+const VERSION: u32 = 14;
 /// How many stores of one kind a dataset keeps, such as one for each size.
 const KEPT: usize = 3;
 /// A store that has not been opened for this long is removed.

@@ -202,6 +202,14 @@ pub(crate) struct Extent {
     pub centre: [f64; 2],
 }
 
+/// A slice may be larger than any input of a network, which is all that [`Size`] reads from text.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Size")]
+struct AnySize {
+    width: usize,
+    height: usize,
+}
+
 /// One case in the images' store.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PreparedCase {
@@ -224,6 +232,7 @@ pub(crate) struct PreparedCase {
     pub tissue: Record,
     pub extents: Vec<Extent>,
     pub undrawn: Option<Undrawn>,
+    #[serde(with = "AnySize")]
     pub size: Size,
     pub slices: Vec<PreparedSlice>,
 }
