@@ -84,7 +84,9 @@ fn the_truth_can_be_a_dataset_whose_images_are_never_taken_for_masks() {
     let scores = sandbox.run_json("eval data/masks data --json");
     assert_eq!(json!([scores["case_count"], scores["mean"]["dice"]]), json!([12, 1.0]));
     let cached = walkdir::WalkDir::new(sandbox.path(".cache")).into_iter().map(|entry| entry.unwrap().into_path());
-    assert_eq!(cached.filter_map(|path| Some(path.extension()?.to_owned())).collect::<Vec<_>>(), ["masks"]);
+    let mut kinds: Vec<_> = cached.filter_map(|path| Some(path.extension()?.to_owned())).collect();
+    kinds.sort();
+    assert_eq!(kinds, ["masks", "turns"]);
     std::fs::write(sandbox.path("data/masks/case03.png"), "cut short").unwrap();
     sandbox.refuses("eval data/masks data --subset", 1, "case03.png");
 }
@@ -209,4 +211,20 @@ fn scores_are_given_by_a_column_or_by_folder() {
     assert_eq!(groups("folder"), json!([["north", 0.75], ["south", 0.0]]));
     assert_eq!(groups("scanner"), json!([["(none)", 0.5], ["GE", 0.5]]));
     sandbox.refuses("eval found data --by site", 1, "Scanner");
+}
+
+#[test]
+fn a_map_renames_the_truth_and_the_predictions_that_need_it() {
+    let sandbox = Sandbox::new();
+    squares(&sandbox, "atlas.png", &[(0, 17), (20, 53)]);
+    squares(&sandbox, "model.png", &[(0, 1), (20, 2)]);
+    squares(&sandbox, "swapped.png", &[(0, 2), (20, 1)]);
+    for arguments in [
+        "model.png atlas.png --map 17=1,53=2",
+        "atlas.png model.png --map 17=1,53=2",
+        "model.png swapped.png --map 1=2,2=1",
+        "model.png swapped.png --map 2=1",
+    ] {
+        assert_eq!(sandbox.run_json(&format!("eval {arguments} --json"))["mean"]["dice"], 1.0, "{arguments}");
+    }
 }

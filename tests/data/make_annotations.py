@@ -115,9 +115,14 @@ def structure_set() -> None:
     outer = [(0.7, 0.6), (11.4, 1.3), (10.3, 9.6), (5.2, 7.3), (1.4, 9.2)]
     hole = [(2.6, 2.4), (5.4, 2.6), (4.3, 5.7)]
     small = [(6.6, 2.6), (9.3, 3.4), (8.4, 6.3)]
-    regions = {"Körper": [(0, outer), (3, outer), (3, hole)], "GTV": [(3, small)], "isocentre": [(1, [(3, 3)])]}
+    regions: dict[str, list[tuple[int, list[tuple[float, float]]]]] = {
+        "Körper": [(0, outer), (3, outer), (3, hole)],
+        "GTV": [(3, small)],
+        "isocentre": [(1, [(3, 3)])],
+    }
     expected = np.zeros((DEPTH, HEIGHT, WIDTH), "u1")
-    listed, drawn = [], []
+    listed: list[pydicom.Dataset] = []
+    drawn: list[pydicom.Dataset] = []
     for number, (name, contours) in enumerate(regions.items(), 1):
         inside, items = np.zeros(expected.shape, bool), []
         for z, points in contours:
@@ -186,8 +191,8 @@ def drawings() -> None:
         ("tool", "mask", [[12, 23], [20, 28]], base64.b64encode(bitmap.getvalue()).decode()),
     ]
     entries = [dict(zip(["label", "shape_type", "points", "mask"], shape, strict=True)) for shape in shapes]
-    file = {"flags": {}, "shapes": entries, "imagePath": "..\\old\\a.png", "imageHeight": height, "imageWidth": width}
-    (FOLDER / "labelme.json").write_text(json.dumps(file))
+    own = {"flags": {}, "shapes": entries, "imagePath": "..\\old\\a.png", "imageHeight": height, "imageWidth": width}
+    (FOLDER / "labelme.json").write_text(json.dumps(own))
     np.save(FOLDER / "labelme.npy", np.array(canvas))
 
 
