@@ -17,6 +17,7 @@ use crate::backend::copy_in_parallel;
 use crate::data::{Preprocessing, SeenImages};
 use crate::engine::{Array, Arrays, Lent};
 use crate::nets::NetworkSpec;
+use crate::postprocess::Postprocessing;
 
 /// The weights that a run keeps, in its folder: the last of a finished schedule, or those of the best validation.
 pub const BEST: &str = "best.safetensors";
@@ -44,6 +45,9 @@ pub struct Header {
     /// What the weights have learned from, so that they are not tested on it. Older files leave that to their run's folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seen: Option<SeenImages>,
+    /// In [`BEST`]: what was chosen on the validation cases.
+    #[serde(default)]
+    pub postprocessing: Postprocessing,
     /// In [`LAST`]: where training stands. Only the trainer reads it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training: Option<serde_json::Value>,

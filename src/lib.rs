@@ -12,6 +12,7 @@ mod merge;
 mod messages;
 pub mod metrics;
 pub mod nets;
+mod postprocess;
 pub mod predict;
 pub mod prelude;
 pub mod report;

@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::ProgressBar;
 
 use super::eval::{ReadingArgs, check_spacing};
 use super::model::ModelArgs;
@@ -65,11 +64,9 @@ pub fn run(args: Args) -> Result<()> {
     marked.with_context(|| format!("cannot write in {}", out.display()))?;
     // An earlier test's scores must not stay beside these masks, if this one fails.
     [TEST, REPORT].iter().for_each(|stale| drop(fs::remove_file(out.join(stale))));
-    let (mut test, bar) = (test.writing_to(&out, Test::MASKS)?, ProgressBar::new(cases.len() as u64));
-    let predictor = &mut args.model.predictor(members);
-    let done = test.run(predictor, &cases, &|| bar.inc(1));
-    bar.finish_and_clear();
-    let (evaluation, examples) = done.and_then(|()| test.finish())?;
+    let (mut test, predictor) = (test.writing_to(&out, Test::MASKS)?, &mut args.model.predictor(members));
+    test.run(predictor, &cases)?;
+    let (evaluation, examples) = test.finish()?;
 
     let mut scores = TestScores::new(&evaluation, &dataset, caveats);
     scores.notes.extend(scores.comparison());
@@ -81,8 +78,15 @@ pub fn run(args: Args) -> Result<()> {
     let results =
         Results { split: "Test", weights: format!("the weights of {}", args.run.display()), evaluation, examples };
     let title = format!("Test on {name}");
-    let report =
-        Report { title: &title, status: "", facts: &facts, charts: Vec::new(), results: Some(&results), config: "" };
+    let report = Report {
+        title: &title,
+        status: "",
+        facts: &facts,
+        charts: Vec::new(),
+        results: vec![&results],
+        methods: "",
+        config: "",
+    };
     atomic::write(&out.join(REPORT), report.to_html())?;
     save_figures(&report, &out)?;
 

@@ -48,7 +48,7 @@ pub fn run(Args { out, resume, config, rendezvous, mut options }: Args) -> Resul
     if !group.is_rank_0() {
         return signals::listen(&token, false).and_then(|()| group.work());
     }
-    let Outcome { run, val_dice, test } = match training.among(group).observer(Console::new(&token)).run() {
+    let Outcome { run, val_dice, test, .. } = match training.among(group).observer(Console::new(&token)).run() {
         Err(error) if error.is::<Cancelled>() => return Ok(()),
         outcome => outcome?,
     };

@@ -14,7 +14,7 @@ use crate::data::Size;
 use crate::engine::Footprint;
 use crate::metrics::{ClassName, mean};
 use crate::nets::Purpose;
-use crate::predict::{Member, Predictor, class_names};
+use crate::predict::{Member, Predictor};
 use crate::stopwatch::Stopwatch;
 use crate::train::folder::{CONFIG, TEST};
 use crate::train::{Job, Options};
@@ -80,7 +80,7 @@ impl Findings {
         groups.retain(|group| !group.is_empty());
         let patients = Patients::new(groups);
 
-        let classes = class_names(study.dataset().classes());
+        let classes = ClassName::all(study.dataset().classes());
         let mut sections = vec![Section { class: None, figures: figures(&scores, None, &patients)? }];
         for class in classes.iter().filter(|_| classes.len() > 1) {
             let figures = figures(&scores, Some(&class.value), &patients)?;

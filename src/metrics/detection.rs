@@ -17,7 +17,7 @@ pub struct Lesions {
 
 impl Lesions {
     /// Those of classes 1 to `classes`.
-    pub(super) fn count(predicted: &[u8], truth: &[u8], shape: [usize; 3], classes: usize) -> Vec<Self> {
+    pub(crate) fn count(predicted: &[u8], truth: &[u8], shape: [usize; 3], classes: usize) -> Vec<Self> {
         let all_and_overlapped = |own: &[u8], other: &[u8]| {
             let mut counts = [[0; 2]; 256];
             Components::of(own, shape).for_each(|class, _, runs| {

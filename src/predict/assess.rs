@@ -6,8 +6,8 @@ use rayon::prelude::*;
 
 use super::{Predictor, Scoring, Test, gallery, lanes, slice_bytes, sliced_alike};
 use crate::backend::{Device, DeviceChoice};
-use crate::data::{Classes, Dataset, Given, Mask, Prediction, Preprocessing, Slices};
-use crate::metrics::{self, CaseScores, ClassName, Evaluation, Overlap};
+use crate::data::{Dataset, Given, Mask, Prediction, Preprocessing, Slices};
+use crate::metrics::{self, CaseScores, Evaluation, Overlap};
 use crate::report::{Example, picture};
 
 /// What scoring holds of a voxel: the prediction, the truth, a turned or masked copy, and its share of the surfaces.
@@ -52,13 +52,13 @@ impl Predictor<'_> {
     /// Every metric of each of `cases`.
     pub fn score(&mut self, dataset: &Dataset, cases: &[usize]) -> Result<Vec<CaseScores>> {
         let mut test = Test::new(dataset, cases, dataset.classes(), &Scoring::default())?;
-        test.run(self, cases, &|| {}).map(|()| test.into_scores())
+        test.run(self, cases).map(|()| test.into_scores())
     }
 
     /// A [`Test`] that writes nothing. All comes from the cache, so the dataset's files may be gone.
     pub fn assess(&mut self, dataset: &Dataset, cases: &[usize]) -> Result<(Evaluation, Vec<Example>)> {
         let mut test = Test::new(dataset, cases, dataset.classes(), &Scoring::default())?;
-        test.run(self, cases, &|| {}).and_then(|()| test.finish())
+        test.run(self, cases).and_then(|()| test.finish())
     }
 
     /// A PNG of each case's fullest slice, with the truth and the prediction drawn on it.
@@ -98,9 +98,4 @@ impl Predictor<'_> {
         });
         Ok(measured?.into_iter().flatten().collect())
     }
-}
-
-/// How scores name the foreground classes.
-pub fn class_names(classes: &Classes) -> Vec<ClassName> {
-    ClassName::all(classes)
 }

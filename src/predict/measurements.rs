@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use crate::atomic;
 use crate::metrics::Measurement;
 
-const MEASUREMENTS: &str = "measurements.csv";
+pub const MEASUREMENTS: &str = "measurements.csv";
 
 /// Each mask's rows, by its name.
 type Rows = BTreeMap<String, Vec<Vec<String>>>;

@@ -9,17 +9,17 @@ mod lanes;
 mod measurements;
 pub mod onnx;
 mod pairing;
-mod postprocess;
 mod results_folder;
 mod scoring;
 mod test;
 mod trained;
+mod tune;
 mod window;
 
-pub use assess::{check_scoring_memory, class_names};
+pub use crate::postprocess::Postprocessing;
+pub use assess::check_scoring_memory;
 pub use compare::Comparison;
 pub use files::{Counts, MaskFormat, Outputs, predict_files};
-pub use postprocess::Postprocessing;
 pub use scoring::Scoring;
 pub use test::{Test, TestScores, save_figures};
 pub use trained::TrainedModel;
@@ -35,7 +35,7 @@ use rayon::prelude::*;
 use crate::CancellationToken;
 use crate::backend::{Device, Pending};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Prediction, Preprocessing, Size, Slices};
+use crate::data::{Given, Prediction, Preprocessing, Scan, Size, Slices};
 use crate::engine::Model;
 use crate::nets::Purpose;
 use crate::workload::Workload;
@@ -50,6 +50,8 @@ pub struct Member {
     pub batch: usize,
     /// Whether its checkpoint asks for mirrored views.
     pub mirror: bool,
+    /// That of its checkpoint.
+    pub postprocessing: Postprocessing,
 }
 
 /// One slice of one scan.
@@ -97,7 +99,13 @@ impl Member {
             let batch = batch.map_or_else(|| workload.largest_batch(most), Ok)?.max(1);
             let mut model = workload.blueprint(batch)?.build(0)?;
             model.set_weights(&arrays).with_context(|| format!("cannot use the checkpoint {}", path.display()))?;
-            members.push(Self { model, preprocessing, batch, mirror: header.mirror });
+            members.push(Self {
+                model,
+                preprocessing,
+                batch,
+                mirror: header.mirror,
+                postprocessing: header.postprocessing,
+            });
         }
         Ok(members)
     }
@@ -118,7 +126,7 @@ impl<'a> Predictor<'a> {
     pub fn new(members: &'a mut [Member]) -> Self {
         Self {
             mirror: members.iter().all(|member| member.mirror),
-            postprocessing: Postprocessing::default(),
+            postprocessing: Postprocessing::of_ensemble(members.iter().map(|member| member.postprocessing)),
             members,
             token: CancellationToken::default(),
         }
@@ -137,6 +145,13 @@ impl<'a> Predictor<'a> {
     /// Predicts scans, each given as every member's slices of it. At most a batch of slices is in memory as logits.
     pub fn predict(&mut self, scans: &[Vec<Slices>], probabilities: bool) -> Result<Vec<Prediction>> {
         self.shared().predict(scans, probabilities)
+    }
+
+    /// Predicts one scan, which is refused if it is clearly unlike the training scans.
+    pub fn predict_scan(&mut self, scan: &Scan, given: &Given, probabilities: bool) -> Result<Prediction> {
+        let views =
+            self.members.iter().map(|member| member.preprocessing.checked_slices(scan, given)).collect::<Result<_>>();
+        Ok(self.predict(&[sliced_alike(views?)?], probabilities)?.remove(0))
     }
 
     fn shared(&mut self) -> Shared<'_> {

@@ -7,13 +7,13 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 use super::gallery::Gallery;
-use super::measurements::MeasurementsFile;
+use super::measurements::{MEASUREMENTS, MeasurementsFile};
 use super::results_folder::ResultsFolder;
 use super::scoring::{FieldsOfView, Groups};
 use super::{Predictor, Scoring, folder};
 use crate::atomic;
 use crate::data::{Caveats, Class, Classes, Dataset, Given, Mask, Prediction};
-use crate::messages::counted;
+use crate::messages::{Progress, counted};
 use crate::metrics::{CaseScores, ClassName, Evaluation, Measurement, Scorer};
 use crate::report::{Example, Report};
 
@@ -21,6 +21,10 @@ const FIGURES: &str = "figures";
 const CASES: &str = "cases.csv";
 /// The AUC needs every class's probabilities in memory, and says nothing where nearly all of a large scan is background.
 const MOST_PROBABILITIES: usize = 1 << 24;
+
+pub(super) fn probabilities_fit(dataset: &Dataset, cases: &[usize], classes: usize) -> bool {
+    cases.iter().all(|&case| dataset.cases()[case].grid.voxels() * classes <= MOST_PROBABILITIES)
+}
 
 /// The scoring of some cases of a dataset, by one predictor or by one for each part of them.
 pub struct Test<'a> {
@@ -55,9 +59,7 @@ impl<'a> Test<'a> {
             scorer: Scorer::new(classes, scoring.metrics),
             groups: scoring.groups(&names, column)?,
             fields: scoring.fields_of_view(&names)?,
-            with_auc: cases
-                .iter()
-                .all(|&case| dataset.cases()[case].grid.voxels() * classes.count() <= MOST_PROBABILITIES),
+            with_auc: probabilities_fit(dataset, cases, classes.count()),
             given: None,
             files: None,
             gallery: Gallery::default(),
@@ -77,9 +79,22 @@ impl<'a> Test<'a> {
         Ok(Self { files: Some((masks, MeasurementsFile::create(out)?)), ..self })
     }
 
-    /// Predicts and scores some of the cases. `on_case` is called as each is done.
-    pub fn run(&mut self, predictor: &mut Predictor, cases: &[usize], on_case: &(dyn Fn() + Sync)) -> Result<()> {
-        let score = |case, prediction: Prediction, truth| self.score(case, prediction, truth).inspect(|_| on_case());
+    /// Removes what [`Test::writing_to`] wrote in `out`, if anything.
+    pub fn remove_files(out: &Path, masks: &str) -> Result<()> {
+        if out.join(masks).exists() {
+            // They may have been deleted already.
+            [CASES, MEASUREMENTS].iter().for_each(|table| drop(std::fs::remove_file(out.join(table))));
+            ResultsFolder::replace(&out.join(masks))?;
+        }
+        Ok(())
+    }
+
+    /// Predicts and scores some of the cases.
+    pub fn run(&mut self, predictor: &mut Predictor, cases: &[usize]) -> Result<()> {
+        let progress = self.files.as_ref().map(|_| Progress::new("testing", cases.len()));
+        let score = |case, prediction: Prediction, truth| {
+            self.score(case, prediction, truth).inspect(|_| progress.iter().for_each(|progress| progress.advance(1)))
+        };
         let scores = predictor.each(self.dataset, cases, self.given, self.with_auc, score)?;
         self.scores.extend(scores);
         Ok(())

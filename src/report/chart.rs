@@ -17,7 +17,7 @@ const MOST_POINTS: usize = 500;
 
 /// A named curve of (step, value) points.
 pub struct Series {
-    pub name: &'static str,
+    pub name: String,
     pub points: Vec<(f64, f64)>,
 }
 

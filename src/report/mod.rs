@@ -48,7 +48,9 @@ pub struct Report<'a> {
     pub status: &'a str,
     pub facts: &'a [(&'static str, String)],
     pub charts: Vec<(&'static str, Vec<Series>)>,
-    pub results: Option<&'a Results>,
+    pub results: Vec<&'a Results>,
+    /// A paragraph for a paper, or none.
+    pub methods: &'a str,
     /// The text of `config.toml`, or none.
     pub config: &'a str,
 }
@@ -59,7 +61,8 @@ impl Report<'_> {
             p { (self.status) }
             dl { @for (name, value) in self.facts { dt { (name) } dd { (value) } } }
             .row { @for (_, svg) in self.curves() { (svg) } }
-            @if let Some(results) = self.results { (results.to_markup()) }
+            @for results in &self.results { (results.to_markup()) }
+            @if !self.methods.is_empty() { h2 { "Methods" } blockquote { (self.methods) } }
             @if !self.config.is_empty() {
                 h2 { "Settings" }
                 p { "To repeat this run: " code { "d2hu train --config config.toml" } }

@@ -16,6 +16,8 @@ pub const TEST: &str = "test.json";
 pub const REPORT: &str = "report.html";
 /// A cross-validated run's scores of every case by the fold that did not train on it.
 pub const VALIDATION: &str = "validation.json";
+/// The folder with the masks and tables that go with those scores.
+pub const OUT_OF_FOLD: &str = "out-of-fold";
 /// Where `--demo` puts its images.
 pub const DEMO_DATA: &str = "synthetic";
 pub const LOCK: &str = ".lock";

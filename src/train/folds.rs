@@ -4,18 +4,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::folder::{CONFIG, RunFolder, TEST, VALIDATION};
+use super::folder::{CONFIG, OUT_OF_FOLD, RunFolder, TEST, VALIDATION};
 use super::observers::Page;
 use super::run::Run;
 use super::{Config, Job, Observer, Options, Outcome};
 use crate::checkpoint::{self, BEST, fold_folder};
-use crate::metrics::{DEFAULT_TOLERANCE, Evaluation};
-use crate::predict::{Member, Predictor, class_names};
+use crate::predict::{Member, Predictor, Scoring, Test};
+use crate::report::Results;
 
 /// Trains or continues every fold, scores each case by the fold that validated on it, and tests the ensemble.
 pub fn cross_validate(job: &Job, folder: &RunFolder, observer: &mut dyn Observer) -> Result<Outcome> {
     let (mut config, count, token) = (job.config.clone(), job.splits.len(), job.group.token());
-    let (mut page, mut validated, mut owed) = (Page::new(&config, &job.device), Vec::new(), Duration::ZERO);
+    let (mut page, mut histories, mut owed) = (Page::new(&config, &job.device), Vec::new(), Duration::ZERO);
     if let Some(&first) = config.pacing.first() {
         config.pacing.resize(count, first);
     }
@@ -29,6 +29,8 @@ pub fn cross_validate(job: &Job, folder: &RunFolder, observer: &mut dyn Observer
         begin(&own, &config.of_fold(fold)).map(|()| own)
     };
     let folders: Vec<RunFolder> = (1..=count).map(take).collect::<Result<_>>()?;
+    let validated = Vec::from_iter(job.splits.iter().flat_map(|split| &split.val).copied());
+    let mut out_of_fold = Test::new(&job.dataset, &validated, job.dataset.classes(), &Scoring::default())?;
 
     for ((split, own), fold) in job.splits.iter().zip(&folders).zip(1..) {
         let status = format!("Training fold {fold} of {count}. Each fold's folder has its own report.");
@@ -41,7 +43,11 @@ pub fn cross_validate(job: &Job, folder: &RunFolder, observer: &mut dyn Observer
         // Only now, so that a refusal to resume changes nothing.
         folder.write(CONFIG, config.to_toml()?)?;
         [TEST, VALIDATION].into_iter().try_for_each(|stale| folder.remove(stale))?;
-        page.write(folder, &status, &config)?;
+        Test::remove_files(folder.path(), Test::MASKS)?;
+        if fold == 1 {
+            out_of_fold = out_of_fold.writing_to(&folder.file(OUT_OF_FOLD), "masks")?;
+        }
+        page.write(folder, &status, &config, &histories)?;
         let outcome = run.finish(observer)?;
         take_pacing(&mut config, fold, own)?;
         folder.write(CONFIG, config.to_toml()?)?;
@@ -50,23 +56,28 @@ pub fn cross_validate(job: &Job, folder: &RunFolder, observer: &mut dyn Observer
         let dice = outcome.val_dice.map_or("no validation".into(), |dice| format!("validation Dice {dice:.4}"));
         page.facts.push(("fold", format!("{fold}: {dice}")));
         let members = &mut Member::load_all(&[own.file(BEST)], &job.device, None)?;
-        validated.extend(Predictor::new(members).cancelled_by(token).score(&job.dataset, &split.val)?);
+        // The fold's post-processing was chosen on these very cases, and would flatter.
+        members[0].postprocessing = Default::default();
+        out_of_fold.run(&mut Predictor::new(members).cancelled_by(token), &split.val)?;
+        histories.push(outcome.history);
         owed += scoring.elapsed().mul_f64(split.test.len() as f64 / split.val.len().max(1) as f64);
     }
-    validated.sort_by(|a, b| a.name.cmp(&b.name));
-    let validation = Evaluation::new(&validated, &class_names(job.dataset.classes()), DEFAULT_TOLERANCE);
-    folder.write(VALIDATION, serde_json::to_vec_pretty(&validation)?)?;
+    let (evaluation, examples) = out_of_fold.finish()?;
+    folder.write(VALIDATION, serde_json::to_vec_pretty(&evaluation)?)?;
+    let (val_dice, weights) =
+        (evaluation.overall.mean.dice, "the fold that did not train on each, and no post-processing".into());
+    page.results.push(Results { split: "Out-of-fold", weights, evaluation, examples });
 
     let members = &mut Member::load_all(&checkpoint::find(folder.path())?, &job.device, None)?;
     let (mut ensemble, weights) =
         (Predictor::new(members).cancelled_by(token), format!("the ensemble of {count} folds"));
-    let test = page.test(folder, &mut ensemble, job, &job.splits[0], weights)?;
-    let val_dice = validation.overall.mean.dice;
+    let steps = Vec::from_iter(histories.iter().map(|rows| rows.last().map_or(0, |row| row.step)));
+    let test = page.test(folder, &mut ensemble, job, &config, &job.splits[0], &steps, weights)?;
     let status =
         val_dice.map_or("Finished.".into(), |dice| format!("Over all {count} folds, validation Dice is {dice:.4}."));
     log::info!("\n{status}");
-    page.write(folder, &status, &config)?;
-    Ok(Outcome { run: folder.path().into(), val_dice, test })
+    page.write(folder, &status, &config, &histories)?;
+    Ok(Outcome { run: folder.path().into(), val_dice, test, history: Vec::new() })
 }
 
 /// Takes a fold's pacing from its `own` settings, which are the first to have it.

@@ -15,6 +15,7 @@ pub(crate) mod folder;
 mod folds;
 mod history;
 mod job;
+mod methods;
 mod observers;
 mod planner;
 mod prefetch;
@@ -22,7 +23,6 @@ mod run;
 mod schedule;
 mod splits;
 mod start;
-mod test_scores;
 mod timeline;
 mod trainer;
 mod validation;
@@ -56,6 +56,8 @@ pub struct Outcome {
     pub val_dice: Option<f64>,
     /// Their scores, unless the split has no test cases.
     pub test: Option<Evaluation>,
+    /// The rows of `history.csv`. A cross-validation has none of its own.
+    pub history: Vec<Row>,
 }
 
 /// What `d2hu train` does: `Training::new(options).out("run").run()?`.

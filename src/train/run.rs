@@ -13,7 +13,7 @@ use super::trainer::Trainer;
 use super::validation::INFERENCE_COST;
 use super::{Config, Job, Length, Outcome, splits};
 use crate::Cancelled;
-use crate::checkpoint::{BEST, Checkpoint, LAST};
+use crate::checkpoint::{BEST, Checkpoint, Header, LAST};
 use crate::data::{Dataset, Split, Summary};
 use crate::messages::{counted, duration, usage};
 use crate::predict::{Member, check_scoring_memory};
@@ -83,7 +83,13 @@ impl<'a> Run<'a> {
             log::info!("start      {note}");
         }
         job.group.broadcast_state(&mut model, first)?;
-        let learner = Member { model, preprocessing, batch: sampler.samples.len(), mirror: config.test_mirror };
+        let learner = Member {
+            model,
+            preprocessing,
+            batch: sampler.samples.len(),
+            mirror: config.test_mirror,
+            postprocessing: Default::default(),
+        };
         let seen = splits::will_see(job, split, folder)?;
         let trainer = Trainer::new(job, split, seen.images.clone(), state, learner, sampler)?;
         folder.write(CONFIG, trainer.state.config.to_toml()?)?;
@@ -109,10 +115,28 @@ impl<'a> Run<'a> {
         self.test(ending?)
     }
 
+    /// Gives the model the weights that were kept, and both it and their file the post-processing that suits them.
+    fn keep_best(&mut self) -> Result<Header> {
+        let mut best = Checkpoint::read(&self.folder.file(BEST))?;
+        self.trainer.learner.model.set_weights(&best.arrays)?;
+        let cases = if self.trainer.state.config.postprocess { &self.split.val[..] } else { &[] };
+        let tuned = self.trainer.predictor().tune(&self.job.dataset, cases)?;
+        if let Some((chosen, gain)) = tuned {
+            let fact = format!("at {chosen}, which raised validation Dice by {gain:.4}");
+            log::info!("masks      {fact}");
+            self.page.facts.push(("masks", fact));
+        }
+        let chosen = tuned.unwrap_or_default().0;
+        if std::mem::replace(&mut best.header.postprocessing, chosen) != chosen {
+            best.write(&self.folder.file(BEST))?;
+        }
+        self.trainer.learner.postprocessing = chosen;
+        Ok(best.header)
+    }
+
     /// Scores the weights that were kept, read back from their file, on the test cases.
     fn test(mut self, ending: &str) -> Result<Outcome> {
-        let Checkpoint { header, arrays } = Checkpoint::read(&self.folder.file(BEST))?;
-        self.trainer.learner.model.set_weights(&arrays)?;
+        let header = self.keep_best()?;
         let state = &self.trainer.state;
         let step = header.step.max(header.epoch * state.timeline.steps_per_epoch);
         let seconds = state.history().iter().map(|row| row.seconds).sum::<f64>() + state.progress.current.seconds;
@@ -127,9 +151,18 @@ impl<'a> Run<'a> {
             status += &format!(" The run keeps {weights}, whose validation Dice is {dice:.4}.");
         }
         log::info!("{status}");
-        let test = self.page.test(self.folder, &mut self.trainer.predictor(), self.job, self.split, weights)?;
+        let (config, steps) = (state.config.clone(), [state.step()]);
+        let test = self.page.test(
+            self.folder,
+            &mut self.trainer.predictor(),
+            self.job,
+            &config,
+            self.split,
+            &steps,
+            weights,
+        )?;
         self.page.write_for(self.folder, &status, &self.trainer.state)?;
-        Ok(Outcome { run: self.folder.path().into(), val_dice, test })
+        Ok(Outcome { run: self.folder.path().into(), val_dice, test, history: self.trainer.state.history().to_vec() })
     }
 }
 

@@ -18,10 +18,21 @@ pub fn choose(config: &Config, dataset: &Dataset, run: &Path) -> Result<Vec<Spli
         let path = Some(home.join(SPLIT)).filter(|path| path.exists());
         path.map(|path| Split::read_stored(&path, dataset).context("cannot resume")).transpose()
     };
-    if let (Some(count), None, None) = (config.folds, config.fold, &config.split) {
+    // An own split with validation cases is taken as it is, also if it has no test cases.
+    let is_free = |share: f64| !dataset.has_own(Subset::Test) && (share == 0.0 || !dataset.has_own(Subset::Val));
+    let is_free = config.split.is_some() || config.test_share.is_none_or(is_free);
+    usage(is_free, "the dataset's own split decides its test cases; add --resplit, or leave out --test-share")?;
+    let new_folds = |count| match &config.split {
+        Some(path) => {
+            let folds =
+                dataset.folds_within(&Split::read_stored(path, dataset)?, &seen_before(config, dataset)?, count, seed);
+            folds.with_context(|| format!("cannot use the split in {}", path.display()))
+        }
+        None => dataset.folds_after(&seen_before(config, dataset)?, count, ratios, seed),
+    };
+    if let (Some(count), None) = (config.folds, config.fold) {
         let begun: Vec<_> = (1..=count).map(|fold| stored(&fold_folder(run, fold))).collect::<Result<_>>()?;
-        let new = || dataset.folds_after(&seen_before(config, dataset)?, count, ratios, seed);
-        let folds = complete_folds(&begun, new, dataset, seed)?;
+        let folds = complete_folds(&begun, || new_folds(count), dataset, seed)?;
         // Or the ensemble would be tested on cases that a fold has trained on.
         let agree = folds.iter().all(|split| split.test == folds[0].test);
         usage(agree, format!("the folds in {} began with other test cases; choose another --out", run.display()))?;
@@ -32,17 +43,17 @@ pub fn choose(config: &Config, dataset: &Dataset, run: &Path) -> Result<Vec<Spli
             // The run goes on even if the file that it was given is gone.
             if let Some(path) = given.as_ref().filter(|path| path.exists()) {
                 let problem = format!("{} began with another split than {}", run.display(), path.display());
-                usage(Split::read_stored(path, dataset)? == own, format!("{problem}; choose another --out"))?;
+                let given = Split::read_stored(path, dataset)?;
+                let agree = if config.fold.is_some() { given.test == own.test } else { given == own };
+                usage(agree, format!("{problem}; choose another --out"))?;
             }
             own
         }
-        (None, Some(path), _) => {
+        (None, _, Some((count, fold))) => new_folds(count)?.swap_remove(fold - 1),
+        (None, Some(path), None) => {
             let given = Split::read_stored(path, dataset)?;
             let checked = dataset.check_split(&given, &seen_before(config, dataset)?);
             checked.map(|()| given).with_context(|| format!("cannot use the split in {}", path.display()))?
-        }
-        (None, None, Some((count, fold))) => {
-            dataset.folds_after(&seen_before(config, dataset)?, count, ratios, seed)?.swap_remove(fold - 1)
         }
         (None, None, None) => dataset.split_after(&seen_before(config, dataset)?, ratios, seed)?,
     };

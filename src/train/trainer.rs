@@ -209,7 +209,9 @@ impl<'a> Trainer<'a> {
         let per_voxel = sample.seconds_per_voxel(&mut self.predictor(), patience)?;
         // Each fold's cases are scored once more for the whole run.
         let times = if self.job.splits.len() > 1 { 2.0 } else { 1.0 };
-        let scoring = times * per_voxel * (voxels(sample.dataset, val) + voxels(sample.dataset, test)) as f64;
+        let [val, test] = [val, test].map(|cases| voxels(sample.dataset, cases) as f64);
+        let tuning = if self.state.config.postprocess { val } else { 0.0 };
+        let scoring = per_voxel * (times * (val + test) + tuning);
         let saving = self.learner.model.blueprint().parameters() as f64 / SAVED_PARAMETERS_PER_SECOND;
         let closing = Duration::from_secs_f64(scoring + saving);
         self.clock.iter_mut().for_each(|clock| clock.set_closing(closing, started.elapsed()));
@@ -291,6 +293,7 @@ impl<'a> Trainer<'a> {
         let (step, Member { model, preprocessing, mirror, .. }) = (self.state.step(), &mut self.learner);
         ensure!(self.started == step, "a step has failed");
         let header = &Header {
+            postprocessing: Default::default(),
             network: self.state.config.network(preprocessing),
             preprocessing: preprocessing.clone(),
             epoch: step / self.state.timeline.steps_per_epoch,

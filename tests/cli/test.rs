@@ -58,3 +58,67 @@ fn other_data_is_read_by_the_runs_options_and_its_classes_meet_by_name() {
     sandbox.refuses("test run swapped", 1, "bit depth");
     assert!(!sandbox.path("run/test-swapped/test.json").exists());
 }
+
+#[test]
+fn post_processing_that_helps_on_validation_is_stored_and_used() {
+    let sandbox = Sandbox::with_data();
+    // The discs are drawn too large in the two training cases, so a higher threshold is better on the others.
+    for case in ["00", "01"] {
+        let path = sandbox.path(&format!("data/masks/case{case}.png"));
+        let mut mask = image::imageops::blur(&image::open(&path).unwrap().into_luma8(), 2.0);
+        mask.iter_mut().for_each(|value| *value = if *value > 10 { 255 } else { 0 });
+        mask.save(path).unwrap();
+    }
+    let side = |case: usize| ["train", "val", "val", "val", "val", "test"][case / 2];
+    let rows: String = (0..12).map(|case| format!("case{case:02},{}\n", side(case))).collect();
+    fs::write(sandbox.path("data/split.csv"), format!("image,split\n{rows}")).unwrap();
+    let dice = |run: &str, flags: &str| {
+        sandbox.run(&format!("train data --out {run} {TINY} --steps 24 --rate 0.01 {flags}"));
+        sandbox.json(&format!("{run}/test.json"))["mean"]["dice"].clone()
+    };
+    let (tuned, plain) = (dice("tuned", ""), dice("plain", "--postprocess false"));
+    let chosen = sandbox.checkpoint("tuned/best.safetensors").header.postprocessing;
+    assert!(chosen.threshold > 0.5 && tuned.as_f64() > plain.as_f64(), "{chosen}: {tuned} against {plain}");
+    let tested =
+        |flags: &str| sandbox.run_json(&format!("test tuned data --unseen --json {flags}"))["mean"]["dice"].clone();
+    assert_eq!([tested(""), tested("--threshold 0.5")], [tuned.clone(), plain]);
+    assert_eq!(sandbox.run_json("eval tuned/test-masks data --subset --json")["mean"]["dice"], tuned);
+    let report = sandbox.text("tuned/report.html");
+    for words in
+        ["2 were used for training, 8 for validation", "24 steps in batches of 2", "as chosen on the validation"]
+    {
+        assert!(report.contains(words), "{words}");
+    }
+}
+
+#[test]
+fn folds_cover_every_case_or_keep_a_given_test_set() {
+    let sandbox = Sandbox::with_data();
+    sandbox.run(&format!("train data --out all {TINY} --epochs 1 --folds 2 --test-share 0"));
+    sandbox.run("train all --resume --epochs 2");
+    let (validation, again) =
+        (sandbox.json("all/validation.json"), sandbox.run_json("eval all/out-of-fold/masks data --json"));
+    assert!(validation["case_count"] == 12 && again["mean"]["dice"] == validation["mean"]["dice"]);
+    let report = sandbox.text("all/report.html");
+    assert!(
+        report.contains("Out-of-fold scores") && report.contains("fold 2") && !sandbox.path("all/test.json").exists()
+    );
+
+    fs::write(
+        sandbox.path("given.csv"),
+        (0..12).fold("image,split".to_owned(), |rows, case| {
+            format!("{rows}\ncase{case:02},{}", ["test", "train", "val", "train", "train", "train"][case % 6])
+        }),
+    )
+    .unwrap();
+    sandbox.run(&format!("train data --out given {TINY} --epochs 1 --folds 2 --split given.csv"));
+    sandbox.run("train given --resume");
+    let tested = sandbox.json("given/test.json");
+    assert_eq!(
+        json!([tested["cases"][0]["name"], tested["cases"][1]["name"], tested["case_count"]]),
+        json!(["case00", "case06", 2])
+    );
+    assert_eq!(sandbox.json("given/validation.json")["case_count"], 10);
+    sandbox.copy("given.csv", "data/split.csv");
+    sandbox.refuses(&format!("train data --out none {TINY} --test-share 0"), 2, "--resplit");
+}

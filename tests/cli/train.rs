@@ -173,7 +173,7 @@ fn folds_validate_each_case_once_and_predict_as_an_ensemble() {
     assert_eq!(all, (0..12).map(|case| format!("\"case{case:02}\"")).collect::<Vec<_>>());
 
     assert_eq!(sandbox.run("predict run data/images --out masks").err.matches("best.safetensors").count(), 3);
-    sandbox.refuses("export run --onnx model.onnx", 1, "fold-1");
+    sandbox.run("export run --onnx model.onnx");
     // A fold can be trained by itself, as on another GPU, and a finished run resumes to the same scores.
     sandbox.run("train --config run/fold-2/config.toml --out second");
     assert!(sandbox.bytes("second/best.safetensors") == sandbox.bytes("run/fold-2/best.safetensors"));

@@ -11,7 +11,16 @@ fn the_page_keeps_its_size_and_its_worst_case_among_many() {
         };
         let evaluation = evaluate(&Vec::from_iter((0..count).map(own)));
         let results = Results { split: "Test", weights: String::new(), evaluation, examples: Vec::new() };
-        Report { title: "", status: "", facts: &[], charts: Vec::new(), results: Some(&results), config: "" }.to_html()
+        Report {
+            title: "",
+            status: "",
+            facts: &[],
+            charts: Vec::new(),
+            results: vec![&results],
+            methods: "",
+            config: "",
+        }
+        .to_html()
     };
     let (few, many) = (page(800), page(3200));
     assert!(many.len() < few.len() + few.len() / 50 && many.contains("<tbody><tr><th>case 000777<"));

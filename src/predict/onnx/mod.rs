@@ -64,7 +64,11 @@ pub fn export(checkpoints: &[Checkpoint]) -> Result<Vec<u8>> {
     let outputs = OUTPUTS.map(|name| ValueInfo::images(name, classes.count()));
     let entries = [
         ("preprocessing", serde_json::to_string(preprocessing)?),
-        ("d2hu", instructions(preprocessing, Postprocessing::default()).to_string()),
+        (
+            "d2hu",
+            instructions(preprocessing, Postprocessing::of_ensemble(headers().map(|header| header.postprocessing)))
+                .to_string(),
+        ),
     ];
     let model = proto::Model {
         ir_version: IR_VERSION,

@@ -80,11 +80,13 @@ pub struct Config {
     pub weight_decay: f64,
     pub seed: u64,
     pub split: Option<PathBuf>,
+    pub test_share: Option<f64>,
     pub validate_every: Option<usize>,
     pub patience: Option<usize>,
     #[serde(default, with = "humantime_serde")]
     pub time_limit: Option<Duration>,
     pub test_mirror: bool,
+    pub postprocess: bool,
     #[serde(default, with = "humantime_serde")]
     pub save_every: Option<Duration>,
     pub folds: Option<usize>,
@@ -138,7 +140,8 @@ impl Config {
     }
 
     pub(super) fn ratios(&self) -> Ratios {
-        self.recipe.ratios(self.architecture)
+        let usual = self.recipe.ratios(self.architecture);
+        self.test_share.map_or(usual, |share| usual.with_test_share(share))
     }
 
     pub(crate) fn update_rule(&self) -> Optimizer {

@@ -91,6 +91,9 @@ pub struct Options {
     /// Take the split from the split.csv of another run, whatever the seed
     #[arg(long, value_name = "FILE", help_heading = "Training")]
     pub split: Option<PathBuf>,
+    /// The share of the cases to hold out for the test. With 0 and --folds, every case is cross-validated [default: 0.2]
+    #[arg(long, value_name = "SHARE", help_heading = "Training", conflicts_with = "split")]
+    pub test_share: Option<f64>,
     /// Epochs from one validation to the next [default: 1 with --epochs, and else 20 validations a run]
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub validate_every: Option<NonZeroUsize>,
@@ -105,6 +108,10 @@ pub struct Options {
     /// Test and predict with the mean of four mirrored views [default: where whole images go through a planned network]
     #[arg(long, value_name = "BOOL", help_heading = "Training")]
     pub test_mirror: Option<bool>,
+    /// Try other thresholds and the removal of components on the validation cases, and keep what clearly helps
+    /// [default: in the default recipe]
+    #[arg(long, value_name = "BOOL", help_heading = "Training")]
+    pub postprocess: Option<bool>,
     /// The least time between two writes of last.safetensors [default: 1m]
     #[arg(long, value_name = "TIME", help_heading = "Training", value_parser = parse_duration)]
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
@@ -145,6 +152,8 @@ impl Options {
             if options.version.is_some() {
                 // A run that names no channels began before files were joined by their names.
                 options.reading.channels.get_or_insert_default();
+                // And one that does not say was tested without post-processing.
+                options.postprocess.get_or_insert(false);
             }
             // Steps that were edited by hand count.
             if options.pacing.first().map(|ends| ends[PARTS - 1]) != options.steps.map(usize::from) {
@@ -260,7 +269,7 @@ impl Options {
         )?;
         usage(self.steps.and(self.epochs).is_none(), "give --steps or --epochs, not both")?;
         usage(self.folds.is_none_or(|folds| folds >= 2), "--folds must be 2 or more")?;
-        usage(self.split.is_none() || self.folds.is_none(), "give --split or --folds, not both")?;
+        usage(self.test_share.is_none_or(|share| (0.0..=0.9).contains(&share)), "--test-share must be from 0 to 0.9")?;
         let among_folds = self.fold.is_none_or(|fold| (1..=self.folds.unwrap_or(0)).contains(&fold));
         usage(among_folds, "--fold needs --folds, and must be from 1 to that number")?;
         usage(self.init.is_none() || self.encoder_weights.is_none(), "give --init or --encoder-weights, not both")

@@ -68,6 +68,7 @@ pub fn under(given: &Options, architecture: Architecture) -> Options {
     Options {
         rate: rate.map(|rate| if is_muon && !given.is_fine_tuning() { rate } else { rate.min(CAUTIOUS_RATE) }),
         weight_decay: owner.settings(architecture).weight_decay,
+        postprocess: Some(is_default),
         average: Some(ends_high && is_default),
         keep: if ends_high { Some(Keep::Best) } else { recipe.keep },
         ..recipe

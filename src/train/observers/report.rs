@@ -6,17 +6,17 @@ use super::write_queue::WriteQueue;
 use crate::backend::Device;
 use crate::data::Split;
 use crate::metrics::Evaluation;
-use crate::predict::Predictor;
+use crate::predict::{Predictor, Scoring, Test, TestScores, save_figures};
 use crate::report::{Report, Results, Series};
 use crate::train::folder::{REPORT, RunFolder, TEST};
-use crate::train::test_scores::TestScores;
-use crate::train::{Config, Event, Job, Observer, Row, State, describe, spelling, splits};
+use crate::train::{Config, Event, Job, Observer, Row, State, describe, methods, spelling, splits};
 
 /// The parts of the report that outlive a row of the history.
 pub struct Page {
     title: String,
     pub facts: Vec<(&'static str, String)>,
-    test: Option<Results>,
+    pub results: Vec<Results>,
+    methods: String,
 }
 
 impl Page {
@@ -30,55 +30,90 @@ impl Page {
             format!("{name}: {optimizer:?} at {rate} ({schedule}), decay {weight_decay}, batch {batch}{average}");
         let facts =
             vec![("device", device.to_string()), ("network", describe(config.architecture)), ("recipe", recipe)];
-        Self { title: format!("Training on {}{fold}", config.data_name()), facts, test: None }
+        Self {
+            title: format!("Training on {}{fold}", config.data_name()),
+            facts,
+            results: Vec::new(),
+            methods: String::new(),
+        }
     }
 
-    /// Scores the test cases, if there are any, for this page and for `test.json`.
+    /// Scores the test cases, if there are any, and keeps their masks and `test.json`. `steps` has each model's.
+    #[allow(clippy::too_many_arguments, reason = "a cross-validation has no one state that holds them")]
     pub fn test(
         &mut self,
         folder: &RunFolder,
         predictor: &mut Predictor,
         job: &Job,
+        config: &Config,
         split: &Split,
+        steps: &[usize],
         weights: String,
     ) -> Result<Option<Evaluation>> {
-        let start = splits::note_on_start(job, split)?.inspect(|note| log::info!("{note}"));
+        self.methods = methods::paragraph(job, config, split, steps, &weights, predictor);
+        let (start, dataset) = (splits::note_on_start(job, split)?.inspect(|note| log::info!("{note}")), &job.dataset);
         if split.test.is_empty() {
-            self.facts.extend(job.dataset.caveats(split).notes.into_iter().chain(start).map(|note| ("note", note)));
+            self.facts.extend(dataset.caveats(split).notes.into_iter().chain(start).map(|note| ("note", note)));
             return Ok(None);
         }
-        let (evaluation, examples) = predictor.assess(&job.dataset, &split.test)?;
-        let mut scores = TestScores::new(&evaluation, &job.dataset, split);
+        let test = Test::new(dataset, &split.test, dataset.classes(), &Scoring::default())?;
+        let mut test = test.writing_to(folder.path(), Test::MASKS)?;
+        test.run(predictor, &split.test)?;
+        let (evaluation, examples) = test.finish()?;
+        let mut scores = TestScores::new(&evaluation, dataset, dataset.caveats(split));
         let comparison = scores.comparison().inspect(|line| log::info!("{line}"));
         scores.notes.extend(start.into_iter().chain(comparison));
         folder.write(TEST, serde_json::to_vec_pretty(&scores)?)?;
         self.facts.extend(scores.notes.into_iter().map(|note| ("note", note)));
-        self.test = Some(Results { split: "Test", weights, evaluation: evaluation.clone(), examples });
+        self.results.insert(0, Results { split: "Test", weights, evaluation: evaluation.clone(), examples });
         Ok(Some(evaluation))
     }
 
-    /// Writes the page of a cross-validation, which has no history of its own.
-    pub fn write(&self, folder: &RunFolder, status: &str, config: &Config) -> Result<()> {
-        folder.write(REPORT, self.to_html(status, config, &[], None)?)
+    /// Writes the page of a cross-validation, with the history of each fold so far.
+    pub fn write(&self, folder: &RunFolder, status: &str, config: &Config, folds: &[Vec<Row>]) -> Result<()> {
+        let curves = |value| {
+            Vec::from_iter(folds.iter().zip(1..).map(|(rows, fold)| series(&format!("fold {fold}"), rows, value)))
+        };
+        let charts = vec![("Training loss", curves(|row| row.loss)), ("Validation Dice", curves(|row| row.val_dice))];
+        self.save(folder, &self.report(status, &config.to_toml()?, charts, None))
     }
 
     /// Writes that of one model.
     pub fn write_for(&self, folder: &RunFolder, status: &str, state: &State) -> Result<()> {
-        folder.write(REPORT, self.to_html(status, &state.config, state.history(), state.results.as_ref())?)
+        self.save(folder, &self.report_for(status, &state.config.to_toml()?, state))
     }
 
-    fn to_html(&self, status: &str, config: &Config, history: &[Row], validation: Option<&Results>) -> Result<String> {
-        let series = |name, value: fn(&Row) -> Option<f64>| Series {
-            name,
-            points: history.iter().filter_map(|row| Some((row.step as f64, value(row)?))).collect(),
-        };
-        let charts = vec![
-            ("Loss", vec![series("training", |row| row.loss), series("validation", |row| row.val_loss)]),
-            ("Validation Dice", vec![series("validation", |row| row.val_dice)]),
-        ];
-        let (Self { title, facts, test }, config) = (self, &config.to_toml()?);
-        Ok(Report { title, status, facts, charts, results: test.as_ref().or(validation), config }.to_html())
+    /// Figures are saved once there is nothing more to add to them, which is when the methods are known.
+    fn save(&self, folder: &RunFolder, report: &Report) -> Result<()> {
+        folder.write(REPORT, report.to_html())?;
+        if self.methods.is_empty() { Ok(()) } else { save_figures(report, folder.path()) }
     }
+
+    fn report_for<'a>(&'a self, status: &'a str, config: &'a str, state: &'a State) -> Report<'a> {
+        let rows = state.history();
+        let charts = vec![
+            ("Loss", vec![series("training", rows, |row| row.loss), series("validation", rows, |row| row.val_loss)]),
+            ("Validation Dice", vec![series("validation", rows, |row| row.val_dice)]),
+        ];
+        self.report(status, config, charts, state.results.as_ref())
+    }
+
+    /// The scores of a `validation` stand in until there are others.
+    fn report<'a>(
+        &'a self,
+        status: &'a str,
+        config: &'a str,
+        charts: Vec<(&'static str, Vec<Series>)>,
+        validation: Option<&'a Results>,
+    ) -> Report<'a> {
+        let Self { title, facts, results, methods } = self;
+        let results = results.iter().chain(validation.filter(|_| results.is_empty())).collect();
+        Report { title, status, facts, charts, results, methods, config }
+    }
+}
+
+fn series(name: &str, rows: &[Row], value: fn(&Row) -> Option<f64>) -> Series {
+    Series { name: name.into(), points: rows.iter().filter_map(|row| Some((row.step as f64, value(row)?))).collect() }
 }
 
 /// Renews the report after each row.
@@ -100,8 +135,11 @@ impl Observer for Reporter<'_> {
             Event::Start | Event::Row(_) if state.ending().is_none() => {
                 // Scores of a shorter run must not pass for those of this one.
                 self.folder.remove(TEST)?;
+                if matches!(event, Event::Start) {
+                    Test::remove_files(self.folder.path(), Test::MASKS)?;
+                }
                 let status = format!("Training, {}.", state.place());
-                let html = self.page.to_html(&status, &state.config, state.history(), state.results.as_ref())?;
+                let html = self.page.report_for(&status, &state.config.to_toml()?, state).to_html();
                 self.queue.write(REPORT, html.into())
             }
             Event::End => self.queue.flush(),

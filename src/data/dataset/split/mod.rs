@@ -31,6 +31,12 @@ impl Ratios {
     pub const fn new(train: u32, val: u32, test: u32) -> Self {
         Self { train, val, test }
     }
+
+    /// With this share of all cases for the test, and the rest in the same proportions.
+    pub fn with_test_share(self, share: f64) -> Self {
+        let (test, whole) = ((100.0 * share - 1e-9).ceil() as u32, self.train + self.val);
+        Self::new(self.train * (100 - test), self.val * (100 - test), whole * test)
+    }
 }
 
 impl Default for Ratios {
@@ -67,6 +73,16 @@ impl Dataset {
         } else {
             self.dealt_folds(self.subsets(seen, ratios, seed)?, |_| true, count, seed)?
         };
+        self.checked_folds(&folds, seen)
+    }
+
+    /// Folds that keep the test cases of `given`, and share out its other cases.
+    pub fn folds_within(&self, given: &Split, seen: &Seen, count: usize, seed: u64) -> Result<Vec<Split>> {
+        let subsets = (0..self.cases().len()).map(|case| given.subset_of(case)).collect();
+        self.checked_folds(&self.dealt_folds(subsets, |_| true, count, seed)?, seen)
+    }
+
+    fn checked_folds(&self, folds: &[Vec<Option<Subset>>], seen: &Seen) -> Result<Vec<Split>> {
         let checked = |(subsets, fold): (&Vec<Option<Subset>>, usize)| {
             let split = Split::from_subsets(subsets);
             self.check_split(&split, seen).map(|()| split).with_context(|| format!("in fold {fold}"))
@@ -84,6 +100,11 @@ impl Dataset {
     /// Whether the dataset brings a split that is used.
     pub(crate) fn has_own_split(&self) -> bool {
         !self.0.layout.splits.is_empty() && !self.0.options.resplit
+    }
+
+    /// Whether that split has this side.
+    pub(crate) fn has_own(&self, side: Subset) -> bool {
+        self.has_own_split() && self.0.layout.splits[0].contains(&Some(side))
     }
 
     fn given_subsets(&self, fold: usize) -> Result<Vec<Option<Subset>>> {

@@ -26,11 +26,25 @@ impl Default for Postprocessing {
 }
 
 impl Postprocessing {
-    pub(super) fn threshold_logit(self) -> f32 {
+    /// That of an ensemble: the median of each setting. Between two middle values, the one nearer the default counts.
+    pub(crate) fn of_ensemble(members: impl Iterator<Item = Self> + Clone) -> Self {
+        let median = |setting: fn(Self) -> f64| {
+            let mut values = Vec::from_iter(members.clone().map(setting));
+            values.sort_by(f64::total_cmp);
+            setting(Self::default()).clamp(values[(values.len() - 1) / 2], values[values.len() / 2])
+        };
+        Self {
+            threshold: median(|own| own.threshold),
+            min_size: median(|own| own.min_size as f64) as usize,
+            largest_component: median(|own| f64::from(own.largest_component)) > 0.0,
+        }
+    }
+
+    pub(crate) fn threshold_logit(self) -> f32 {
         (self.threshold / (1.0 - self.threshold)).ln() as f32
     }
 
-    pub(super) fn remove_components(self, mask: &mut Mask) {
+    pub(crate) fn remove_components(self, mask: &mut Mask) {
         if self.min_size <= 1 && !self.largest_component {
             return;
         }
@@ -61,6 +75,14 @@ impl fmt::Display for Postprocessing {
 mod tests {
     use super::*;
     use crate::data::Grid;
+
+    #[test]
+    fn an_ensemble_changes_only_what_most_of_its_members_do() {
+        let own = |threshold, min_size, largest_component| Postprocessing { threshold, min_size, largest_component };
+        let members = [own(0.3, 100, true), own(0.6, 0, false), own(0.4, 30, true)];
+        assert_eq!(Postprocessing::of_ensemble(members.into_iter()), own(0.4, 30, true));
+        assert_eq!(Postprocessing::of_ensemble(members.into_iter().take(2)), Postprocessing::default());
+    }
 
     #[test]
     fn components_join_through_faces_and_slices_but_not_corners_or_row_ends() {
