@@ -15,6 +15,8 @@ pub mod nets;
 mod postprocess;
 pub mod predict;
 pub mod prelude;
+#[cfg(feature = "python")]
+mod python;
 pub mod report;
 mod stopwatch;
 pub mod train;

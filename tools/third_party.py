@@ -32,9 +32,11 @@ def cargo(*arguments: str) -> str:
 
 
 def linked_crates() -> list[dict[str, Any]]:
-    tree = cargo("tree", "--edges", "normal,no-proc-macro", "--prefix", "none")
+    tree = cargo("tree", "--features", "python", "--edges", "normal,no-proc-macro", "--prefix", "none")
     linked = {tuple(line.split()[:2]) for line in tree.splitlines()[1:]}
-    packages = json.loads(cargo("metadata", "--format-version", "1", "--filter-platform", "host-tuple"))["packages"]
+    packages = json.loads(
+        cargo("metadata", "--features", "python", "--format-version", "1", "--filter-platform", "host-tuple")
+    )["packages"]
     return [crate for crate in packages if (crate["name"], f"v{crate['version']}") in linked]
 
 

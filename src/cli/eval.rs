@@ -7,10 +7,25 @@ use anyhow::Result;
 use super::terminal::print;
 use crate::data::{DataOptions, LabelOptions, MaskOrientation, RleOrder};
 use crate::messages::usage;
+use crate::metrics::Evaluation;
 use crate::predict::{Comparison, Scoring};
 
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    eval: EvalArgs,
+    /// Print JSON, with every case and the summary
+    #[arg(long)]
+    json: bool,
+    /// Print CSV, with one row for each case and class
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+}
+
+/// What to score, and how.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct EvalArgs {
     /// A predicted mask, or a folder of them
     predictions: PathBuf,
     /// The true mask, a folder of them, or a dataset as `train` takes it
@@ -28,12 +43,6 @@ pub struct Args {
     spacing: Vec<f64>,
     #[command(flatten)]
     reading: ReadingArgs,
-    /// Print JSON, with every case and the summary
-    #[arg(long)]
-    json: bool,
-    /// Print CSV, with one row for each case and class
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
 }
 
 /// Those of [`DataOptions`] that say what the true masks are.
@@ -85,16 +94,21 @@ impl From<ReadingArgs> for DataOptions {
     }
 }
 
-pub(super) fn check_spacing(spacing: &[f64]) -> Result<()> {
+pub fn check_spacing(spacing: &[f64]) -> Result<()> {
     let positive = spacing.iter().all(|step| step.is_finite() && *step > 0.0);
     usage(positive && [0, 2, 3].contains(&spacing.len()), "--spacing takes two or three numbers above 0")
 }
 
+impl EvalArgs {
+    pub fn evaluate(self) -> Result<Evaluation> {
+        let Self { predictions, truth, subset, scoring, probabilities, spacing, reading } = self;
+        check_spacing(&spacing)?;
+        Comparison { reading: reading.into(), subset, scoring, probabilities, spacing }.evaluate(&predictions, &truth)
+    }
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let Args { predictions, truth, subset, scoring, probabilities, spacing, reading, .. } = args;
-    check_spacing(&spacing)?;
-    let comparison = Comparison { reading: reading.into(), subset, scoring, probabilities, spacing };
-    let evaluation = comparison.evaluate(&predictions, &truth)?;
+    let evaluation = args.eval.evaluate()?;
     if args.json {
         print(serde_json::to_string_pretty(&evaluation)?)
     } else if args.csv {

@@ -19,12 +19,19 @@ mod terminal;
 mod test;
 mod train;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::messages::Usage;
+#[cfg(feature = "python")]
+pub(crate) use {
+    eval::{EvalArgs, check_spacing},
+    model::ModelArgs,
+    progress::ProgressDisplay,
+};
 
 /// Trains and runs networks for medical image segmentation.
 #[derive(Parser)]
@@ -76,8 +83,13 @@ fn run(command: Command) -> Result<()> {
 
 /// Runs the process's arguments. The status is 0, 1 for a failed job, or 2 for wrong usage.
 pub fn main() -> ExitCode {
+    run_arguments(std::env::args_os().collect()).into()
+}
+
+/// The first of `arguments` is the program's name.
+pub(crate) fn run_arguments(arguments: Vec<OsString>) -> u8 {
     terminal::show_log();
-    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    let Err(error) = run(Cli::parse_from(arguments).command) else { return 0 };
     log::error!("{error:#}");
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    if error.is::<Usage>() { 2 } else { 1 }
 }

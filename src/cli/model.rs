@@ -43,6 +43,13 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// A processor pays in full for the empty part of a batch, and one picture fills only one place.
+    #[cfg(feature = "python")]
+    pub fn for_single_scans(self) -> Result<Self> {
+        let own = NonZeroUsize::new(usize::from(!Device::open(self.device)?.is_gpu()));
+        Ok(Self { batch: self.batch.or(own), ..self })
+    }
+
     /// The checkpoints of `run` and of the rest of the ensemble.
     pub fn checkpoints(&self, run: &Path) -> Result<Vec<PathBuf>> {
         let runs = [run].into_iter().chain(self.ensemble.iter().map(PathBuf::as_path));

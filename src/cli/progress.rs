@@ -19,6 +19,7 @@ const LONG_RUN: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Default)]
 pub struct ProgressDisplay {
+    lines_only: bool,
     bar: Option<ProgressBar>,
     /// The first step pays for first touches of memory, so timing starts at its end.
     timed_since: Option<Instant>,
@@ -31,10 +32,11 @@ pub struct ProgressDisplay {
 impl Observer for ProgressDisplay {
     fn observe(&mut self, event: &mut Event, state: &State) -> Result<()> {
         match event {
+            Event::Start if self.lines_only => self.bar = Some(ProgressBar::hidden()),
             Event::Start => self.bar = Some(terminal::bar("{bar:12} {wide_msg}")),
             Event::Step => self.step(state),
             Event::Row(row) => self.row(row, state),
-            Event::End => *self = Self::default(),
+            Event::End => *self = Self { lines_only: self.lines_only, ..Self::default() },
             _ => {}
         }
         Ok(())
@@ -42,6 +44,12 @@ impl Observer for ProgressDisplay {
 }
 
 impl ProgressDisplay {
+    /// For a log that is not ours to draw a bar under.
+    #[cfg(feature = "python")]
+    pub fn lines_only() -> Self {
+        Self { lines_only: true, ..Self::default() }
+    }
+
     fn step(&mut self, state: &State) {
         self.timed_steps += usize::from(self.timed_since.is_some());
         let timed = self.timed_since.get_or_insert_with(Instant::now).elapsed();

@@ -145,8 +145,11 @@ impl Place {
     /// Runs this program again for each further GPU.
     fn start_children(&self) -> Result<Children> {
         let children = Children::default();
+        // The wheel's command runs in an interpreter, which finds its environment by the path that it was called by.
+        let program = env::args_os().next().filter(|_| cfg!(feature = "python"));
+        let program = program.map_or_else(env::current_exe, |own| Ok(own.into()))?;
         for (position, &gpu) in self.to_start.iter().enumerate() {
-            let (mut command, index) = (Command::new(env::current_exe()?), position + 1);
+            let (mut command, index) = (Command::new(&program), position + 1);
             command.args(env::args_os().skip(1)).stdin(Stdio::null()).env(ADDRESS_VARIABLE, &self.address);
             let values = [(LAUNCHERS[0][0], index), (LAUNCHERS[0][1], self.rank.count), (GPU_VARIABLE, gpu)];
             command.envs(values.map(|(name, value)| (name, value.to_string())));

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::data::voxels::{Grid, Samples, Scan};
+use crate::data::voxels::{Affine, Grid, Samples, Scan};
 pub(crate) use nifti::header_file;
 pub(crate) use reading::Role;
 use reading::without_panics;
@@ -159,13 +159,24 @@ pub(crate) fn read(path: &Path, role: Role) -> Result<Scan> {
             Format::Hdf5 => arrays::read_hdf5(path, role),
         }
     };
-    let checked = || {
-        let scan = without_panics(read)?;
-        if let Samples::F32(values) = &scan.samples {
-            let unusable = values.iter().filter(|value| !value.is_finite()).count();
-            ensure!(unusable == 0, "{unusable} of its values are NaN or infinite");
-        }
-        Ok(scan)
-    };
-    checked().with_context(|| path.display().to_string())
+    without_panics(read).and_then(finite).with_context(|| path.display().to_string())
+}
+
+fn finite(scan: Scan) -> Result<Scan> {
+    if let Samples::F32(values) = &scan.samples {
+        let unusable = values.iter().filter(|value| !value.is_finite()).count();
+        ensure!(unusable == 0, "{unusable} of its values are NaN or infinite");
+    }
+    Ok(scan)
+}
+
+impl Scan {
+    /// A scan from the bytes of a `.npy` file, with any position. One slice of 8-bit colours is read as a picture is:
+    /// without alpha, and as one channel if it is grey in content.
+    pub fn from_npy(bytes: &[u8], affine: Option<Affine>) -> Result<Self> {
+        let scan = finite(arrays::read_npy(bytes)?)?;
+        let is_picture = !scan.grid.is_volume() && matches!((&scan.samples, scan.channels), (Samples::U8(_), 3 | 4));
+        let scan = if is_picture { picture::without_alpha(scan, Role::Image) } else { scan };
+        Ok(Self { grid: affine.into_iter().fold(scan.grid, Grid::with_affine), ..scan })
+    }
 }
