@@ -61,5 +61,5 @@ fn values_that_are_not_finite_are_never_written() {
 fn export_replaces_no_checkpoint() {
     let sandbox = Sandbox::new();
     sandbox.refuses("export fixture --onnx fixture/best.safetensors", 1, "not an .onnx file");
-    assert!(sandbox.run("export fixture --onnx model.onnx").out.contains("[batch, 3, 64, 64]"));
+    assert!(sandbox.run("export fixture --onnx model.onnx").out.contains("[batch, 3, height, width]"));
 }

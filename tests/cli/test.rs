@@ -106,7 +106,7 @@ fn folds_cover_every_case_or_keep_a_given_test_set() {
 
     fs::write(
         sandbox.path("given.csv"),
-        (0..12).fold("image,split".to_owned(), |rows, case| {
+        (0..12).fold("case,split".to_owned(), |rows, case| {
             format!("{rows}\ncase{case:02},{}", ["test", "train", "val", "train", "train", "train"][case % 6])
         }),
     )
