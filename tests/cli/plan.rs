@@ -87,7 +87,7 @@ fn predict_gives_the_masks_that_were_tested_with_mirrored_views_or_from_coarse_p
             .run(&format!("train data --out {run} --steps 120 --rate 0.01 --width 8 --batch 4 --device cpu {flags}"));
         sandbox.run(&format!("predict {run} data/images --out {run}-masks --probabilities --device cpu"));
         let tested = sandbox.json(&format!("{run}/test.json"));
-        let all = sandbox.run_json(&format!("eval {run}-masks data/masks --json"));
+        let all = sandbox.run_json(&format!("eval {run}-masks data/masks --json --probabilities"));
         assert!(tested["cases"].as_array().unwrap().iter().all(|row| all["cases"].as_array().unwrap().contains(row)));
         assert!(all["mean"]["dice"].as_f64().unwrap() > 0.8, "{run}: {}", all["mean"]);
     }

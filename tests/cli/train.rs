@@ -19,9 +19,10 @@ fn the_test_scores_are_those_of_predict_and_eval_in_the_users_labels() {
     let sandbox = Sandbox::new();
     sandbox.write_dataset("data", [90, 70], &[5, 117]);
     sandbox.run(&format!("train data --out run {TINY} --size 64 --fit resize --epochs 20 --rate 0.01"));
-    sandbox.run("predict run data/images --out masks --device cpu");
+    sandbox.run("predict run data/images --out masks --probabilities --device cpu");
     assert_eq!(sandbox.grey("masks/case00.png").dimensions(), (90, 70));
-    let (tested, all) = (sandbox.json("run/test.json"), sandbox.run_json("eval masks data/masks --json"));
+    let (tested, all) =
+        (sandbox.json("run/test.json"), sandbox.run_json("eval masks data/masks --json --probabilities"));
     assert_eq!(tested["cases"].as_array().unwrap().len(), 4);
     assert!(tested["cases"].as_array().unwrap().iter().all(|row| all["cases"].as_array().unwrap().contains(row)));
     for (class, value) in all["classes"].as_array().unwrap().iter().zip([5, 117]) {
