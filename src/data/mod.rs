@@ -52,6 +52,7 @@ mod refusal;
 mod voxels;
 
 pub use crate::backend::IGNORED;
+pub(crate) use batches::resize_logits;
 pub use batches::{Augment, Augmenter, Batch, Domain, Given, Prediction, Preprocessing, Sampler, Slices};
 pub use cases::{
     DataOptions, Fit, LabelMode, LabelOptions, LabelRule, LeftOut, MAX_DOWNSAMPLE, MaskOrientation, MaskSet, NoPairs,

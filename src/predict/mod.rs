@@ -28,14 +28,12 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use image::imageops::{self, FilterType};
-use image::{ImageBuffer, Luma};
 use rayon::prelude::*;
 
 use crate::CancellationToken;
 use crate::backend::{Device, Pending};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Given, Prediction, Preprocessing, Scan, Size, Slices};
+use crate::data::{Given, Prediction, Preprocessing, Scan, Size, Slices, resize_logits};
 use crate::engine::Model;
 use crate::nets::Purpose;
 use crate::workload::Workload;
@@ -237,7 +235,7 @@ impl Shared<'_> {
                 let own: Vec<SliceOf> = group.iter().map(|&(scan, index)| (&scans[scan][at], index)).collect();
                 (&mut means, member.logits(&own, self.mirror)?, group).into_par_iter().for_each(
                     |(mean, logits, &(scan, _))| {
-                        let logits = resized(logits, scans[scan][at].size(), finest[scan].size());
+                        let logits = resize_logits(logits, scans[scan][at].size(), finest[scan].size());
                         if at == 0 {
                             *mean = logits;
                             mean.iter_mut().filter(|_| share < 1.0).for_each(|mean| *mean *= share);
@@ -271,32 +269,4 @@ fn sliced_alike(views: Vec<Slices>) -> Result<Vec<Slices>> {
 /// The memory for predicting a slice of `size`: its input and its logits, and in an ensemble their mean too.
 fn slice_bytes(size: Size, preprocessing: &Preprocessing, members: usize) -> usize {
     size.pixels() * (preprocessing.channels + members.min(2) * preprocessing.classes.count()) * size_of::<f32>()
-}
-
-/// Planes of logits at another size.
-fn resized(logits: Vec<f32>, from: Size, to: Size) -> Vec<f32> {
-    if from == to {
-        return logits;
-    }
-    let resize = |plane: &[f32]| {
-        // The library clamps floats to 0..1, so the logits go through that range.
-        let reach = 2.0 * plane.iter().fold(1.0, |most: f32, logit| most.max(logit.abs()));
-        let squeezed = ImageBuffer::from_fn(from.width as u32, from.height as u32, |x, y| {
-            Luma([plane[y as usize * from.width + x as usize] / reach + 0.5])
-        });
-        let resized = imageops::resize(&squeezed, to.width as u32, to.height as u32, FilterType::Triangle);
-        resized.into_raw().into_iter().map(move |value| (value - 0.5) * reach)
-    };
-    logits.chunks(from.pixels()).flat_map(resize).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn logits_are_resized_bilinearly_and_not_clamped() {
-        let found = resized(vec![-8.0, 4.0], Size { width: 2, height: 1 }, Size { width: 4, height: 1 });
-        assert!(found.iter().zip([-8.0, -5.0, 1.0, 4.0]).all(|(a, b)| (a - b).abs() < 1e-5), "{found:?}");
-    }
 }

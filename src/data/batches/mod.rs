@@ -12,5 +12,6 @@ pub use augment::{Augment, Augmenter};
 pub use domain::Domain;
 pub use new_scans::Given;
 pub use prediction::Prediction;
+pub(crate) use prediction::resize_logits;
 pub use preprocessing::{Preprocessing, Slices};
 pub use sampler::{Batch, Sampler};

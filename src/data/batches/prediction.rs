@@ -38,20 +38,13 @@ impl Prediction {
         assert_eq!(logits.len(), self.classes * self.size.pixels(), "logits are [class][y][x] at the slices' size");
         let (axes, shape) = (self.slicing, self.mask.grid.shape);
         let [width, height, _] = axes.pick(shape);
-        let columns = taps(self.size.width, width);
-        let (mut blended, mut line) = (vec![0.0; self.size.width], vec![0.0; width]);
-        let (mut best, mut argmax) = (vec![0.0f32; width], vec![0u8; width]);
-        for (y, (upper, lower, share)) in taps(self.size.height, height).into_iter().enumerate() {
+        let mut resizer = Bilinear::new(self.size, Size { width, height });
+        let (mut line, mut best, mut argmax) = (vec![0.0; width], vec![0.0f32; width], vec![0u8; width]);
+        for y in 0..height {
             best.fill(self.threshold);
             argmax.fill(0);
             for (class, plane) in logits.chunks(self.size.pixels()).enumerate() {
-                let row = |at: usize| &plane[at * self.size.width..][..self.size.width];
-                for ((value, &above), &below) in blended.iter_mut().zip(row(upper)).zip(row(lower)) {
-                    *value = blend(above, below, share);
-                }
-                for (value, &(left, right, share)) in line.iter_mut().zip(&columns) {
-                    *value = blend(blended[left], blended[right], share);
-                }
+                resizer.row(plane, y, &mut line);
                 for ((best, chosen), &logit) in best.iter_mut().zip(&mut argmax).zip(&line) {
                     (*best, *chosen) = if logit > *best { (logit, class as u8 + 1) } else { (*best, *chosen) };
                 }
@@ -72,15 +65,62 @@ impl Prediction {
     }
 }
 
-fn blend(first: f32, second: f32, share: f32) -> f32 {
-    first * (1.0 - share) + second * share
+/// Planes of logits at another size, as [`Prediction::set_slice`] resizes them.
+pub(crate) fn resize_logits(logits: Vec<f32>, from: Size, to: Size) -> Vec<f32> {
+    if from == to {
+        return logits;
+    }
+    let (mut resizer, mut resized) = (Bilinear::new(from, to), vec![0.0; logits.len() / from.pixels() * to.pixels()]);
+    for (plane, out) in logits.chunks(from.pixels()).zip(resized.chunks_mut(to.pixels())) {
+        out.chunks_mut(to.width).enumerate().for_each(|(y, line)| resizer.row(plane, y, line));
+    }
+    resized
 }
 
-/// For each new pixel, its two old neighbours and the second's share: PyTorch's bilinear with `align_corners=False`.
+/// Resizes planes one row at a time.
+struct Bilinear {
+    rows: Vec<(usize, usize, f32)>,
+    columns: Vec<(usize, usize, f32)>,
+    /// A new row at the old width.
+    between: Vec<f32>,
+}
+
+impl Bilinear {
+    fn new(from: Size, to: Size) -> Self {
+        Self { rows: taps(from.height, to.height), columns: taps(from.width, to.width), between: vec![0.0; from.width] }
+    }
+
+    fn row(&mut self, plane: &[f32], y: usize, out: &mut [f32]) {
+        let lerp = |first: f32, second: f32, weight: f32| first * (1.0 - weight) + second * weight;
+        let ((upper, lower, weight), width) = (self.rows[y], self.between.len());
+        for ((value, &above), &below) in
+            self.between.iter_mut().zip(&plane[upper * width..]).zip(&plane[lower * width..])
+        {
+            *value = lerp(above, below, weight);
+        }
+        for (value, &(left, right, weight)) in out.iter_mut().zip(&self.columns) {
+            *value = lerp(self.between[left], self.between[right], weight);
+        }
+    }
+}
+
+/// For each new pixel, its two old neighbours and the second's weight: PyTorch's bilinear with `align_corners=False`.
 fn taps(from: usize, to: usize) -> Vec<(usize, usize, f32)> {
     let tap = |at: usize| {
         let centre = ((at as f64 + 0.5) * from as f64 / to as f64 - 0.5).max(0.0);
         (centre as usize, (centre as usize + 1).min(from - 1), centre.fract() as f32)
     };
     (0..to).map(tap).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logits_are_resized_bilinearly_and_not_clamped() {
+        let found =
+            resize_logits(vec![-8.0, 4.0, 0.0, 4.0], Size { width: 2, height: 1 }, Size { width: 4, height: 1 });
+        assert_eq!(found, [-8.0, -5.0, 1.0, 4.0, 0.0, 1.0, 3.0, 4.0]);
+    }
 }
