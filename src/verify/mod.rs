@@ -2,6 +2,7 @@
 
 mod reference;
 mod self_test;
+mod tiles;
 mod trial;
 
 use std::fmt;

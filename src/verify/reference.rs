@@ -2,7 +2,7 @@
 //!
 //! An output may be off by its own rounding, and by what fp32 arithmetic costs on the way. That cost is measured,
 //! not set for each kernel: it is how far the CPU reference's result moves when its inputs move in their last fp32 bits.
-//! A sum that cancels, or a ReLU at its kink, gets room in this way.
+//! A sum that cancels, or a ReLU at its kink, gets room in this way, up to a cap.
 
 use anyhow::{Result, bail, ensure};
 use half::bf16;
@@ -18,6 +18,11 @@ const MOST_PERTURBED_RUNS: u64 = 16;
 /// Tensor cores round each step of a sum toward zero, so their errors add up where others cancel. This allows for some
 /// hundreds of steps.
 const TRUNCATION: f64 = 1.0 / (1 << 13) as f64;
+/// The cap on the measured cost, as fractions of an output's largest value and, since a sum may cancel altogether, of the
+/// inputs' largest.
+const CAP: [f64; 2] = [1.0 / 16.0, 1.0 / 4096.0];
+/// A ReLU's slope jumps at its kink, so one value in this many may pass the cap.
+const KINK_RARITY: usize = 64;
 /// A kernel's sigmoid stops falling at 2e-35, and may then be scaled.
 const NEGLIGIBLE: f64 = 1e-28;
 
@@ -36,9 +41,15 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
         if matches!(call, Call::FiniteCheck(_)) { run::<f32>(call, inputs)? } else { run::<f64>(call, inputs)? };
     let mut spread: Values = wanted.iter().map(|values| vec![0.0; values.len()]).collect();
     let truncation = if matches!(call, Call::Conv(_) | Call::ConvGradient(_)) { TRUNCATION } else { 0.0 };
+    let numbers = call
+        .reads()
+        .into_iter()
+        .zip(inputs)
+        .filter(|(view, _)| matches!(view.layout, Layout::Blocked | Layout::Contiguous));
+    let room = Room { truncation, largest_input: largest(numbers.flat_map(|(_, values)| values)) };
     for attempt in 0.. {
         let judged = (0..views.len())
-            .find_map(|i| Some((i, mismatch(views[i], &outputs[i], &wanted[i], &spread[i], truncation)?)));
+            .find_map(|i| Some((i, room.mismatch(views[i].layout, &outputs[i], &wanted[i], &spread[i])?)));
         let other = match judged {
             None => break,
             Some((index, mismatch)) if attempt > MOST_PERTURBED_RUNS => bail!("output {index}: {mismatch}"),
@@ -48,29 +59,47 @@ pub fn check(call: &Call, inputs: &Values, outputs: &Values) -> Result<()> {
         for ((spread, other), wanted) in
             spread.iter_mut().flatten().zip(other.iter().flatten()).zip(wanted.iter().flatten())
         {
-            *spread = spread.max((other - wanted).abs());
+            *spread = largest([&*spread, &(other - wanted)]);
         }
     }
     Ok(())
 }
 
-fn mismatch(view: View, found: &[f64], wanted: &[f64], spread: &[f64], truncation: f64) -> Option<String> {
-    // By chance, a single value may hardly move in any perturbed run.
-    let typical = spread.iter().sum::<f64>() / spread.len() as f64;
-    let mean_size = wanted.iter().map(|value| value.abs()).sum::<f64>() / wanted.len() as f64;
-    let arithmetic = |i: usize| spread[i] + typical + truncation * (wanted[i].abs() + mean_size) + NEGLIGIBLE;
-    let room = |i: usize| match view.layout {
-        Layout::Blocked => wanted[i].abs() / 256.0 + arithmetic(i),
-        Layout::Contiguous => wanted[i].abs() * f64::from(f32::EPSILON) + arithmetic(i),
-        Layout::Label => spread[i],
-        Layout::Index => 0.0,
-    };
-    let agrees = |i: usize| found[i] == wanted[i] || (found[i] - wanted[i]).abs() <= room(i);
-    let mut wrong = (0..found.len()).filter(|&i| !agrees(i));
-    let first = wrong.next()?;
-    let (count, len) = (1 + wrong.count(), found.len());
-    let (found, wanted, room) = (found[first], wanted[first], room(first));
-    Some(format!("{count} of {len} values are wrong. At {first} it is {found:e}, not {wanted:e} ± {room:.1e}"))
+/// The largest magnitude that is finite.
+fn largest<'a>(values: impl IntoIterator<Item = &'a f64>) -> f64 {
+    values.into_iter().filter(|value| value.is_finite()).fold(0.0, |most, value| value.abs().max(most))
+}
+
+/// What a call's tolerance depends on, besides its outputs.
+struct Room {
+    truncation: f64,
+    largest_input: f64,
+}
+
+impl Room {
+    fn mismatch(&self, layout: Layout, found: &[f64], wanted: &[f64], spread: &[f64]) -> Option<String> {
+        let mean = |values: &[f64]| values.iter().map(|value| largest([value])).sum::<f64>() / values.len() as f64;
+        // By chance, a single value may hardly move in any perturbed run.
+        let (typical, mean_size) = (mean(spread), mean(wanted));
+        let room = |i: usize, cap: f64| {
+            let size = largest([&wanted[i]]);
+            let arithmetic = (spread[i] + typical).min(cap) + self.truncation * (size + mean_size) + NEGLIGIBLE;
+            match layout {
+                Layout::Blocked => size / 256.0 + arithmetic,
+                Layout::Contiguous => size * f64::from(f32::EPSILON) + arithmetic,
+                Layout::Label => spread[i].min(cap),
+                Layout::Index => 0.0,
+            }
+        };
+        let cap = CAP[0] * largest(wanted) + CAP[1] * self.largest_input;
+        [(f64::INFINITY, 0), (cap, found.len() / KINK_RARITY)].into_iter().find_map(|(cap, allowed)| {
+            let agrees = |i: usize| found[i] == wanted[i] || (found[i] - wanted[i]).abs() <= room(i, cap);
+            let wrong: Vec<_> = (0..found.len()).filter(|&i| !agrees(i)).collect();
+            let (&first, count, len) = (wrong.first().filter(|_| wrong.len() > allowed)?, wrong.len(), found.len());
+            let (found, wanted, room) = (found[first], wanted[first], room(first, cap));
+            Some(format!("{count} of {len} values are wrong. At {first} it is {found:e}, not {wanted:e} ± {room:.1e}"))
+        })
+    }
 }
 
 /// Equal values stay equal, so ties stay ties. Each odd run is the opposite of the one before it.
@@ -134,4 +163,27 @@ fn round_kernels(call: &mut Call, inputs: &mut Values) {
 pub fn is_padding(view: View, index: usize) -> bool {
     let block = index % view.sample_len() / (LANES * view.shape.area());
     view.layout == Layout::Blocked && block * LANES + index % LANES >= view.shape.c
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unstable_reference_excuses_only_small_or_rare_errors() {
+        let agrees = |count: usize, value: f64| {
+            let (room, mut found) = (Room { truncation: 0.0, largest_input: 1.0 }, [1.0; 128]);
+            found[..count].fill(value);
+            room.mismatch(Layout::Contiguous, &found, &[1.0; 128], &[1e9; 128]).is_none()
+        };
+        assert!(agrees(128, 1.05) && agrees(2, 0.0));
+        assert!(!agrees(128, 1.1) && !agrees(3, 0.0) && !agrees(1, f64::NAN));
+    }
+
+    #[test]
+    fn one_infinite_value_gives_the_others_no_room() {
+        let (room, wanted) = (Room { truncation: TRUNCATION, largest_input: 1.0 }, [f64::INFINITY, 1.0]);
+        let agrees = |found: [f64; 2]| room.mismatch(Layout::Blocked, &found, &wanted, &[0.0; 2]).is_none();
+        assert!(agrees(wanted) && !agrees([f64::INFINITY, 2.0]) && !agrees([0.0, 1.0]));
+    }
 }

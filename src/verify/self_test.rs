@@ -1,10 +1,12 @@
-//! The self-test of `d2hu doctor`: a sample of the calls of small networks, judged as the kernel tests judge them.
+//! The self-test of `d2hu doctor`: a sample of the calls of small networks and every convolution kernel, judged
+//! as the kernel tests judge them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Error, Result, ensure};
 
+use super::tiles::check_tiles;
 use super::{Check, FailedStep, Trial};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Precision, Step, hooked};
@@ -55,7 +57,15 @@ pub fn self_test(new_backend: impl Fn() -> Result<Box<dyn Backend>>) -> Result<F
         let losses = run().map_err(name_the_family).with_context(|| format!("a small {}", trial.name))?;
         lock(&findings).losses.push(losses);
     }
-    Ok(std::mem::take(&mut lock(&findings)))
+    let (mut findings, mut backend) = (std::mem::take(&mut *lock(&findings)), new_backend()?);
+    if backend.precision() == Precision::GPU {
+        let is_new = |backend: &dyn Backend, step: &Step| {
+            !backend.kernel_names(step).iter().all(|name| findings.kernels.contains(name))
+                && findings.sample(backend, step)
+        };
+        check_tiles(&mut *backend, is_new).map_err(name_the_family).context("a large tile")?;
+    }
+    Ok(findings)
 }
 
 fn lock(findings: &Mutex<Findings>) -> std::sync::MutexGuard<'_, Findings> {

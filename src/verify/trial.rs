@@ -45,21 +45,22 @@ impl Trial {
         network.blueprint(BatchShape { batch: self.batch, height: SIDE, width: SIDE }, purpose, backend)?.build(0)
     }
 
-    /// Images to predict on.
+    /// Noise, in which a value that is read from the wrong place shows.
     pub fn images(&self) -> Vec<f32> {
-        vec![0.5; CHANNELS * self.batch * SIDE * SIDE]
+        let mut random = ChaCha8Rng::seed_from_u64(1);
+        (0..CHANNELS * self.batch * SIDE * SIDE).map(|_| random.random_range(-2.0..2.0)).collect()
     }
 
     /// Takes one step, and returns its loss.
     pub fn step(&self, backend: Box<dyn Backend>) -> Result<(Model, f64)> {
         let mut model = self.model(Purpose::Train(self.optimizer), backend)?;
         let (mut random, pixels) = (ChaCha8Rng::seed_from_u64(0), self.batch * SIDE * SIDE);
-        let images: Vec<f32> = (0..CHANNELS * pixels).map(|_| random.random_range(-2.0..2.0)).collect();
+
         let labels: Vec<u8> = (0..pixels).map(|_| random.random_range(0..3)).collect();
         // The shifts keep every pixel off the middle between two labels, where rounding would choose.
         let warps = [[0.8, -0.4, 0.05, 0.4, 0.8, 0.05], [-0.9, 0.1, 0.05, 0.1, 0.9, 0.05]]
             .map(|affine| Augmentation { affine, ..Augmentation::NONE });
-        let outcome = model.step(&images, &labels, &warps[..self.batch], 1e-3)?;
+        let outcome = model.step(&self.images(), &labels, &warps[..self.batch], 1e-3)?;
         ensure!(outcome.applied, "a step's loss or gradients are not finite");
         Ok((model, outcome.loss))
     }

@@ -26,7 +26,15 @@ fn generate_labels(name: &str, count: usize, classes: usize) -> Vec<u8> {
 
 /// Asserts that the error, as a vector, is short beside `expected`.
 fn assert_close(name: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len(), "{name} has the wrong length");
     let squares: f64 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
     let error = (squares / expected.iter().map(|value| value * value).sum::<f64>()).sqrt();
     assert!(error < tolerance, "{name} is off by {error}");
+}
+
+#[test]
+fn an_output_that_is_empty_short_or_not_finite_is_not_close() {
+    for (actual, expected) in [(&[][..], &[1.0][..]), (&[], &[]), (&[1.0], &[1.0, 2.0]), (&[f64::NAN], &[1.0])] {
+        assert!(std::panic::catch_unwind(|| assert_close("it", actual, expected, 0.1)).is_err(), "{actual:?}");
+    }
 }

@@ -41,7 +41,7 @@ fn compare(name: &str, encoder: EfficientNet) {
     model.infer::<f32>().unwrap();
     for (index, &feature) in features.iter().enumerate() {
         let (found, wanted) = (model.get(feature).unwrap(), &arrays[&format!("feature.{index}")].values);
-        assert_eq!(found.len(), wanted.len());
+
         assert_close(&format!("output {index} of {name}"), &found, wanted, 1e-4);
     }
 }

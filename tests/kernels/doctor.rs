@@ -9,7 +9,7 @@ use d2hu::backend::cuda::gpu::{Chip, Gpu, Launch, LaunchList, TensorMapSpec};
 use d2hu::verify::self_test;
 
 use crate::case::{Case, TAPE_LEN};
-use crate::emulator::{Emulator, Path};
+use crate::emulator::{Emulator, KERNELS, Path};
 use crate::table::TABLE;
 use crate::target::Target;
 
@@ -21,12 +21,23 @@ fn passes_and_leaves_nothing_out(backend: impl Fn() -> Box<dyn d2hu::backend::Ba
     findings.kernels
 }
 
-#[test]
-fn the_self_test_judges_every_kind_of_call_and_every_kernel_that_it_launches() {
+fn judges_every_kind_of_call_and_every_convolution_kernel(path: Path, suffix: &str) {
     let launched = Arc::default();
-    let emulator = || Box::new(Emulator::new(Path::Hopper, 0).noting_kernels_in(&launched));
+    let emulator = || Box::new(Emulator::new(path, 0).noting_kernels_in(&launched));
     let judged = passes_and_leaves_nothing_out(|| Box::new(Cuda::new(emulator())));
     assert_eq!(judged, *launched.lock().unwrap());
+    let missed: Vec<_> = KERNELS.names().filter(|&name| name.ends_with(suffix) && !judged.contains(name)).collect();
+    assert_eq!(missed, [""; 0]);
+}
+
+#[test]
+fn the_self_test_leaves_nothing_out_on_hopper() {
+    judges_every_kind_of_call_and_every_convolution_kernel(Path::Hopper, "_sm90");
+}
+
+#[test]
+fn the_self_test_leaves_nothing_out_on_sm80() {
+    judges_every_kind_of_call_and_every_convolution_kernel(Path::Sm80, "_sm80");
 }
 
 #[test]
