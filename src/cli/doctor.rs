@@ -93,9 +93,7 @@ fn explain(absence: Absence) -> String {
              If this machine has an NVIDIA card, install its driver. {CLUSTER}\n\
              Start a container with `docker run --gpus all` or `apptainer run --nv`."
         ),
-        (Absence::StubLibrary, _) => "the libcuda that was found is the CUDA toolkit's stub, and not the driver's\n\
-             Take the toolkit's `stubs` folder out of LD_LIBRARY_PATH."
-            .into(),
+
         (Absence::NoDevice, Some(chosen)) => format!(
             "the NVIDIA driver shows no GPU, and CUDA_VISIBLE_DEVICES is {chosen:?}\n\
              Set it to a number from `nvidia-smi -L`, or unset it. {CLUSTER}"

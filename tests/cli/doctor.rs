@@ -40,7 +40,13 @@ fn a_gpu_that_is_missing_when_asked_for_or_unusable_fails_with_its_remedy() {
     let sandbox = Sandbox::new();
     for (driver, flags, phrases) in [
         ([NO_DEVICE, 9, 13000], "--device cuda", ["none: the NVIDIA driver shows no GPU", "needs a GPU"]),
-        ([STUB_LIBRARY, 9, 13000], "--device cuda", ["toolkit's stub", "LD_LIBRARY_PATH"]),
+        ([STUB_LIBRARY, 9, 13000], "", ["toolkit's stub", "LD_LIBRARY_PATH"]),
+        ([46, 9, 13000], "", ["(46)", "exclusive mode"]),
+        ([221, 9, 13000], "", ["(221)", "ptxjitcompiler"]),
+        ([802, 9, 13000], "", ["(802)", "fabricmanager"]),
+        // These two are later than the bindings.
+        ([226, 9, 13000], "", ["(226)", "--resume"]),
+        ([721, 9, 13000], "", ["(721)", "--resume"]),
         ([DRIVER_MISMATCH, 9, 13000], "", ["SYSTEM_DRIVER_MISMATCH", "reboot"]),
         ([SUCCESS, 7, 12040], "", ["cuda:1, Fake card, sm_70, 16.0 GiB", "sm_80 or later"]),
         ([SUCCESS, 8, 11080], "", ["for CUDA 11.8", "error: "]),

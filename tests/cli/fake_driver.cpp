@@ -5,6 +5,7 @@
 
 extern "C" {
 int cuInit(unsigned) { return INIT; }
+int cuGetErrorName(int code, const char** name) { return *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", code != 803; }
 int cuDriverGetVersion(int* version) { return *version = VERSION, 0; }
 int cuDeviceGetCount(int* count) { return *count = 2, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }

@@ -8,6 +8,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
+use super::error::describe;
+
 include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
 /// Why a GPU could not be opened. Only [`Unavailable::NoGpu`] is a reason to use the CPU unasked.
@@ -32,11 +34,7 @@ impl std::error::Error for Unavailable {}
 
 impl From<DriverError> for Unavailable {
     fn from(error: DriverError) -> Self {
-        Self::Unusable(format!(
-            "the NVIDIA driver failed with {:?}. Check with nvidia-smi that the GPU works and has free memory; \
-             a driver that was just updated needs a reboot",
-            error.0
-        ))
+        Self::Unusable(describe(error))
     }
 }
 
@@ -53,8 +51,7 @@ pub fn nvcc_release() -> Option<Version> {
 #[derive(Clone, Copy, Debug)]
 pub enum Absence {
     NoLibrary,
-    /// The CUDA toolkit has a library of the driver's name, which is only for linking.
-    StubLibrary,
+
     NoDevice,
 }
 
@@ -81,7 +78,7 @@ pub fn survey() -> Result<Result<Survey, Absence>, Unavailable> {
     }
     let count = match CudaContext::device_count() {
         Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Err(Absence::NoDevice)),
-        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => return Ok(Err(Absence::StubLibrary)),
+
         count => count?,
     };
     Ok(Ok(Survey { driver: driver_release()?, cards: (0..count).map(card).collect::<Result<_, _>>()? }))

@@ -10,6 +10,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as DeviceAttribute, CUevent_f
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 
 use super::detect::{self, Unavailable};
+use super::error::failure;
 use super::gpu::{Chip, Gpu, Launch, LaunchList, TensorMapSpec};
 use super::nccl::{Captured, Communicator};
 use super::order;
@@ -66,7 +67,9 @@ impl Driver {
         let attribute = |which| context.attribute(which).map(|value| value as u32);
         let chip = Chip {
             name: context.name()?,
-            has_wgmma: context.compute_capability()? == (9, 0),
+            // The Hopper kernels are machine code alone, which this variable makes the driver pass over.
+            has_wgmma: context.compute_capability()? == (9, 0)
+                && !std::env::var("CUDA_FORCE_PTX_JIT").is_ok_and(|value| value == "1"),
             multiprocessors: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         };
@@ -177,8 +180,8 @@ impl Gpu for Driver {
     }
 
     fn free_bytes(&self) -> Result<u64> {
-        self.bound_stream()?;
-        Ok(self.context.mem_get_info()?.0 as u64)
+        let (free, _) = self.context.bind_to_thread().and_then(|()| self.context.mem_get_info()).map_err(failure)?;
+        Ok(free as u64)
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<u64> {

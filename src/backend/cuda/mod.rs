@@ -4,6 +4,7 @@
 mod args;
 pub mod detect;
 pub mod driver;
+mod error;
 pub mod gpu;
 mod kernels;
 mod launcher;
@@ -15,6 +16,7 @@ mod staging;
 use anyhow::{Context, Result};
 
 use super::{Backend, Call, Loaded, Part, Plan, Precision, Rank, Reading, Step};
+use error::explain;
 use gpu::{Chip, Gpu, Launch, LaunchList};
 use launcher::{Launcher, Place};
 use merge::Job;
@@ -41,8 +43,8 @@ impl Cuda {
         Self { chip, gpu: None, base: None, plans: Vec::new() }
     }
 
-    fn gpu(&mut self) -> Result<&mut Box<dyn Gpu>> {
-        self.gpu.as_mut().context("this backend only plans")
+    fn on_gpu<R>(&mut self, work: impl FnOnce(&mut dyn Gpu) -> Result<R>) -> Result<R> {
+        work(self.gpu.as_deref_mut().context("this backend only plans")?).map_err(explain)
     }
 
     fn address(&self, offset: usize) -> u64 {
@@ -62,14 +64,14 @@ impl Cuda {
             let place = Place { gpu, base: self.address(0), placement: &plan.placement, step };
             let mut launcher = Launcher::new(&self.chip, step.part, Some(place));
             kernels::lower(&step.call, &mut launcher);
-            launcher.finish()
+            launcher.finish().map_err(explain)
         };
         plan.steps.iter().map(jobs_of).collect()
     }
 
     fn prepare(&mut self, launches: Vec<Launch>) -> Result<LaunchList> {
         let waits_for = order::dependencies(&launches);
-        self.gpu()?.prepare(launches, waits_for)
+        self.on_gpu(|gpu| gpu.prepare(launches, waits_for))
     }
 }
 
@@ -99,9 +101,9 @@ impl Backend for Cuda {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<()> {
-        std::mem::take(&mut self.plans).into_iter().try_for_each(|(list, _)| self.gpu()?.release(list))?;
-        self.base.take().map(|base| self.gpu()?.free(base)).transpose()?;
-        self.base = Some(self.gpu()?.allocate(bytes.max(1) as u64)?);
+        std::mem::take(&mut self.plans).into_iter().try_for_each(|(list, _)| self.on_gpu(|gpu| gpu.release(list)))?;
+        self.base.take().map(|base| self.on_gpu(|gpu| gpu.free(base))).transpose()?;
+        self.base = Some(self.on_gpu(|gpu| gpu.allocate(bytes.max(1) as u64))?);
         Ok(())
     }
 
@@ -114,30 +116,31 @@ impl Backend for Cuda {
 
     fn run(&mut self, plan: Loaded) -> Result<()> {
         let list = self.plans[plan.0].0;
-        self.gpu()?.run(list)
+        self.on_gpu(|gpu| gpu.run(list))
     }
 
     fn run_timed(&mut self, plan: Loaded) -> Result<Vec<f64>> {
         let jobs = self.lower(&self.plans[plan.0].1, self.gpu.as_deref())?;
         let counts: Vec<_> = jobs.iter().map(Vec::len).collect();
         let list = self.prepare(jobs.into_iter().flatten().map(Job::alone).collect())?;
-        let mut times = self.gpu()?.run_timed(list)?.into_iter().map(f64::from);
-        self.gpu()?.release(list)?;
+        let mut times = self.on_gpu(|gpu| gpu.run_timed(list))?.into_iter().map(f64::from);
+        self.on_gpu(|gpu| gpu.release(list))?;
         Ok(counts.iter().map(|&count| times.by_ref().take(count).sum()).collect())
     }
 
     fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
         let address = self.address(address);
-        self.gpu()?.write(address, bytes)
+        self.on_gpu(|gpu| gpu.write(address, bytes))
     }
 
     fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
         let address = self.address(address);
-        self.gpu()?.read(address, bytes)
+        self.on_gpu(|gpu| gpu.read(address, bytes))
     }
 
     fn start_read(&mut self, address: usize, len: usize) -> Result<Reading> {
         let address = self.address(address);
-        self.gpu()?.start_read(address, len)
+        let reading = self.on_gpu(|gpu| gpu.start_read(address, len))?;
+        Ok(Box::new(|bytes| reading(bytes).map_err(explain)))
     }
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use super::Cuda;
+use super::error::failure;
 use super::gpu::Reduction;
 use crate::backend::{Backend, Collective, Device, Rank};
 pub(super) use capture::Captured;
@@ -39,14 +40,14 @@ impl Nccl {
     pub fn join(self, address: &str, rank: Rank, ordinal: usize) -> Result<Communicator> {
         // SAFETY: Rust's own reads of the environment take a lock, and NCCL, whose reads do not, has no thread yet.
         unsafe { std::env::set_var(ADDRESS_VARIABLE, address) };
-        let (Self(library), context) = (self, CudaContext::new(ordinal)?);
-        let (stream, mut id, mut handle) = (context.new_stream()?, UniqueId([0; 128]), null_mut());
+        let (Self(library), context) = (self, CudaContext::new(ordinal).map_err(failure)?);
+        let (stream, mut id, mut handle) = (context.new_stream().map_err(failure)?, UniqueId([0; 128]), null_mut());
         // SAFETY: the context is current, and each call writes one value. Given the address, all ranks get the same
         // id, so none has to be sent.
         let staging = unsafe {
             library.check((library.unique_id)(&mut id))?;
             library.check((library.join)(&mut handle, rank.count as c_int, id, rank.index as c_int))?;
-            result::malloc_sync(STAGED)?
+            result::malloc_sync(STAGED).map_err(failure)?
         };
         Ok(Communicator { library, rank, handle: Mutex::new(Some(Exclusive(handle))), stream, staging: staging.into() })
     }
@@ -105,16 +106,16 @@ impl Communicator {
     /// Passes `bytes` through the staging block, for `call` to queue a collective on its address and length.
     fn staged(&self, bytes: &mut [u8], call: impl Fn(u64, usize, sys::CUstream) -> Result<()>) -> Result<()> {
         let (staging, stream) = (self.staging.lock().expect("NCCL does not panic"), self.stream.cu_stream());
-        self.stream.context().bind_to_thread()?;
+        self.stream.context().bind_to_thread().map_err(failure)?;
         for bytes in bytes.chunks_mut(STAGED) {
             // SAFETY: the chunk fits the staging block, and stays borrowed until the stream is idle.
             unsafe {
-                result::memcpy_htod_async(*staging, bytes, stream)?;
+                result::memcpy_htod_async(*staging, bytes, stream).map_err(failure)?;
                 call(*staging, bytes.len(), stream)?;
                 // The wait for the other ranks may be long, and should not be spent inside a copy.
-                self.stream.synchronize()?;
-                result::memcpy_dtoh_async(bytes, *staging, stream)?;
-                self.stream.synchronize()?;
+                self.stream.synchronize().map_err(failure)?;
+                result::memcpy_dtoh_async(bytes, *staging, stream).map_err(failure)?;
+                self.stream.synchronize().map_err(failure)?;
             }
         }
         Ok(())
