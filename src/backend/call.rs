@@ -516,7 +516,12 @@ impl Call {
 
     /// The least time that the call can take on an H100, by its bytes or by its arithmetic.
     pub fn floor_seconds(&self) -> f64 {
-        f64::max(self.bytes(Precision::GPU) as f64 / H100_BYTES_PER_SECOND, self.flops() as f64 / H100_FLOPS)
+        self.floor_for(self.bytes(Precision::GPU))
+    }
+
+    /// The same, if it moves this many `bytes`.
+    pub fn floor_for(&self, bytes: usize) -> f64 {
+        f64::max(bytes as f64 / H100_BYTES_PER_SECOND, self.flops() as f64 / H100_FLOPS)
     }
 
     /// Floating-point operations in convolutions and matrix products, counting a multiply-add as two.

@@ -100,6 +100,13 @@ pub struct Step {
     pub scratch: Range<usize>,
 }
 
+impl Step {
+    /// The bytes that it moves: the call's own, and its scratch, written once and read once.
+    pub fn bytes(&self, precision: Precision) -> usize {
+        self.call.bytes(precision) + self.scratch.len() * if self.part == Part::Whole { 2 } else { 1 }
+    }
+}
+
 /// A flat list of calls over placed buffers.
 #[derive(Clone, Debug)]
 pub struct Plan {

@@ -50,9 +50,9 @@ pub fn rows(plan: &Plan, times: Option<&[f64]>, on_gpu: bool) -> Vec<Row> {
         name: step.call.name(),
         layer: step.label.to_string(),
         ms: times.map(|times| times[index]),
-        bytes: step.call.bytes(plan.placement.precision),
+        bytes: step.bytes(plan.placement.precision),
         gflop: step.call.flops() as f64 / 1e9,
-        floor_ms: on_gpu.then(|| 1e3 * step.call.floor_seconds()),
+        floor_ms: on_gpu.then(|| 1e3 * step.call.floor_for(step.bytes(plan.placement.precision))),
     });
     worst_first(rows.collect())
 }
