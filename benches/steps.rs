@@ -31,8 +31,10 @@ fn bench_network(
     architecture: Architecture,
     [batch, side]: [usize; 2],
 ) {
-    let (network, shape) =
-        (NetworkSpec { channels: 3, classes: 1, architecture }, BatchShape { batch, height: side, width: side });
+    let (network, shape) = (
+        NetworkSpec { channels: 3, classes: 1, architecture },
+        BatchShape { batch, depth: 1, height: side, width: side },
+    );
     let mut group = criterion.benchmark_group(name);
     group.sample_size(10).warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
 

@@ -1,8 +1,8 @@
 // Convolution and its transpose on tensor cores: pixels are M, output channels N, and input channels K.
 //
-// A tile is 16 rows by 8 * ACROSS columns by N channels, and a warp owns two of its rows. A stage is DEPTH blocks
-// of input channels of one window: a box with its halo, which serves every tap by moving the operand's start, and the
-// weights, which conv_weights.cu packs so that they are one contiguous copy.
+// A tile is 16 rows by 8 * ACROSS columns of one slice by N channels, and a warp owns two of its rows. A stage is DEPTH
+// blocks of input channels of one window: a box with its halo, which serves every tap by moving the operand's start,
+// and the weights, which conv_weights.cu packs so that they are one contiguous copy.
 #include "pipeline.cuh"
 #include "windows.cuh"
 
@@ -22,6 +22,8 @@ EXPORT struct ConvArgs {
   float4* partials;
   Windows windows;
   int sample_stages, slabs, chunks, all_chunks, splits, tiles_across, tiles, run, units;
+  // Of a volume's output: the tiles in each slice, and its rows. For a picture, the first is 0.
+  int slice_tiles, rows;
   Activation activation;
 };
 
@@ -30,7 +32,7 @@ struct Unit {
   int slab, phase, n, first_tile, end_tile;
 
   DEVICE Unit(const ConvArgs& args, int index) {
-    const int phases = args.windows.phases * args.windows.phases, runs = ceil_div(args.tiles, args.run);
+    const int phases = args.windows.all_phases(), runs = ceil_div(args.tiles, args.run);
     slab = index % args.slabs, index /= args.slabs;
     phase = index % phases, index /= phases;
     first_tile = index % runs * args.run, end_tile = min(first_tile + args.run, args.tiles);
@@ -57,7 +59,7 @@ struct ConvLoads {
   const ConvArgs& args;
   int index, tile, group = 0, chunk = 0;
   // What the current tile and window give.
-  int n, top, left, first_stage;
+  int slice, top, left, first_stage;
 
   DEVICE explicit ConvLoads(const ConvArgs& args) : args(args), index(blockIdx.x), tile(-1) { locate(); }
 
@@ -65,13 +67,21 @@ struct ConvLoads {
     const Unit unit(args, index);
     const Windows& windows = args.windows;
     const int groups = windows.groups;
-    n = unit.n, tile = max(tile, unit.first_tile);
-    top = tile / args.tiles_across * TILE_ROWS * args.x.step +
-          windows.offsets[unit.phase / windows.phases * groups + group / groups];
-    left = tile % args.tiles_across * 8 * ACROSS * args.x.step +
-           windows.offsets[unit.phase % windows.phases * groups + group % groups];
-    first_stage =
-        n * args.sample_stages + ((unit.phase * args.slabs + unit.slab) * groups * groups + group) * args.all_chunks;
+    slice = unit.n, tile = max(tile, unit.first_tile);
+    int own = tile, phase = unit.phase, window = group;
+    if (args.slice_tiles) {
+      const Layers& layers = windows.layers;
+      const int phases = windows.phases * windows.phases,
+                layer = phase / phases * layers.count + group / (groups * groups);
+      slice = args.x.slice(unit.n, tile / args.slice_tiles * layers.step + layers.offsets[layer]);
+      own %= args.slice_tiles, phase %= phases, window %= groups * groups;
+    }
+    top = own / args.tiles_across * TILE_ROWS * args.x.step +
+          windows.offsets[phase / windows.phases * groups + window / groups];
+    left = own % args.tiles_across * 8 * ACROSS * args.x.step +
+           windows.offsets[phase % windows.phases * groups + window % groups];
+    first_stage = unit.n * args.sample_stages +
+                  ((unit.phase * args.slabs + unit.slab) * windows.all_groups() + group) * args.all_chunks;
   }
 
   template <class Each>
@@ -84,14 +94,14 @@ struct ConvLoads {
   template <class Copier>
   DEVICE void issue(const Copier& copier, uint32_t stage) const {
     const int own = chunk + (ACROSS == 1 ? blockIdx.y * args.chunks : 0);
-    copier.template box<ROWS, DEPTH, COLUMNS>(stage, args.x, n, own * DEPTH, top, left);
+    copier.template box<ROWS, DEPTH, COLUMNS>(stage, args.x, slice, own * DEPTH, top, left);
     copier.template bytes<WEIGHTS>(stage + aligned(BOX), args.weights + size_t(first_stage + own) * (WEIGHTS / PIXEL));
   }
 
   DEVICE void advance() {
     if (++chunk < args.chunks) return;
     chunk = 0;
-    if (++group == args.windows.groups * args.windows.groups) {
+    if (++group == args.windows.all_groups()) {
       group = 0;
       if (++tile == Unit(args, index).end_tile) tile = -1, index += gridDim.x;
     }
@@ -105,18 +115,24 @@ template <int N, int ACROSS>
 struct Place {
   static constexpr int PIXELS = 2 * ACROSS;
   const Map& out;
-  int n, first_block, phases, top, left;
+  int n, first_block, phases, top, left, rows_left;
 
   DEVICE Place(const ConvArgs& args, const Unit& unit, int tile, int warp)
       : out(args.out), n(unit.n), first_block(unit.slab * (N / LANES)), phases(args.windows.phases) {
-    top = (tile / args.tiles_across * TILE_ROWS + 2 * warp) * phases + unit.phase / phases;
-    left = (tile % args.tiles_across * 8 * ACROSS + lane_index() / 4) * phases + unit.phase % phases;
+    int z = 0, phase = unit.phase;
+    if (args.slice_tiles) {
+      z = tile / args.slice_tiles * args.windows.layers.phases + phase / (phases * phases);
+      tile %= args.slice_tiles, phase %= phases * phases;
+    }
+    const int row = (tile / args.tiles_across * TILE_ROWS + 2 * warp) * phases + phase / phases;
+    top = z * args.rows + row, rows_left = args.rows - row;
+    left = (tile % args.tiles_across * 8 * ACROSS + lane_index() / 4) * phases + phase % phases;
   }
 
   DEVICE int y(int pixel) const { return top + pixel / ACROSS * phases; }
   DEVICE int x(int pixel) const { return left + pixel % ACROSS * 8 * phases; }
   DEVICE bool inside(int pixel) const {
-    return pixel / ACROSS * phases < out.h - top && pixel % ACROSS * 8 * phases < out.w - left;
+    return pixel / ACROSS * phases < rows_left && pixel % ACROSS * 8 * phases < out.w - left;
   }
 
   DEVICE static float* pair(float (&sums)[ACROSS][N / 2], int pixel, int block) {
@@ -237,7 +253,7 @@ DEVICE void conv(const ConvArgs& args) {
   using Loads = ConvLoads<WINDOW, N, ACROSS, DEPTH>;
   Chip<Loads, THREADS, PER_SM> chip{Loads(args)};
   if (!chip.start()) return;
-  const int stages = args.windows.groups * args.windows.groups * args.chunks;
+  const int stages = args.windows.all_groups() * args.chunks;
   for (int index = blockIdx.x; index < args.units; index += gridDim.x) {
     const Unit unit(args, index);
     const UnitShifts<N> shifts(args, unit);

@@ -15,19 +15,21 @@ EXPORT struct ConvGradientArgs {
   Source x, dy;
   float* out;
   Windows windows;
+  // `tiles` are those of one slice.
   int in_slabs, out_slabs, parts, sets, tiles_across, tiles, set_tiles, run, units;
 };
 
 // Slabs and windows vary fastest, so that blocks which run together share their pixels in L2.
 struct Unit {
-  int in_slab, out_slab, down, across, part_and_set, first_tile, end_tile;
+  int in_slab, out_slab, layer, down, across, part_and_set, first_tile, end_tile;
 
   DEVICE Unit(const ConvGradientArgs& args, int index) {
     in_slab = index % args.in_slabs, index /= args.in_slabs;
     out_slab = index % args.out_slabs, index /= args.out_slabs;
     across = index % args.windows.groups, index /= args.windows.groups;
-    down = index % args.windows.groups, part_and_set = index / args.windows.groups;
-    // Tiles are numbered through all samples.
+    down = index % args.windows.groups, index /= args.windows.groups;
+    layer = index % args.windows.layers.count, part_and_set = index / args.windows.layers.count;
+    // Tiles are numbered through all slices and samples.
     const int set_start = part_and_set % args.sets * args.set_tiles;
     first_tile = set_start + part_and_set / args.sets * args.run;
     end_tile = min(first_tile + args.run, set_start + args.set_tiles);
@@ -62,12 +64,18 @@ struct GradientLoads {
 
   template <class Copier>
   DEVICE void issue(const Copier& copier, uint32_t stage) const {
-    const int n = unit.first_tile / args.tiles, tile = unit.first_tile % args.tiles;
+    const int tile = unit.first_tile % args.tiles;
+    int of_x = unit.first_tile / args.tiles, of_dy = of_x;
+    if (args.x.slices * args.dy.slices * args.windows.layers.size > 1) {
+      const Layers& layers = args.windows.layers;
+      const int n = of_dy / args.dy.slices, z = of_dy % args.dy.slices;
+      of_x = args.x.slice(n, z * layers.step + layers.offsets[unit.layer]), of_dy = args.dy.slice(n, z);
+    }
     const int top = tile / args.tiles_across * TILE_ROWS, left = tile % args.tiles_across * TILE_COLUMNS;
-    copier.template box<ROWS, BLOCKS, COLUMNS>(stage, args.x, n, unit.in_slab * BLOCKS,
+    copier.template box<ROWS, BLOCKS, COLUMNS>(stage, args.x, of_x, unit.in_slab * BLOCKS,
                                                top * args.x.step + args.windows.offsets[unit.down],
                                                left * args.x.step + args.windows.offsets[unit.across]);
-    copier.template box<TILE_ROWS, N / LANES, TILE_COLUMNS>(stage + aligned(BOX), args.dy, n,
+    copier.template box<TILE_ROWS, N / LANES, TILE_COLUMNS>(stage + aligned(BOX), args.dy, of_dy,
                                                             unit.out_slab * (N / LANES), top, left);
   }
 
@@ -83,7 +91,7 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
   Pipeline chip{Loads(args)};
   if (!chip.start()) return;
   const int column = chip.warp() / 4, inputs = args.x.map.c, outputs = args.dy.map.c;
-  const int output_stride = args.windows.size * args.windows.size * inputs;
+  const int output_stride = args.windows.all_taps() * inputs;
   for (int index = blockIdx.x; index < args.units; index += gridDim.x) {
     const Unit unit(args, index);
     float sums[Loads::TILES][STACK * N / 2] = {};
@@ -105,8 +113,9 @@ DEVICE void conv_gradient(const ConvGradientArgs& args) {
       const int stacked = i / (2 * Loads::TILES), half = i % (2 * Loads::TILES);
       const int core = half / 2 * 8 + chip.warp() % 4 * 2 + half % 2, row = core / BLOCKS - stacked;
       const int input = (unit.in_slab * BLOCKS + core % BLOCKS) * LANES + lane_index() / 4;
-      const int tap =
-          unsigned(row) < WINDOW && input < inputs ? args.windows.tap(unit.down, unit.across, row, column) : -1;
+      const int tap = unsigned(row) < WINDOW && input < inputs
+                          ? args.windows.tap(unit.layer, unit.down, unit.across, row, column)
+                          : -1;
       const int left = tap < 0 ? 0 : outputs - first_output,
                 copy = stacked * args.parts * args.sets + unit.part_and_set;
       float* at = args.out + (size_t(copy) * outputs + first_output) * output_stride + tap * inputs + input;

@@ -40,20 +40,21 @@ class CoreRow {
               phases = windows.phases;
     const int low = take(run), block = take(args.depth * args.chunks), position = take(places / args.depth);
     produced = take(all / run) * run + low, summed = block * LANES;
-    const int group = take(groups * groups), phase = take(phases * phases),
+    const int group = take(windows.all_groups()), phase = take(windows.all_phases()),
               place = position * args.depth + block % args.depth;
-    const int stage =
-        ((phase * args.slabs + produced / args.width) * groups * groups + group) * args.chunks + block / args.depth;
+    const int stage = ((phase * args.slabs + produced / args.width) * windows.all_groups() + group) * args.chunks +
+                      block / args.depth;
     kernel = index, packed = (stage * places + place) * args.width + produced % args.width;
-    rows = phases * phases * groups * groups * args.chunks * places * all;
+    rows = windows.all_phases() * windows.all_groups() * args.chunks * places * all;
 
     const int own = stage_core(args.window, args.depth, place) / args.depth;
     const bool exists = produced < (args.transposed ? args.inputs : args.outputs);
+    const int layer = phase / (phases * phases) * windows.layers.count + group / (groups * groups);
     const bool repeats = places > cores && place == cores - 1;
     tap = !exists || repeats
               ? -1
-              : windows.tap(phase / phases * groups + group / groups, phase % phases * groups + group % groups,
-                            own / args.window, own % args.window);
+              : windows.tap(layer, phase / phases % phases * groups + group / groups % groups,
+                            phase % phases * groups + group % groups, own / args.window, own % args.window);
     affine = affine_of(exists ? args.norm : Normalization{}, produced);
     if (exists && args.bias && kernel + blockIdx.y + phase + group + position + block == 0)
       args.bias[produced] = affine.shift();
@@ -61,8 +62,7 @@ class CoreRow {
 
   // Zeros where there is no such kernel, tap or channel.
   DEVICE Lanes load(int from) const {
-    const int output_stride = args.windows.size * args.windows.size * args.inputs,
-              step = args.transposed ? output_stride : 1;
+    const int output_stride = args.windows.all_taps() * args.inputs, step = args.transposed ? output_stride : 1;
     const int count = tap < 0 || from >= args.kernels ? 0 : (args.transposed ? args.outputs : args.inputs) - summed;
     const float* at = args.weight + size_t(from) * args.outputs * output_stride + tap * args.inputs +
                       (args.transposed ? summed * output_stride + produced : produced * output_stride + summed);

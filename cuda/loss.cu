@@ -13,12 +13,13 @@ EXPORT struct LossArgs {
   float* sums;
   const float* dy;
   Map out;
-  int stride;
+  // From one pixel to the next in the labels. After each slice of `rows`, `skipped` rows of them are passed over.
+  int stride, rows, skipped, label_rows;
   float bce_weight;
 
   DEVICE int label(int n, int pixel) const {
-    const int y = pixel / logits.w * stride, x = pixel % logits.w * stride;
-    return labels[(size_t(n) * logits.h * stride + y) * logits.w * stride + x];
+    const int row = pixel / logits.w, y = row * stride + (skipped ? row / rows * skipped : 0);
+    return labels[(size_t(n) * label_rows + y) * logits.w * stride + pixel % logits.w * stride];
   }
 };
 

@@ -30,7 +30,13 @@ __host__ __device__ constexpr int stages_in(int budget, int stage) {
 EXPORT struct Source {
   TensorMap boxes;
   Map map;
-  int step;
+  // A sample has `slices` of `rows` each. They are numbered through all samples, `slice_stride` pixels apart, and
+  // with `sample_slices` numbers for each sample, so that TMA needs one axis for both.
+  int step, rows, slices, sample_slices;
+  unsigned slice_stride;
+
+  // Past either end of a volume it is -1, which has zeros, and never a slice of another sample.
+  DEVICE int slice(int n, int z) const { return unsigned(z) < unsigned(slices) ? n * sample_slices + z : -1; }
 };
 
 template <class Loads, int CONSUMERS, int PER_SM>
@@ -40,15 +46,15 @@ class Sm80 {
 
   struct Copier {
     template <int ROWS, int BLOCKS, int COLUMNS>
-    DEVICE void box(uint32_t to, const Source& source, int n, int block, int top, int left) const {
+    DEVICE void box(uint32_t to, const Source& source, int slice, int block, int top, int left) const {
       const Map& map = source.map;
-      const uint4* first = map.plane(n, block);
-      const int blocks = map.blocks() - block;
+      const uint4* first = map.plane(0, block) + size_t(unsigned(max(slice, 0))) * source.slice_stride;
+      const int blocks = slice < 0 ? 0 : map.blocks() - block;
 #pragma unroll 1
       for (int i = threadIdx.x; i < ROWS * BLOCKS * COLUMNS; i += CONSUMERS) {
         const int y = top + i / (BLOCKS * COLUMNS) * source.step, b = i / COLUMNS % BLOCKS,
                   x = left + i % COLUMNS * source.step;
-        const bool inside = b < blocks && unsigned(y) < unsigned(map.h) && unsigned(x) < unsigned(map.w);
+        const bool inside = b < blocks && unsigned(y) < unsigned(source.rows) && unsigned(x) < unsigned(map.w);
         cp_async_16(to + i * PIXEL, inside ? first + ((b * map.h + y) * map.w + x) : map.data, inside);
       }
     }
@@ -133,10 +139,10 @@ class Sm90 {
 
     // At step 1 a row is one axis of 4-byte elements, so that TMA moves it whole. At step 2 each pixel is.
     template <int ROWS, int BLOCKS, int COLUMNS>
-    DEVICE void box(uint32_t to, const Source& source, int n, int block, int top, int left) const {
+    DEVICE void box(uint32_t to, const Source& source, int slice, int block, int top, int left) const {
       const bool whole_rows = source.step == 1;
       tma_load_5d(to, &source.boxes, barrier, whole_rows ? left * (PIXEL / 4) : 0, whole_rows ? 0 : left, block, top,
-                  n);
+                  slice);
     }
 
     template <int BYTES>

@@ -12,20 +12,30 @@ EXPORT struct PlaneConvArgs {
   const float *x, *other;
   float* out;
   Gating gating;
-  int h, w;
+  // The planes are cut into parts that are convolved alone, each under `part_tiles` of all the `tiles`.
+  int h, w, part_h, part_w, part_tiles, tiles;
 };
 
 using Staged = float[STAGED][STAGED];
 
 struct Tile {
+  // Of its part, and within that.
   int h, w, top, left;
+  // The part's first pixel in a plane.
+  int origin = 0;
+  const PlaneConvArgs& args;
 
-  DEVICE Tile(const PlaneConvArgs& args, int index)
-      : h(args.h), w(args.w), top(index / ceil_div(w, TILE) * TILE), left(index % ceil_div(w, TILE) * TILE) {}
+  DEVICE Tile(const PlaneConvArgs& args, int index) : h(args.part_h), w(args.part_w), args(args) {
+    if (args.part_tiles < args.tiles) {
+      const int part = index / args.part_tiles, across = args.w / w;
+      origin = part / across * h * args.w + part % across * w, index %= args.part_tiles;
+    }
+    top = index / ceil_div(w, TILE) * TILE, left = index % ceil_div(w, TILE) * TILE;
+  }
 
   // This thread's pixel j.
   DEVICE bool inside(int j) const { return top + warp_index() * RUN + j < h && left + lane_index() < w; }
-  DEVICE int pixel(int j) const { return (top + warp_index() * RUN + j) * w + left + lane_index(); }
+  DEVICE int pixel(int j) const { return origin + (top + warp_index() * RUN + j) * args.w + left + lane_index(); }
 
   // Stages this tile of some planes with its halo. A thread keeps to one column, and loads all before it stores any.
   template <int PLANES>
@@ -37,7 +47,7 @@ struct Tile {
     EACH (round, ROUNDS) {
       const int y = top + round * ROWS + row - SIZE / 2;
       const bool there = is_own(round) && unsigned(y) < unsigned(h) && unsigned(x) < unsigned(w);
-      EACH (plane, PLANES) values[round][plane] = there ? planes[(plane * h + y) * w + x] : 0;
+      EACH (plane, PLANES) values[round][plane] = there ? planes[origin + (plane * args.h + y) * args.w + x] : 0;
     }
     EACH (i, ROUNDS * PLANES)
       if (is_own(i / PLANES)) staged[i % PLANES][i / PLANES * ROWS + row][column] = values[i / PLANES][i % PLANES];
@@ -86,7 +96,7 @@ SHARING_KERNEL(plane_conv_gradient, PlaneConvArgs, 3) {
   const size_t area = args.h * args.w;
   float sums[2 * WARP] = {};
 #pragma unroll 1
-  for (int index = blockIdx.x; index < ceil_div(args.h, TILE) * ceil_div(args.w, TILE); index += gridDim.x) {
+  for (int index = blockIdx.x; index < args.tiles; index += gridDim.x) {
     const Tile tile(args, index);
     float dy[RUN];
     EACH (j, RUN) dy[j] = tile.inside(j) ? args.other[blockIdx.z * area + tile.pixel(j)] : 0;

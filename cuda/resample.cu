@@ -61,3 +61,37 @@ KERNEL(resample_gradient, ResampleArgs) {
   }
   *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
 }
+
+// Pools pairs of slices of `area` pixels. The gradient has `x` only where it is that of a maximum.
+EXPORT struct PoolDepthArgs {
+  Map x, dy, out;
+  int area;
+  Resampling mode;
+
+  // The pixel of a pooled volume's `index` in the first or `second` slice of its pair.
+  DEVICE Lanes source(int index, int second) const {
+    return unpack(x.load_if(true, blockIdx.z, blockIdx.y, index + (index / area + second) * area));
+  }
+};
+
+KERNEL(pool_depth, PoolDepthArgs) {
+  const int index = thread_in_grid();
+  if (index >= args.out.area()) return;
+  const Lanes a = args.source(index, 0), b = args.source(index, 1);
+  Lanes out;
+  EACH (i, LANES) out[i] = args.mode == MAX_POOL ? (b[i] > a[i] ? b[i] : a[i]) : (a[i] + b[i]) * .5f;
+  *args.out.at(blockIdx.z, blockIdx.y, index) = pack(out);
+}
+
+// A thread writes one pixel of both slices.
+KERNEL(pool_depth_gradient, PoolDepthArgs) {
+  const int index = thread_in_grid();
+  if (index >= args.dy.area()) return;
+  const Lanes a = args.source(index, 0), b = args.source(index, 1);
+  const Lanes dy = unpack(*args.dy.at(blockIdx.z, blockIdx.y, index));
+  EACH (second, 2) {
+    Lanes out;
+    EACH (i, LANES) out[i] = args.x.data ? ((b[i] > a[i]) == second ? dy[i] : 0) : dy[i] * .5f;
+    *args.out.at(blockIdx.z, blockIdx.y, index + (index / args.area + second) * args.area) = pack(out);
+  }
+}

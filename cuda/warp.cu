@@ -5,7 +5,7 @@ constexpr float GAMMA_RANGE = 3;
 
 // src/backend/augmentation.rs explains the fields.
 struct Augmentation {
-  float affine[2][3], bend[2][4][4], blur, gamma, gain[LANES], shift[LANES], noise, seed;
+  float affine[2][3], bend[2][4][4], blur, gamma, gain[LANES], shift[LANES], noise, seed, depth[6];
 };
 
 EXPORT struct WarpArgs {
@@ -14,6 +14,7 @@ EXPORT struct WarpArgs {
   const Augmentation* warps;
   Map out;
   uint8_t* out_labels;
+  int slices, rows;
 };
 
 // A cubic Bézier curve at t.
@@ -41,11 +42,14 @@ DEVICE float noise(uint32_t seed, uint32_t index) {
 }
 
 KERNEL(warp, WarpArgs) {
-  const int pixel = thread_in_grid(), h = args.out.h, w = args.out.w, area = h * w, n = blockIdx.z;
+  const int pixel = thread_in_grid(), d = args.slices, h = args.rows, w = args.out.w, area = args.out.area(),
+            n = blockIdx.z;
   if (pixel >= area) return;
   const int first = blockIdx.y * LANES, channels = args.out.c - first;
   const float* image = args.images + (size_t(n) * args.out.c + first) * area;
-  const auto index_of = [&](float x, float y) { return x >= 0 && y >= 0 && x < w && y < h ? int(y) * w + int(x) : -1; };
+  const auto index_of = [&](float x, float y, float z) {
+    return x >= 0 && y >= 0 && z >= 0 && x < w && y < h && z < d ? (int(z) * h + int(y)) * w + int(x) : -1;
+  };
   Lanes out = {};
   const auto gather = [&](int index, float weight) {
     EACH (i, LANES)
@@ -54,15 +58,25 @@ KERNEL(warp, WarpArgs) {
 
   if (args.warps) {
     const Augmentation& augmentation = args.warps[n];
-    const float x = source(augmentation, 0, pixel % w, pixel / w, h, w),
-                y = source(augmentation, 1, pixel % w, pixel / w, h, w);
+    const int column = pixel % w, row = d > 1 ? pixel / w % h : pixel / w;
+    float x = source(augmentation, 0, column, row, h, w), y = source(augmentation, 1, column, row, h, w), z = 0;
+    if (d > 1) {
+      const float *depth = augmentation.depth, centre = .5f * (d - 1), offset = pixel / w / h - centre;
+      z = fmaf(depth[2], column - .5f * (w - 1),
+               fmaf(depth[3], row - .5f * (h - 1), fmaf(depth[4], offset, depth[5] + centre)));
+      x = fmaf(depth[0], offset, x), y = fmaf(depth[1], offset, y);
+    }
     const int samples = augmentation.blur == 0 ? 1 : 4;
-    for (int sample = 0; sample < samples; sample++) {
+    // Each sample is taken in the slices before and after, unless it lies on one.
+    const float before = floorf(z);
+    for (int own = 0; own < (z == before ? samples : 2 * samples); own++) {
+      const int after = own >= samples, sample = own - after * samples;
       const float u = sample % 2 ? x + augmentation.blur : x - augmentation.blur,
                   v = sample / 2 ? y + augmentation.blur : y - augmentation.blur;
-      const float left = floorf(u), top = floorf(v), weight = samples == 1 ? 1 : .25f;
+      const float left = floorf(u), top = floorf(v),
+                  weight = (samples == 1 ? 1 : .25f) * (after ? z - before : before + 1 - z);
       EACH (k, 4)
-        gather(index_of(left + k % 2, top + k / 2),
+        gather(index_of(left + k % 2, top + k / 2, before + after),
                (k % 2 ? u - left : left + 1 - u) * (k / 2 ? v - top : top + 1 - v) * weight);
     }
     EACH (i, LANES)
@@ -73,7 +87,7 @@ KERNEL(warp, WarpArgs) {
         out[i] = out[i] * augmentation.gain[i] + augmentation.shift[i] +
                  noise(augmentation.seed, (first + i) * area + pixel) * augmentation.noise;
       }
-    const int nearest = index_of(floorf(x + .5f), floorf(y + .5f));
+    const int nearest = index_of(floorf(x + .5f), floorf(y + .5f), floorf(z + .5f));
     if (args.out_labels && blockIdx.y == 0)
       args.out_labels[size_t(n) * area + pixel] = nearest < 0 ? 0 : args.labels[size_t(n) * area + nearest];
   } else {

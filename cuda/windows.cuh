@@ -8,17 +8,33 @@
 EXPORT constexpr int MOST_WINDOWS = 16;
 EXPORT constexpr int MOST_WINDOW = 3;
 
-// One axis. Both use the same. Window `phase * groups + group` starts `offsets` pixels from the output's own
-// position, and its `taps` are indices in a kernel of `size`, or -1.
+EXPORT constexpr int MOST_LAYERS = 8;
+
+// The axis across slices, along which each tap, a layer of the kernel, is a window of its own. Layer
+// `phase * count + group` of output slice `j * phases + phase` reads slice `j * step + offsets`. Its `indices` is in a
+// kernel of `size` layers, or -1. A kernel of one layer has one of everything.
+EXPORT struct Layers {
+  int size, phases, count, step;
+  int8_t offsets[MOST_LAYERS], indices[MOST_LAYERS];
+};
+
+// One axis within a slice. Both use the same. Window `phase * groups + group` starts `offsets` pixels from the output's
+// own position, and its `taps` are indices in a kernel of `size`, or -1.
 EXPORT struct Windows {
   int size, phases, groups;
   short offsets[MOST_WINDOWS];
   int8_t taps[MOST_WINDOWS][MOST_WINDOW];
+  Layers layers;
 
-  // The index in the whole kernel of position (y, x) in the window (down, across), or -1.
-  DEVICE int tap(int down, int across, int y, int x) const {
-    const int row = taps[down][y], column = taps[across][x];
-    return row < 0 || column < 0 ? -1 : row * size + column;
+  // Along all axes, with that across slices the slowest.
+  DEVICE int all_phases() const { return layers.phases * phases * phases; }
+  DEVICE int all_groups() const { return layers.count * groups * groups; }
+  DEVICE int all_taps() const { return layers.size * size * size; }
+
+  // The index in the whole kernel of position (y, x) in the window (layer, down, across), or -1.
+  DEVICE int tap(int layer, int down, int across, int y, int x) const {
+    const int slice = layers.indices[layer], row = taps[down][y], column = taps[across][x];
+    return slice < 0 || row < 0 || column < 0 ? -1 : (slice * size + row) * size + column;
   }
 };
 

@@ -12,7 +12,7 @@ impl Network for TinyUnet {
     fn forward<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
         let fine = conv_bn(&net.at("fine"), image, 16, Geometry::same(3));
         let coarse = conv_bn(&net.at("coarse"), fine.resampled(Resampling::MaxPool), 32, Geometry::same(3));
-        let both = Tensor::concat(&[fine, up(&net.at("up"), coarse, 16)]);
+        let both = Tensor::concat(&[fine, up(&net.at("up"), coarse, 16, false)]);
         vec![pointwise(&net.at("head"), conv_bn(&net.at("merge"), both, 16, Geometry::same(3)), classes)]
     }
 

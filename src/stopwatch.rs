@@ -20,7 +20,7 @@ pub struct Stopwatch {
 impl Stopwatch {
     pub fn new(workload: Workload, batch: usize) -> Result<Self> {
         let mut model = workload.blueprint(batch)?.build(0)?;
-        let (pixels, mut random) = (batch * workload.window.pixels(), ChaCha8Rng::seed_from_u64(0));
+        let (pixels, mut random) = (batch * workload.depth * workload.window.pixels(), ChaCha8Rng::seed_from_u64(0));
         let images: Vec<f32> =
             (0..pixels * workload.network.channels).map(|_| random.random_range(-2.0..2.0)).collect();
         let labels: Vec<u8> = images[..pixels].iter().map(|&value| u8::from(value > 0.5)).collect();

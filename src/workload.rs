@@ -21,6 +21,8 @@ const USABLE_SHARE: f64 = 0.95;
 pub struct Workload<'a> {
     pub network: NetworkSpec,
     pub window: Size,
+    /// The slices of a sample.
+    pub depth: usize,
     pub purpose: Purpose,
     pub device: &'a Device,
     /// The most bytes to take, if that is less than the device has free.
@@ -41,7 +43,7 @@ impl Workload<'_> {
         };
         let limit =
             if self.memory == Some(room) { "--memory allows".to_owned() } else { format!("{} can spare", self.device) };
-        let (window, needed, room) = (self.window, HumanBytes(needed), HumanBytes(room));
+        let (window, needed, room) = (self.input(), HumanBytes(needed), HumanBytes(room));
         bail!("a batch of {batch} at {window} needs {needed} of memory, and {limit} {room}; {remedy}")
     }
 
@@ -56,6 +58,11 @@ impl Workload<'_> {
         Ok(fits)
     }
 
+    /// The size of a sample, for people.
+    pub fn input(&self) -> String {
+        if self.depth > 1 { format!("{}x{}", self.window, self.depth) } else { self.window.to_string() }
+    }
+
     fn room(&self) -> Result<u64> {
         Ok(((USABLE_SHARE * self.device.free_bytes()? as f64) as u64).min(self.memory.unwrap_or(u64::MAX)))
     }
@@ -64,7 +71,7 @@ impl Workload<'_> {
     fn plan(&self, batch: usize, room: u64) -> Result<(Blueprint, u64)> {
         // A search may try fewer samples than there are ranks, where each still needs room for one.
         let batch = if self.purpose == Purpose::Infer { batch } else { batch.max(self.device.rank().count) };
-        let shape = BatchShape { batch, height: self.window.height, width: self.window.width };
+        let shape = BatchShape { batch, depth: self.depth, height: self.window.height, width: self.window.width };
         // Planning fails only for a setting that is out of range.
         let whole = self.network.blueprint(shape, self.purpose, self.device.backend()?).map_err(Usage::from)?;
         let copy = (whole.parameters() * size_of::<f32>()) as u64;

@@ -26,6 +26,9 @@ pub struct Augmentation {
     pub noise: f32,
     /// A whole number below 2²⁴ that decides the noise.
     pub seed: f32,
+    /// For a volume, `[p, q, r, s, t, tz]` completes `affine`: the offset `z` adds `(p·z, q·z)` to what that gives, and
+    /// the slice at the offset `r·x + s·y + t·z + tz` is read. Each slice is bent and blurred alike.
+    pub depth: [f32; 6],
 }
 
 impl Augmentation {
@@ -42,5 +45,6 @@ impl Augmentation {
         shift: [0.0; LANES],
         noise: 0.0,
         seed: 0.0,
+        depth: [0.0, 0.0, 0.0, 0.0, 1.0, 0.0],
     };
 }

@@ -182,6 +182,19 @@ calls! {
         with { mode: Resampling }
     }
 
+    /// Pools each pair of a volume's slices, by their maximum or their mean. On a tie, the first takes the gradient.
+    PoolDepth {
+        reads { x: View }
+        writes { out: View }
+        with { mode: Resampling }
+    }
+
+    /// The gradient of a [`PoolDepth`]. Only that of a maximum has `x`.
+    PoolDepthGradient {
+        reads { x: Option<View>, dy: View }
+        writes { out: View }
+    }
+
     /// Each plane's maximum and mean, `[N, 2, ..]`, and the first position of the maximum along the pooled axes.
     Pool {
         reads { x: View }
@@ -234,16 +247,18 @@ calls! {
     }
 
     /// A same-size convolution of dense planes from two channels to one, or its adjoint. `weight` is `[2, 7, 7]`.
+    /// The planes are cut into parts of the size `part`, one for each slice of a volume, and each is convolved alone.
     PlaneConv {
         reads { x: View, weight: View }
         writes { out: View, gating: Option<Gating> }
-        with { transposed: bool }
+        with { part: [usize; 2], transposed: bool }
     }
 
     /// The gradient of a [`PlaneConv`] weight.
     PlaneConvGradient {
         reads { x: View, dy: View }
         writes { d_weight: View }
+        with { part: [usize; 2] }
     }
 
     /// [`ChannelSums`] for an [`Activate`]. `d_scale` is the gradient of its scale.
@@ -267,7 +282,7 @@ calls! {
         with { activation: Activation }
     }
 
-    /// The [`LOSS_SUMS`] of each class. Labels are read with the stride that brings them to the logits' size.
+    /// The [`LOSS_SUMS`] of each class. Labels are read with the strides that bring them to the logits' size.
     LossSums {
         reads { logits: View, labels: View }
         writes { sums: View }

@@ -1,6 +1,8 @@
 //! Which input pixel each tap of a convolution reads.
 
-/// A square kernel's footprint, the same along both axes.
+use super::Shape;
+
+/// A kernel's footprint, which is the same along each of its axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     /// Taps along one axis.
@@ -11,6 +13,8 @@ pub struct Geometry {
     pub dilation: usize,
     /// Zeros before the first pixel, and after the last.
     pub padding: [usize; 2],
+    /// Whether it has a third axis, across slices. Without one, it convolves each slice of a volume alone.
+    pub is_3d: bool,
 }
 
 /// A kernel position along one axis, and how far from the output pixel's own position it reads.
@@ -28,6 +32,9 @@ pub(crate) struct Taps {
     pub phases: Vec<Vec<Tap>>,
 }
 
+/// The most taps across slices.
+pub const MAX_DEPTH_TAPS: usize = 7;
+
 impl Geometry {
     /// Keeps the size of its input, for an odd `size`.
     pub const fn same(size: usize) -> Self {
@@ -36,12 +43,34 @@ impl Geometry {
 
     /// Keeps the size of its input, with taps `dilation` pixels apart.
     pub const fn dilated(size: usize, dilation: usize) -> Self {
-        Self { size, stride: 1, dilation, padding: [size / 2 * dilation; 2] }
+        Self { size, stride: 1, dilation, padding: [size / 2 * dilation; 2], is_3d: false }
     }
 
     /// Stride 2, with `padding` on every side.
     pub const fn halving(size: usize, padding: usize) -> Self {
-        Self { size, stride: 2, dilation: 1, padding: [padding; 2] }
+        Self { size, stride: 2, dilation: 1, padding: [padding; 2], is_3d: false }
+    }
+
+    /// The same, across slices too if it `is_3d`.
+    pub const fn in_3d(self, is_3d: bool) -> Self {
+        Self { is_3d, ..self }
+    }
+
+    /// The footprint across slices.
+    pub fn depth(self) -> Self {
+        if self.is_3d { self } else { Self::same(1) }
+    }
+
+    /// The weights between one input and one output channel.
+    pub fn tap_count(self) -> usize {
+        self.depth().size * self.size * self.size
+    }
+
+    /// The shape of `channels` outputs of the convolution of `x`, or of the transposed one.
+    pub fn output(self, x: Shape, channels: usize, transposed: bool) -> Shape {
+        let side = |axis: Self, side| if transposed { axis.transposed_side(side) } else { axis.output_side(side) };
+        let [d, h, w] = x.sides();
+        Shape::volume(x.n, channels, [side(self.depth(), d), side(self, h), side(self, w)])
     }
 
     fn reach(self) -> usize {

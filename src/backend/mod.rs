@@ -24,7 +24,7 @@ pub use call::Call;
 pub use collective::{Collective, Rank};
 pub use convolution::{Broadcast, Epilogue, Experts, Filter, Rectifier, Reduction};
 pub use device::{Device, DeviceChoice, Gpus};
-pub use geometry::Geometry;
+pub use geometry::{Geometry, MAX_DEPTH_TAPS};
 pub(crate) use hook::{Hook, hooked};
 pub use in_process::InProcess;
 pub use operand::{

@@ -10,13 +10,17 @@ pub const LANES: usize = 8;
 pub const IGNORED: u8 = 255;
 
 /// The four axes of every tensor. Dense tensors that need fewer set the others to 1.
+///
+/// A volume's slices lie one below the other, as one tall image. Only calls that read a pixel's neighbours need to know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     /// Samples.
     pub n: usize,
     /// Channels, without padding.
     pub c: usize,
-    /// Rows.
+    /// The slices that share the rows evenly: 1, unless it is a volume.
+    pub d: usize,
+    /// Rows, of all slices together.
     pub h: usize,
     /// Columns.
     pub w: usize,
@@ -28,7 +32,22 @@ impl Shape {
 
     /// The shape `[n, c, h, w]`.
     pub const fn new(n: usize, c: usize, h: usize, w: usize) -> Self {
-        Self { n, c, h, w }
+        Self::volume(n, c, [1, h, w])
+    }
+
+    /// PyTorch's shape `[n, c, d, h, w]`.
+    pub const fn volume(n: usize, c: usize, [d, h, w]: [usize; 3]) -> Self {
+        Self { n, c, d, h: d * h, w }
+    }
+
+    /// The slices, the rows of each, and the columns.
+    pub fn sides(self) -> [usize; 3] {
+        [self.d, self.h / self.d, self.w]
+    }
+
+    /// The same samples and channels with other [`Shape::sides`].
+    pub fn with_sides(self, sides: [usize; 3]) -> Self {
+        Self::volume(self.n, self.c, sides)
     }
 
     /// One row of `len` values.
@@ -64,7 +83,7 @@ impl Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", [self.n, self.c, self.h, self.w])
+        write!(f, "{:?}", [&[self.n, self.c], &self.sides()[usize::from(self.d == 1)..]].concat())
     }
 }
 

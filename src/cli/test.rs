@@ -115,6 +115,7 @@ fn open(data: &Path, given: DataOptions, run: Options, model: &Preprocessing) ->
             mask_orientation: None,
             ignore_mask_geometry: false,
             rle_order: None,
+            spacing: Vec::new(),
             ..inherited
         };
     }

@@ -20,8 +20,8 @@ const VERSION: u32 = 3;
 /// Settings that decide where a run takes place, and nothing about its result.
 const PLACES: [&str; 5] = ["data", "split", "device", "memory", "save-every"];
 /// Settings that only some networks have. They are checked against each run, so that a new network can bring its own.
-const NETWORK: [&str; 9] =
-    ["model", "without", "width", "max-width", "levels", "stride", "experts", "backbone", "encoder-weights"];
+const NETWORK: [&str; 10] =
+    ["model", "without", "width", "max-width", "levels", "stride", "experts", "backbone", "volume", "encoder-weights"];
 
 /// What a comparison began with.
 #[derive(Serialize, Deserialize)]
@@ -182,10 +182,19 @@ fn with_plan(own: Options, earlier: Option<&Options>) -> Result<Options> {
     let Some(&Options { ref network, ref reading, batch, epochs, validate_every, .. }) = earlier else {
         return Ok(own);
     };
-    let &DataOptions { size, fit, downsample, plane, ref channels, .. } = reading;
+    let &DataOptions { size, fit, downsample, dimensions, depth, plane, ref channels, .. } = reading;
     let planned = Options {
         network: ModelOptions { model: None, without: Vec::new(), ..network.clone() },
-        reading: DataOptions { size, fit, downsample, plane, channels: channels.clone(), ..DataOptions::default() },
+        reading: DataOptions {
+            size,
+            fit,
+            downsample,
+            dimensions,
+            depth,
+            plane,
+            channels: channels.clone(),
+            ..DataOptions::default()
+        },
         batch,
         epochs,
         validate_every,

@@ -59,7 +59,9 @@ pub use cases::{
     RECIPES, Renaming, RleOrder, Source, Subset, case_keys, declared_labels, find_scans, mask_keys, masks_among, stem,
 };
 pub(crate) use cases::{RESULTS_MARKER, Undrawn};
-pub use dataset::{Case, Caveats, Dataset, Ratios, Seen, SeenImages, Sizing, Split, Survey, Thickness, TrueMasks};
+pub use dataset::{
+    Case, Caveats, Dataset, Depth, Ratios, Seen, SeenImages, Sizing, Split, Survey, Thickness, TrueMasks,
+};
 pub use demo::write_demo;
 pub(crate) use formats::dicom::SourceImages;
 pub use formats::{csv_safe, csv_unsafe};

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::ops::{BceDice, Op};
 use super::{Init, Parameter, Tensor, TensorId};
-use crate::backend::{Layout, Shape};
+use crate::backend::{Geometry, Layout, Shape};
 
 /// Parameters start at multiples of this many values, so that kernels can load them 16 bytes at a time.
 const PARAMETER_ALIGNMENT: usize = 4;
@@ -148,8 +148,14 @@ impl<'g> Scope<'g> {
 
     /// The `weight` of a convolution: `[out, in, size, size]` in a checkpoint, after the experts if there are several.
     pub fn kernel(&self, experts: usize, [outputs, inputs]: [usize; 2], size: usize) -> Tensor<'g> {
-        let (dims, shape) = ([experts, outputs, inputs, size, size], Shape::new(experts, outputs, size * size, inputs));
-        let dims = &dims[usize::from(experts == 1)..];
+        self.kernel_for(experts, [outputs, inputs], Geometry::same(size))
+    }
+
+    /// The same for any `geometry`. One that is 3D has a third `size`.
+    pub fn kernel_for(&self, experts: usize, [outputs, inputs]: [usize; 2], geometry: Geometry) -> Tensor<'g> {
+        let (size, shape) = (geometry.size, Shape::new(experts, outputs, geometry.tap_count(), inputs));
+        let dims =
+            &[experts, outputs, inputs, size, size, size][usize::from(experts == 1)..5 + usize::from(geometry.is_3d)];
         self.declare("weight", dims, shape, Init::FanIn(shape.area()), |kernel| kernel.swapped = true)
     }
 

@@ -37,6 +37,29 @@ pub struct D2huNet {
     pub shallow: bool,
     /// Attention that fuses each skip with its guide, in place of a sum. It needs `shallow`.
     pub msaf: bool,
+    /// Makes it a 3D network, which is our extension of the paper.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Volume>,
+}
+
+/// How a 3D network treats the axis across slices, as nnU-Net does. Halvings are counted from the image on, so a stem's
+/// is the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    /// The halvings that pixels need to catch up with thick slices. Until then, nothing reaches across slices.
+    pub planar: usize,
+    /// Those after them that halve the slices too. Any further ones would leave too few.
+    pub halvings: usize,
+}
+
+impl Volume {
+    /// For a network that halves `all` times, and patches of about `slices` whose voxels are `anisotropy` times thicker than
+    /// they are wide. The bottleneck keeps three slices or more.
+    pub fn new(all: usize, slices: usize, anisotropy: f64) -> Self {
+        // Files store spacing in single precision, where 1.4 may be less than twice 0.7.
+        let planar = ((anisotropy * 1.001).log2() as usize).min(all);
+        Self { planar, halvings: ((slices / 3).max(1).ilog2() as usize).min(all - planar) }
+    }
 }
 
 impl Default for D2huNet {
@@ -47,8 +70,17 @@ impl Default for D2huNet {
 
 impl D2huNet {
     /// The network as published.
-    pub const PAPER: Self =
-        Self { width: 32, max_width: 512, levels: 6, stride: 1, experts: 8, dml: true, shallow: true, msaf: true };
+    pub const PAPER: Self = Self {
+        width: 32,
+        max_width: 512,
+        levels: 6,
+        stride: 1,
+        experts: 8,
+        dml: true,
+        shallow: true,
+        msaf: true,
+        volume: None,
+    };
 }
 
 impl Network for D2huNet {
@@ -60,29 +92,35 @@ impl Network for D2huNet {
         self.stride
     }
 
+    fn depth_multiple(&self) -> Option<usize> {
+        self.volume.map(|volume| 1 << volume.halvings)
+    }
+
     /// The logits of the deep heads, finest (the prediction) first, then those of the shallow head.
     fn forward<'g>(&self, net: &Scope<'g>, image: Tensor<'g>, classes: usize) -> Vec<Tensor<'g>> {
         let bottleneck = self.levels - 1;
         let mut skips: Vec<Tensor> = Vec::new();
         for level in 0..=bottleneck {
-            let x = skips.last().map_or_else(|| self.stem(net, image), |finer| finer.resampled(Resampling::MaxPool));
-            skips.push(self.block(&net.at("encoders").at(level), x, (self.width << level).min(self.max_width)));
+            let x = skips
+                .last()
+                .map_or_else(|| self.stem(net, image), |&finer| self.pooled(finer, level, Resampling::MaxPool));
+            skips.push(self.block(&net.at("encoders").at(level), x, level, (self.width << level).min(self.max_width)));
         }
         let mut heads = Vec::new();
         if self.shallow {
-            let decode = |x, level| self.decoder(&net.at("shallow").at(level), x, skips[level]);
+            let decode = |x, level| self.decoder(&net.at("shallow").at(level), x, level, skips[level]);
             let start = bottleneck.saturating_sub(SHALLOW_GAP).max(1);
             let mut guide = (0..start).rev().fold(skips[start], decode);
             heads.push(pointwise(&net.at("shallow_head"), guide, classes));
             for (level, skip) in skips[..bottleneck].iter_mut().enumerate() {
-                guide = if level > 0 { guide.resampled(Resampling::AveragePool) } else { guide };
+                guide = if level > 0 { self.pooled(guide, level, Resampling::AveragePool) } else { guide };
                 let hint = pointwise(&net.at("guides").at(level), guide, skip.shape.c);
                 *skip = if self.msaf { msaf(&net.at("fusions").at(level), *skip, hint) } else { *skip + hint };
             }
         }
         let mut x = skips[bottleneck];
         for level in (0..bottleneck).rev() {
-            x = self.decoder(&net.at("deep").at(level), x, skips[level]);
+            x = self.decoder(&net.at("deep").at(level), x, level, skips[level]);
             let head = net.at("heads").at(level);
             heads.push(if level == 0 { self.prediction(&head, x, classes) } else { pointwise(&head, x, classes) });
         }
@@ -92,11 +130,28 @@ impl Network for D2huNet {
 }
 
 impl D2huNet {
+    /// The halvings from the image to a level.
+    fn scale(&self, level: usize) -> usize {
+        self.stride.ilog2() as usize + level
+    }
+
+    /// Whether the halving after `scale` others halves the slices too.
+    fn halves_depth(&self, scale: usize) -> bool {
+        self.volume.is_some_and(|Volume { planar, halvings }| (planar..planar + halvings).contains(&scale))
+    }
+
+    /// From the level above `level` to that one.
+    fn pooled<'g>(&self, x: Tensor<'g>, level: usize, mode: Resampling) -> Tensor<'g> {
+        let x = x.resampled(mode);
+        if self.halves_depth(self.scale(level) - 1) { x.pooled_in_depth(mode) } else { x }
+    }
+
     /// Strided convolutions that bring the image down to the first level.
     fn stem<'g>(&self, net: &Scope<'g>, image: Tensor<'g>) -> Tensor<'g> {
         let count = self.stride.ilog2() as usize;
         (0..count).fold(image, |x, index| {
-            conv_bn(&net.at("stem").at(index), x, self.width >> (count - 1 - index), Geometry::halving(4, 1))
+            let geometry = Geometry::halving(4, 1).in_3d(self.halves_depth(index));
+            conv_bn(&net.at("stem").at(index), x, self.width >> (count - 1 - index), geometry)
         })
     }
 
@@ -105,19 +160,21 @@ impl D2huNet {
         if self.stride == 1 {
             return pointwise(scope, x, classes);
         }
-        (1..self.stride.ilog2()).fold(up(scope, x, classes), |logits, _| logits.resampled(Resampling::Bilinear))
+        let doubled = up(scope, x, classes, self.halves_depth(self.scale(0) - 1));
+        (1..self.stride.ilog2()).fold(doubled, |logits, _| logits.resampled(Resampling::Bilinear))
     }
 
-    fn block<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
+    fn block<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, level: usize, channels: usize) -> Tensor<'g> {
+        let geometry = Geometry::same(3).in_3d(self.volume.is_some_and(|volume| self.scale(level) >= volume.planar));
         if self.dml {
-            return dml(scope, x, channels, self.experts);
+            return dml(scope, x, channels, self.experts, geometry);
         }
-        (0..2).fold(x, |x, index| conv_bn(&scope.at(index), x, channels, Geometry::same(3)))
+        (0..2).fold(x, |x, index| conv_bn(&scope.at(index), x, channels, geometry))
     }
 
-    fn decoder<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, skip: Tensor<'g>) -> Tensor<'g> {
-        let enlarged = up(&scope.at("up"), x, skip.shape.c);
-        self.block(&scope.at("block"), Tensor::concat(&[skip, enlarged]), skip.shape.c)
+    fn decoder<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, level: usize, skip: Tensor<'g>) -> Tensor<'g> {
+        let enlarged = up(&scope.at("up"), x, skip.shape.c, self.halves_depth(self.scale(level)));
+        self.block(&scope.at("block"), Tensor::concat(&[skip, enlarged]), level, skip.shape.c)
     }
 }
 
@@ -129,23 +186,24 @@ fn dynamic_conv_bn<'g, const PARTS: usize>(
     before: Option<Tensor<'g>>,
     channels: usize,
     experts: usize,
+    geometry: Geometry,
 ) -> [Tensor<'g>; PARTS] {
     let mean = x.mean();
     let mean = before.map_or(mean, |matrix| mean.linear(Activation::Identity, matrix, None));
     let scores = mlp(&scope.at("router"), mean, (x.shape.c / 4).max(LEAST_ROUTER_WIDTH), experts);
     let routing = Some(scores.reshaped([x.shape.n, experts, 1, 1]).softmax());
-    let experts = scope.kernel(experts, [channels, x.shape.c], 3);
+    let experts = scope.kernel_for(experts, [channels, x.shape.c], geometry);
     let experts = before.map_or(experts, |matrix| experts.matmul(matrix));
-    let y = x.conv(experts, Geometry::same(3), ConvOptions { routing, ..ConvOptions::default() });
+    let y = x.conv(experts, geometry, ConvOptions { routing, ..ConvOptions::default() });
     y.normalized(Some(BatchNorm::new(&scope.at("bn"), y, BATCH_NORM_EPSILON)), Activation::Relu)
 }
 
 /// The dynamic multi-scale layered module, eq. 2-4. A narrow one is wider inside than at its ends.
-fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, outputs: usize, experts: usize) -> Tensor<'g> {
+fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, outputs: usize, experts: usize, geometry: Geometry) -> Tensor<'g> {
     let channels = outputs.next_multiple_of(DML_MULTIPLE);
     let quarter = channels / 4;
-    let scale = |index: usize, x| conv_bn(&scope.at("scales").at(index), x, quarter, Geometry::same(3));
-    let [f1, f2, f3, f4] = dynamic_conv_bn(&scope.at("first"), x, None, channels, experts);
+    let scale = |index: usize, x| conv_bn(&scope.at("scales").at(index), x, quarter, geometry);
+    let [f1, f2, f3, f4] = dynamic_conv_bn(&scope.at("first"), x, None, channels, experts, geometry);
     let f2 = scale(0, f2);
     let f3 = scale(1, f3 + f2);
     let f4 = scale(2, f4 + f3);
@@ -160,26 +218,27 @@ fn dml<'g>(scope: &Scope<'g>, x: Tensor<'g>, outputs: usize, experts: usize) -> 
     } else {
         (groups.conv(mixing, Geometry::same(1), ConvOptions::default()), None)
     };
-    let [out] = dynamic_conv_bn(&scope.at("second"), x, before, outputs, experts);
+    let [out] = dynamic_conv_bn(&scope.at("second"), x, before, outputs, experts, geometry);
     out
 }
 
-/// Eq. 5-12. Rotating, pooling and rotating back is pooling along that axis, so nothing rotates.
+/// Eq. 5-12. Rotating, pooling and rotating back is pooling along that axis, so nothing rotates. Of a volume, the views that have
+/// rows keep to each slice, and the others see all slices.
 fn four_view_attention<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> Tensor<'g> {
     let weights = scope.parameter("view_logits", &[4], Init::Constant(0.0)).reshaped([1, 4, 1, 1]).softmax();
     let pooled = x.max_and_mean();
     let gate = |view: usize, scores: Tensor<'g>, norm| {
         Some(scores.activate(norm, Activation::Sigmoid, Some(weights.channel(view))))
     };
-    let plane_gate = |view: usize, name: &str, plane: Tensor<'g>| {
-        let scores = plane.plane_conv(&scope.at(name).at("conv"));
+    let plane_gate = |view: usize, name: &str, plane: Tensor<'g>, parts| {
+        let scores = plane.plane_conv_in_parts(&scope.at(name).at("conv"), parts);
         gate(view, scores, Some(BatchNorm::new(&scope.at(name).at("bn"), scores, BATCH_NORM_EPSILON)))
     };
     x.gated(Planes {
         channels: gate(0, mlp(&scope.at("channel"), pooled.channels, x.shape.c / 2, x.shape.c).channel_sum(), None),
-        rows: plane_gate(1, "channel_height", pooled.rows),
-        columns: plane_gate(2, "channel_width", pooled.columns),
-        pixels: plane_gate(3, "spatial", pooled.pixels),
+        rows: plane_gate(1, "channel_height", pooled.rows, [1, x.shape.d]),
+        columns: plane_gate(2, "channel_width", pooled.columns, [1, 1]),
+        pixels: plane_gate(3, "spatial", pooled.pixels, [x.shape.d, 1]),
     })
 }
 

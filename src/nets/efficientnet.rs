@@ -65,7 +65,7 @@ impl EfficientNet {
     fn geometry(&self, size: usize, stride: usize) -> Geometry {
         // On an even side, TensorFlow pads a strided convolution one pixel less at the start.
         let less = usize::from(self.tensorflow && stride == 2);
-        Geometry { size, stride, dilation: 1, padding: [size / 2 - less, size / 2] }
+        Geometry { size, stride, dilation: 1, padding: [size / 2 - less, size / 2], is_3d: false }
     }
 
     fn norm<'g>(&self, scope: &Scope<'g>, x: Tensor<'g>, activation: Activation) -> Tensor<'g> {

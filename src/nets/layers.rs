@@ -6,7 +6,7 @@ use crate::engine::{Init, Scope, Tensor};
 
 /// A convolution without bias.
 pub fn conv<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize, geometry: Geometry) -> Tensor<'g> {
-    x.conv(scope.kernel(1, [channels, x.shape.c], geometry.size), geometry, ConvOptions::default())
+    x.conv(scope.kernel_for(1, [channels, x.shape.c], geometry), geometry, ConvOptions::default())
 }
 
 /// A 1×1 convolution with bias.
@@ -16,11 +16,12 @@ pub fn pointwise<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tenso
     x.conv(kernel, Geometry::same(1), ConvOptions { bias, ..ConvOptions::default() })
 }
 
-/// A transposed convolution with bias that doubles the size.
-pub fn up<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
-    let kernel = scope.kernel(1, [x.shape.c, channels], 4);
+/// A transposed convolution with bias that doubles the size, across slices too if it `is_3d`.
+pub fn up<'g>(scope: &Scope<'g>, x: Tensor<'g>, channels: usize, is_3d: bool) -> Tensor<'g> {
+    let geometry = Geometry::halving(4, 1).in_3d(is_3d);
+    let kernel = scope.kernel_for(1, [x.shape.c, channels], geometry);
     let bias = Some(scope.parameter("bias", &[channels], Init::FanIn(kernel.shape.area())));
-    x.conv(kernel, Geometry::halving(4, 1), ConvOptions { bias, transposed: true, routing: None })
+    x.conv(kernel, geometry, ConvOptions { bias, transposed: true, routing: None })
 }
 
 /// A convolution without bias, batch norm and ReLU.

@@ -9,7 +9,7 @@ mod registry;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use d2hu_net::D2huNet;
+pub use d2hu_net::{D2huNet, Volume};
 pub use double_unet_plus::DoubleUnetPlus;
 pub use efficientnet::EfficientNet;
 pub use registry::{Registered, register};
@@ -38,6 +38,11 @@ pub trait Network: Send + Sync {
     /// How many times smaller than the image the first level is. The planner gives such a network larger images.
     fn stride(&self) -> usize {
         1
+    }
+
+    /// For a 3D network, what a patch's slices will be a multiple of. Without it, volumes go through slice by slice.
+    fn depth_multiple(&self) -> Option<usize> {
+        None
     }
 
     /// The weight of cross-entropy in each head's loss, beside 1 for Dice.
@@ -88,6 +93,12 @@ impl Architecture {
                 within("the network's width", net.width, LANES, LANES, MAX_WIDTH)?;
                 within("the network's maximum width", net.max_width, LANES, net.width, MAX_WIDTH)?;
                 within("the number of levels", net.levels, 1, 3, 6)?;
+                if let Some(Volume { planar, halvings }) = net.volume {
+                    ensure!(net.stride < 4, "the stride of a 3D network is 1 or 2; --downsample shrinks scans further");
+                    let all = net.multiple().ilog2() as usize;
+                    within("the number of planar halvings", planar, 1, 0, all)?;
+                    within("the number of halvings in depth", halvings, 1, 0, all - planar)?;
+                }
                 within("the number of experts", net.experts, 1, 2, MAX_EXPERTS)
             }
             Self::DoubleUnetPlus(net) => within("the backbone", net.backbone.variant, 1, 0, EfficientNet::VARIANTS - 1),
@@ -112,6 +123,8 @@ pub struct NetworkSpec {
 pub struct BatchShape {
     /// Samples.
     pub batch: usize,
+    /// The slices of each: 1, or a multiple of [`Network::depth_multiple`].
+    pub depth: usize,
     /// A multiple of [`Network::multiple`].
     pub height: usize,
     /// Likewise.
@@ -154,7 +167,8 @@ impl NetworkSpec {
     }
 
     fn record(&self, graph: Graph, shape: BatchShape) -> Result<Traced> {
-        let (image, labels) = graph.batch(Shape::new(shape.batch, self.channels, shape.height, shape.width));
+        let (image, labels) =
+            graph.batch(Shape::volume(shape.batch, self.channels, [shape.depth, shape.height, shape.width]));
         let heads = self.architecture.forward(&graph.root(), image, self.classes);
         let losses = heads.iter().map(|head| head.bce_dice(labels, self.architecture.bce_weight()));
         let loss = losses.reduce(|sum, loss| sum + loss).context("the network has no head")?.id;
@@ -197,6 +211,8 @@ impl NetworkSpec {
         self.architecture.check()?;
         let multiple = self.architecture.multiple();
         within("the batch size", shape.batch, 1, 1, MAX_BATCH)?;
+        let (step, most) = self.architecture.depth_multiple().map_or((1, 1), |multiple| (multiple, MAX_SIDE));
+        within("the number of slices in a patch", shape.depth, step, step, most)?;
         within("the image height", shape.height, multiple, 2 * multiple, MAX_SIDE)?;
         within("the image width", shape.width, multiple, 2 * multiple, MAX_SIDE)?;
         within("the number of input channels", self.channels, 1, 1, MAX_WIDTH)?;

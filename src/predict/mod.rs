@@ -11,6 +11,7 @@ pub mod onnx;
 mod pairing;
 mod results_folder;
 mod scoring;
+mod slabs;
 mod test;
 mod trained;
 mod tune;
@@ -33,11 +34,12 @@ use rayon::prelude::*;
 use crate::CancellationToken;
 use crate::backend::{Device, Pending};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Given, Prediction, Preprocessing, Scan, Size, Slices, resize_logits};
+use crate::data::{Given, Prediction, Preprocessing, Scan, Size, Sizing, Slices, resize_logits};
 use crate::engine::Model;
 use crate::nets::Purpose;
 use crate::workload::Workload;
 use lanes::groups;
+use slabs::Slabs;
 use window::{SlidingWindow, Tile};
 
 /// A model, with the preprocessing that it was trained with.
@@ -88,12 +90,13 @@ impl Member {
             let workload = Workload {
                 network: header.network,
                 window: preprocessing.window(),
+                depth: preprocessing.sizing.depth(),
                 purpose: Purpose::Infer,
                 device,
                 memory: Some(share),
             };
             // A processor gains little from a batch, and pays in full for the empty part of the last one.
-            let most = if device.is_gpu() { 16 } else { 2 };
+            let most = (if device.is_gpu() { 16 } else { 2 } / if workload.depth > 1 { 4 } else { 1 }).max(1usize);
             let batch = batch.map_or_else(|| workload.largest_batch(most), Ok)?.max(1);
             let mut model = workload.blueprint(batch)?.build(0)?;
             model.set_weights(&arrays).with_context(|| format!("cannot use the checkpoint {}", path.display()))?;
@@ -135,9 +138,10 @@ impl<'a> Predictor<'a> {
         Self { token: token.clone(), ..self }
     }
 
-    /// The passes of the network that cover a slice of `size`, for each view.
-    pub fn windows(size: Size, window: Size) -> usize {
-        SlidingWindow::new(size, window, false).tiles().len()
+    /// The passes of the network that cover `count` slices of `size`, for each view.
+    pub fn windows(size: Size, count: usize, sizing: &Sizing) -> usize {
+        let slabs = sizing.volume.map_or(count, |depth| window::spans(count, depth.slices).len());
+        slabs * SlidingWindow::new(size, sizing.window(), false).tiles().len()
     }
 
     /// Predicts scans, each given as every member's slices of it. At most a batch of slices is in memory as logits.
@@ -197,9 +201,12 @@ impl SharedMember<'_> {
         let mut images = vec![0.0; self.batch.min(tiles.len()) * sample_len];
         for batch in tiles.chunks(self.batch) {
             let samples = images.par_chunks_mut(sample_len).zip(batch);
-            samples.for_each(|(sample, &(slice, tile))| windows[slice].cut(tile, &inputs[slice], sample));
-            let mut results = self.start(&images[..batch.len() * sample_len])?.wait()?;
-            for (sample, &(slice, tile)) in results.chunks_mut(classes * window.pixels()).zip(batch) {
+            samples.for_each(|(sample, &(slice, tile))| {
+                sample.fill(0.0);
+                windows[slice].cut(tile, &inputs[slice], sample);
+            });
+            let results = self.start(&images[..batch.len() * sample_len])?.wait()?;
+            for (sample, &(slice, tile)) in results.chunks(classes * window.pixels()).zip(batch) {
                 windows[slice].blend(tile, sample, &mut logits[slice]);
             }
         }
@@ -224,26 +231,35 @@ impl Shared<'_> {
         let slices: Vec<(usize, usize)> = finest
             .iter()
             .enumerate()
-            .flat_map(|(scan, own)| (0..own.count()).map(move |index| (scan, index)))
+            .flat_map(|(scan, own)| (0..own.depth_resampling().from).map(move |index| (scan, index)))
             .collect();
         let (classes, share) = (self.members[0].preprocessing.classes.count(), 1.0 / self.members.len() as f32);
         let values = |&(scan, _): &(usize, usize)| classes * finest[scan].size().pixels();
+        // Each 3D member's way through the scan that it is at.
+        let mut slabs: Vec<Option<(usize, Slabs)>> = self.members.iter().map(|_| None).collect();
         for group in groups(&slices, self.batch(), values) {
             let _alone = (!lanes::is_small(group, values)).then(|| self.large.lock());
             let mut means = vec![Vec::new(); group.len()];
             for (at, member) in self.members.iter().enumerate() {
                 let own: Vec<SliceOf> = group.iter().map(|&(scan, index)| (&scans[scan][at], index)).collect();
-                (&mut means, member.logits(&own, self.mirror)?, group).into_par_iter().for_each(
-                    |(mean, logits, &(scan, _))| {
-                        let logits = resize_logits(logits, scans[scan][at].size(), finest[scan].size());
-                        if at == 0 {
-                            *mean = logits;
-                            mean.iter_mut().filter(|_| share < 1.0).for_each(|mean| *mean *= share);
-                        } else {
-                            mean.iter_mut().zip(logits).for_each(|(mean, logit)| *mean += share * logit);
-                        }
-                    },
-                );
+                let in_3d = |&(scan, index): &(usize, usize)| {
+                    slabs[at].take_if(|(last, _)| *last != scan);
+                    let start = || (scan, Slabs::new(member, &scans[scan][at], self.mirror));
+                    slabs[at].get_or_insert_with(start).1.logits(member, index)
+                };
+                let logits = match member.preprocessing.sizing.volume {
+                    Some(_) => group.iter().map(in_3d).collect::<Result<_>>()?,
+                    None => member.logits(&own, self.mirror)?,
+                };
+                (&mut means, logits, group).into_par_iter().for_each(|(mean, logits, &(scan, _))| {
+                    let logits = resize_logits(logits, scans[scan][at].size(), finest[scan].size());
+                    if at == 0 {
+                        *mean = logits;
+                        mean.iter_mut().filter(|_| share < 1.0).for_each(|mean| *mean *= share);
+                    } else {
+                        mean.iter_mut().zip(logits).for_each(|(mean, logit)| *mean += share * logit);
+                    }
+                });
             }
             predictions.par_iter_mut().enumerate().for_each(|(scan, prediction)| {
                 let own = group.iter().zip(&means).filter(|((owner, _), _)| *owner == scan);
@@ -266,7 +282,10 @@ fn sliced_alike(views: Vec<Slices>) -> Result<Vec<Slices>> {
     Ok(views)
 }
 
-/// The memory for predicting a slice of `size`: its input and its logits, and in an ensemble their mean too.
+/// The memory for predicting a slice of `size`: its input and its logits, and in an ensemble their mean too. A 3D
+/// network holds those of a whole slab.
 fn slice_bytes(size: Size, preprocessing: &Preprocessing, members: usize) -> usize {
-    size.pixels() * (preprocessing.channels + members.min(2) * preprocessing.classes.count()) * size_of::<f32>()
+    let (classes, slab) = (preprocessing.classes.count(), preprocessing.sizing.volume.map_or(0, |depth| depth.slices));
+    let held = members * slab * (preprocessing.channels + classes);
+    size.pixels() * (preprocessing.channels + members.min(2) * classes + held) * size_of::<f32>()
 }

@@ -9,18 +9,18 @@ pub(super) const SIGMA: f32 = 1.0 / 8.0;
 
 /// One window's place along one axis.
 #[derive(Clone)]
-struct Span {
-    pixels: Range<usize>,
+pub struct Span {
+    pub pixels: Range<usize>,
     /// Where `pixels` start in the window. A slice that is smaller than the window lies in its middle.
-    offset: usize,
+    pub offset: usize,
     /// One for each of `pixels`. A pixel's weights sum to 1 over all spans, so blending needs no map of totals.
-    weights: Vec<f32>,
+    pub weights: Vec<f32>,
 }
 
 /// Evenly spread windows that overlap by at least half.
-fn spans(side: usize, window: usize) -> Vec<Span> {
+pub fn spans(side: usize, window: usize) -> Vec<Span> {
     let (length, slack) = (side.min(window), side.saturating_sub(window));
-    let gaps = slack.div_ceil(window / 2);
+    let gaps = slack.div_ceil((window / 2).max(1));
     let bell = |at: usize| (-0.5 * (((at as f32 + 0.5) / length as f32 - 0.5) / SIGMA).powi(2)).exp();
     let starts = || (0..=gaps).map(|index| index * slack / gaps.max(1));
     let mut totals = vec![0.0; side];
@@ -38,6 +38,17 @@ pub struct Tile {
     column: usize,
     flip_x: bool,
     flip_y: bool,
+    /// The slice's place among the `depth` of a sample, and its weight.
+    z: usize,
+    depth: usize,
+    weight: f32,
+}
+
+impl Tile {
+    /// The same for one slice of a 3D sample.
+    pub fn at(self, z: usize, depth: usize, weight: f32) -> Self {
+        Self { z, depth, weight, ..self }
+    }
 }
 
 /// All the tiles of a slice.
@@ -60,13 +71,12 @@ impl SlidingWindow {
         (0..self.rows.len() * self.columns.len() * self.views).map(|index| {
             let (place, view) = (index / self.views, index % self.views);
             let (row, column) = (place / self.columns.len(), place % self.columns.len());
-            Tile { row, column, flip_x: view & 1 != 0, flip_y: view & 2 != 0 }
+            Tile { row, column, flip_x: view & 1 != 0, flip_y: view & 2 != 0, z: 0, depth: 1, weight: 1.0 }
         })
     }
 
-    /// Fills one sample of a batch from `slice`, with zeros around it. Both are `[channel][y][x]`.
+    /// Copies part of `slice`, `[channel][y][x]`, into one sample of a batch, `[channel][z][y][x]`, that holds zeros.
     pub fn cut(&self, tile: Tile, slice: &[f32], sample: &mut [f32]) {
-        sample.fill(0.0);
         for (in_slice, in_sample, _) in self.lines(tile, slice.len() / self.size.pixels()) {
             let line = &mut sample[in_sample];
             line.copy_from_slice(&slice[in_slice]);
@@ -77,15 +87,11 @@ impl SlidingWindow {
     }
 
     /// Adds one sample's logits, by their weights, to those of the slice.
-    pub fn blend(&self, tile: Tile, sample: &mut [f32], slice: &mut [f32]) {
+    pub fn blend(&self, tile: Tile, sample: &[f32], slice: &mut [f32]) {
         for (in_slice, in_sample, row_weight) in self.lines(tile, slice.len() / self.size.pixels()) {
-            let line = &mut sample[in_sample];
-            if tile.flip_x {
-                line.reverse();
-            }
-            for ((sum, logit), weight) in slice[in_slice].iter_mut().zip(line).zip(&self.columns[tile.column].weights) {
-                *sum += *logit * weight * row_weight;
-            }
+            let (line, sums) = (&sample[in_sample], slice[in_slice].iter_mut().zip(&self.columns[tile.column].weights));
+            let add = |((sum, weight), logit): ((&mut f32, &f32), &f32)| *sum += logit * weight * row_weight;
+            if tile.flip_x { sums.zip(line.iter().rev()).for_each(add) } else { sums.zip(line).for_each(add) }
         }
     }
 
@@ -98,8 +104,13 @@ impl SlidingWindow {
             let y = rows.offset + if tile.flip_y { height - 1 - line } else { line };
             let in_slice =
                 (plane * self.size.height + rows.pixels.start + line) * self.size.width + columns.pixels.start;
-            let in_sample = (plane * self.window.height + y) * self.window.width + columns.offset;
-            (in_slice..in_slice + width, in_sample..in_sample + width, rows.weights[line] / self.views as f32)
+            let in_sample =
+                ((plane * tile.depth + tile.z) * self.window.height + y) * self.window.width + columns.offset;
+            (
+                in_slice..in_slice + width,
+                in_sample..in_sample + width,
+                tile.weight * rows.weights[line] / self.views as f32,
+            )
         })
     }
 }
@@ -115,9 +126,10 @@ mod tests {
     fn through(windows: &SlidingWindow, slice: &[f32], network: impl Fn(&mut [f32])) -> Vec<f32> {
         let (mut blended, mut sample) = (vec![0.0; slice.len()], vec![f32::NAN; 2 * WINDOW.pixels()]);
         for tile in windows.tiles() {
+            sample.fill(0.0);
             windows.cut(tile, slice, &mut sample);
             network(&mut sample);
-            windows.blend(tile, &mut sample, &mut blended);
+            windows.blend(tile, &sample, &mut blended);
         }
         blended
     }

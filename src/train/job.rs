@@ -56,7 +56,8 @@ impl Job {
         // What no data could make possible is refused before the data is read, which can take minutes.
         architecture.check().map_err(Usage::from)?;
         let size = options.reading.size.unwrap_or(Size::square(1)).padded(architecture.multiple());
-        let least = BatchShape { batch: options.batch.map_or(1, usize::from), height: size.height, width: size.width };
+        let (batch, depth) = (options.batch.map_or(1, usize::from), architecture.depth_multiple().unwrap_or(1));
+        let least = BatchShape { batch, depth, height: size.height, width: size.width };
         NetworkSpec { channels: 1, classes: 1, architecture }.check(least).map_err(Usage::from)?;
         options.batch.map_or(Ok(()), |batch| group.check_batch(batch.get()))?;
 

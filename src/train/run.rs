@@ -55,13 +55,14 @@ impl<'a> Run<'a> {
         };
         usage(first <= timeline.total(), format!("this run has reached {reached} cannot be less"))?;
 
-        let blueprint = config.workload(&preprocessing, &job.device).blueprint(config.batch)?;
+        let workload = config.workload(&preprocessing, &job.device);
+        let blueprint = workload.blueprint(config.batch)?;
         let (footprint, mut page) = (blueprint.footprint(), Page::new(config, &job.device));
         let (held_out, model) =
             ([&split.val[..], &split.test].concat(), if job.device.is_gpu() { 0 } else { footprint.bytes });
         check_scoring_memory(&job.dataset, &held_out, &preprocessing, job.splits.len(), model)?;
         page.facts.push(("parameters", HumanCount(footprint.parameters as u64).to_string()));
-        page.facts.push(("memory", format!("{} at {}", HumanBytes(footprint.bytes), preprocessing.window())));
+        page.facts.push(("memory", format!("{} at {}", HumanBytes(footprint.bytes), workload.input())));
         if footprint.recomputed > 0.0 {
             let extra = 100.0 * footprint.recomputed / (1.0 - footprint.recomputed);
             let note = format!("activations are recomputed, for about {extra:.0}% more work and the same results");

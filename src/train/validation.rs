@@ -40,9 +40,10 @@ impl<'a> Validation<'a> {
         token: &'a CancellationToken,
     ) -> Result<Self> {
         let affordable = ((AFFORDABLE_SHARE * interval as f64 / INFERENCE_COST) as usize).max(LEAST_BATCHES);
-        let window = member.preprocessing.window();
         let windows = cases.iter().map(|&case| {
-            dataset.slices(case, &member.preprocessing).map(|own| own.count() * Predictor::windows(own.size(), window))
+            dataset
+                .slices(case, &member.preprocessing)
+                .map(|own| Predictor::windows(own.size(), own.count(), &member.preprocessing.sizing))
         });
         let excess = windows.sum::<Result<usize>>()?.div_ceil(affordable.saturating_mul(member.batch));
         Ok(Self { dataset, cases, seed, token, affordable, excess })
@@ -55,7 +56,10 @@ impl<'a> Validation<'a> {
 
     /// nnU-Net's pseudo Dice: each class's Dice over the same unwarped batches every time, and the mean of those.
     pub fn sampled_dice(self, member: &mut Member) -> Result<Option<f64>> {
-        let (classes, pixels) = (member.preprocessing.classes.count(), member.preprocessing.window().pixels());
+        let (classes, pixels) = (
+            member.preprocessing.classes.count(),
+            member.preprocessing.sizing.depth() * member.preprocessing.window().pixels(),
+        );
         let (sampler, mut batch) = (self.sampler(member, member.batch)?, Batch::default());
         let mut counts = Vec::new();
         for step in 0..self.affordable {

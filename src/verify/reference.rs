@@ -143,7 +143,7 @@ fn run<T: Float>(call: &Call, inputs: &Values) -> Result<Values> {
 fn round_kernels(call: &mut Call, inputs: &mut Values) {
     let Call::Conv(conv) = call else { return };
     let (weight, norm) = (conv.filter.weight, conv.epilogue.norm());
-    let (Shape { n: experts, c: outputs, h: taps, w: channels }, len) = (weight.shape, weight.sample_len());
+    let (Shape { n: experts, c: outputs, h: taps, w: channels, .. }, len) = (weight.shape, weight.sample_len());
     // A convolution reads x, its weight, its routing weights and its norm in this order.
     if conv.filter.routing.take().is_some() {
         let (routing, samples) = (inputs.remove(2), conv.x.shape.n);

@@ -40,7 +40,7 @@ impl Findings {
 /// Trains and runs each [`Trial`] on a backend from `new_backend`, and stops at the first fault.
 pub fn self_test(new_backend: impl Fn() -> Result<Box<dyn Backend>>) -> Result<Findings> {
     let findings = Arc::new(Mutex::new(Findings::default()));
-    for trial in [Trial::D2HU, Trial::DOUBLE_UNET_PLUS] {
+    for trial in [Trial::D2HU, Trial::DOUBLE_UNET_PLUS, Trial::VOLUME] {
         let run = || {
             let (backend, shared) = (new_backend()?, findings.clone());
             // The CPU backend is the reference itself, so only its loss can be judged.

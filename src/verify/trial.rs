@@ -6,7 +6,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::backend::{Augmentation, Backend};
 use crate::engine::{Model, Optimizer};
-use crate::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
+use crate::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose, Volume};
 
 const SIDE: usize = 64;
 const CHANNELS: usize = 3;
@@ -29,6 +29,19 @@ impl Trial {
         batch: 2,
         optimizer: Optimizer::Muon { weight_decay: 1e-2 },
     };
+    /// It starts planar, and then halves its slices once.
+    pub const VOLUME: Self = Self {
+        name: "3D D2HU-Net",
+        architecture: Architecture::D2hu(D2huNet {
+            width: 16,
+            max_width: 16,
+            levels: 3,
+            experts: 2,
+            volume: Some(Volume { planar: 1, halvings: 1 }),
+            ..D2huNet::PAPER
+        }),
+        ..Self::D2HU
+    };
     pub const DOUBLE_UNET_PLUS: Self = Self {
         name: "DoubleU-NetPlus",
         architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet {
@@ -42,7 +55,11 @@ impl Trial {
     /// The network with its first weights.
     pub fn model(&self, purpose: Purpose, backend: Box<dyn Backend>) -> Result<Model> {
         let network = NetworkSpec { channels: CHANNELS, classes: 2, architecture: self.architecture };
-        network.blueprint(BatchShape { batch: self.batch, height: SIDE, width: SIDE }, purpose, backend)?.build(0)
+        // A volume has as many voxels as a picture has pixels.
+        let (depth, side) = if self.architecture.depth_multiple().is_some() { (4, SIDE / 2) } else { (1, SIDE) };
+        network
+            .blueprint(BatchShape { batch: self.batch, depth, height: side, width: side }, purpose, backend)?
+            .build(0)
     }
 
     /// Noise, in which a value that is read from the wrong place shows.

@@ -24,8 +24,10 @@ fn bench_reports_what_scripts_rely_on() {
 fn the_papers_step_is_planned_within_an_8_gb_card() {
     let plan = |bytes: u64| {
         let network = NetworkSpec { channels: 3, classes: 1, architecture: Architecture::D2hu(D2huNet::default()) };
-        let (shape, purpose) =
-            (BatchShape { batch: 16, height: 512, width: 512 }, Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 }));
+        let (shape, purpose) = (
+            BatchShape { batch: 16, depth: 1, height: 512, width: 512 },
+            Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 }),
+        );
         network.blueprint(shape, purpose, Box::new(Cuda::planning_for_h100())).unwrap().within(bytes).footprint()
     };
     let (roomy, tight) = (plan(u64::MAX), plan(7 << 30));

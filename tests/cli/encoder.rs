@@ -16,8 +16,12 @@ const TRAIN: &str = "train data --model double-unet-plus --epochs 1 --time-limit
 /// An encoder's tensors under timm's names, with every value 0.01.
 fn timm_file(variant: usize) -> Vec<u8> {
     let architecture = Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant, tensorflow: false }));
-    let traced =
-        NetworkSpec { channels: 3, classes: 1, architecture }.trace(BatchShape { batch: 1, height: 64, width: 64 });
+    let traced = NetworkSpec { channels: 3, classes: 1, architecture }.trace(BatchShape {
+        batch: 1,
+        depth: 1,
+        height: 64,
+        width: 64,
+    });
     let values = vec![0.01f32; 1 << 21];
     let tensors = traced.unwrap().graph.parameters.into_iter().filter_map(|parameter| {
         let bytes = bytemuck::cast_slice(&values[..parameter.shape.count()]);

@@ -82,6 +82,16 @@ fn the_manuals_onnx_script_gives_the_masks_of_predict() {
     volumes::write_case(&sandbox, 5, &d2hu::data::Grid::plain([6, 120, 40]).with_affine(turned));
     [0, 5].iter().for_each(|case| sandbox.copy(&format!("data/images/v{case}.nii.gz"), &format!("new/v{case}.nii.gz")));
     compare("run");
+
+    // A 3D network whose window slides along all axes, on its own slices, on finer ones and on thick ones.
+    std::fs::remove_dir_all(sandbox.path("data")).unwrap();
+    (0..6).for_each(|case| volumes::write_ball(&sandbox, "data", case, 1.0));
+    sandbox.run(&format!("train data --out run3d {} --steps 80 --test-mirror true", volumes::IN_3D));
+    for (case, mm) in [(1, 1.0), (2, 0.5), (3, 4.0)] {
+        volumes::write_ball(&sandbox, "other", case, mm);
+        sandbox.copy(&format!("other/images/v{case}.nii.gz"), &format!("new/v{case}.nii.gz"));
+    }
+    compare("run3d");
 }
 
 #[test]

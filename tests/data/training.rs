@@ -6,7 +6,7 @@ use d2hu::data::*;
 use crate::folder::*;
 
 const PAPER: Augmenter =
-    Augmenter { rotation: std::f32::consts::PI, flip: true, shape: None, intensity: 0.0, colour: false };
+    Augmenter { rotation: std::f32::consts::PI, flip: true, shape: None, intensity: 0.0, colour: false, volume: None };
 
 #[test]
 fn the_demo_gives_batches_and_its_truth_comes_back() {
@@ -144,7 +144,14 @@ fn volumes_are_sliced_across_the_coarsest_axis_resampled_and_put_back() {
     let (dataset, preprocessing) = folder.prepare(&[]);
     assert_eq!(
         preprocessing.sizing,
-        Sizing { fit: Fit::Patches, size: Size::square(64), spacing: Some([1.0; 2]), downsample: 1.0, multiple: 32 }
+        Sizing {
+            fit: Fit::Patches,
+            size: Size::square(64),
+            spacing: Some([1.0; 2]),
+            downsample: 1.0,
+            multiple: 32,
+            volume: None
+        }
     );
     // What a checkpoint carries is enough.
     let carried: Preprocessing = serde_json::from_str(&serde_json::to_string(&preprocessing).unwrap()).unwrap();
@@ -202,12 +209,26 @@ fn thin_structures_get_patches_that_find_a_rare_class() {
     let (_, blob) = with_mask(|x, y| u8::from(x < 200 && y < 200)).prepare(&["--size", "256"]);
     assert_eq!(
         blob.sizing,
-        Sizing { fit: Fit::Resize, size: Size::square(256), spacing: None, downsample: 1.0, multiple: 32 }
+        Sizing {
+            fit: Fit::Resize,
+            size: Size::square(256),
+            spacing: None,
+            downsample: 1.0,
+            multiple: 32,
+            volume: None
+        }
     );
     let folder = with_mask(|x, y| if (x, y) == (500, 333) { 2 } else { u8::from(x % 40 < 3) });
     assert_eq!(
         folder.prepare(&["--size", "256"]).1.sizing,
-        Sizing { fit: Fit::Patches, size: Size::square(256), spacing: None, downsample: 1.0, multiple: 32 }
+        Sizing {
+            fit: Fit::Patches,
+            size: Size::square(256),
+            spacing: None,
+            downsample: 1.0,
+            multiple: 32,
+            volume: None
+        }
     );
 
     let (dataset, preprocessing) = folder.prepare(&["--size", "64"]);

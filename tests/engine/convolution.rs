@@ -9,7 +9,7 @@ use rayon::ThreadPoolBuilder;
 use crate::{assert_close, generate};
 
 /// The input, the output's channels, how many kernels the samples have, and their footprint.
-const CASES: [(Shape, usize, usize, Geometry); 9] = [
+const CASES: [(Shape, usize, usize, Geometry); 15] = [
     (Shape::new(5, 9, 8, 8), 40, 1, Geometry::same(3)),
     (Shape::new(3, 12, 9, 11), 13, 3, Geometry::same(3)),
     (Shape::new(2, 70, 31, 21), 5, 1, Geometry::same(3)),
@@ -19,6 +19,12 @@ const CASES: [(Shape, usize, usize, Geometry); 9] = [
     (Shape::new(3, 9, 13, 10), 9, 1, Geometry::halving(3, 1)),
     (Shape::new(2, 9, 46, 50), 17, 2, Geometry::halving(4, 1)),
     (Shape::new(3, 9, 9, 12), 9, 1, Geometry::dilated(3, 10)),
+    (Shape::volume(3, 9, [5, 9, 8]), 20, 3, Geometry::same(3).in_3d(true)),
+    (Shape::volume(4, 20, [3, 2, 5]), 9, 1, Geometry::same(3).in_3d(true)),
+    (Shape::volume(2, 3, [1, 4, 4]), 9, 2, Geometry::same(3).in_3d(true)),
+    (Shape::volume(2, 9, [6, 6, 10]), 17, 1, Geometry::halving(4, 1).in_3d(true)),
+    (Shape::volume(2, 9, [3, 10, 9]), 9, 2, Geometry::same(3)),
+    (Shape::volume(2, 9, [3, 4, 6]), 9, 1, Geometry::halving(4, 1)),
 ];
 
 /// A convolution's three tensors, which each of the three calls makes one of from the other two.
@@ -35,8 +41,8 @@ const Y: usize = 2;
 
 impl Case {
     fn new((x, c, kernels, geometry): (Shape, usize, usize, Geometry)) -> Self {
-        let y = Shape::new(x.n, c, geometry.output_side(x.h), geometry.output_side(x.w));
-        let weight = Shape::new(kernels, c, geometry.size.pow(2), x.c);
+        let y = geometry.output(x, c, false);
+        let weight = Shape::new(kernels, c, geometry.tap_count(), x.c);
         let mut program = Program::default();
         let views = [(Layout::Blocked, x), (Layout::Contiguous, weight), (Layout::Blocked, y)]
             .map(|(layout, shape)| program.buffer(layout, shape, Lifetime::Persistent));
@@ -53,21 +59,30 @@ impl Case {
 
     /// The tensor `wanted`, one product at a time.
     fn by_definition(&self, wanted: usize) -> Vec<f64> {
-        let ([x, weight, y], Geometry { size, stride, dilation, padding }) = (self.views, self.geometry);
+        let ([x, weight, y], geometry) = (self.views, self.geometry);
+        let (size, taps, [slices, rows, columns], [_, out_rows, _]) =
+            (geometry.size, geometry.tap_count(), x.shape.sides(), y.shape.sides());
         let at = |view: View, n: usize, c: usize, pixel: usize| {
             n * view.sample_len() + (c / LANES * view.shape.area() + pixel) * LANES + c % LANES
         };
         let mut sums = vec![0.0; self.values[wanted].len()];
-        for (pixel, tap) in (0..y.shape.area()).flat_map(|pixel| (0..size * size).map(move |tap| (pixel, tap))) {
-            let [row, column] = [(pixel / y.shape.w, tap / size), (pixel % y.shape.w, tap % size)]
-                .map(|(out, tap)| (out * stride + tap * dilation).wrapping_sub(padding[0]));
-            if row >= x.shape.h || column >= x.shape.w {
+        for (pixel, tap) in (0..y.shape.area()).flat_map(|pixel| (0..taps).map(move |tap| (pixel, tap))) {
+            let (row, column) = (pixel / y.shape.w, pixel % y.shape.w);
+            let axes = [
+                (geometry.depth(), row / out_rows, tap / size / size),
+                (geometry, row % out_rows, tap / size % size),
+                (geometry, column, tap % size),
+            ];
+            let [slice, row, column] =
+                axes.map(|(axis, out, tap)| (out * axis.stride + tap * axis.dilation).wrapping_sub(axis.padding[0]));
+            if slice >= slices || row >= rows || column >= columns {
                 continue;
             }
             for (n, out) in (0..y.shape.n).flat_map(|n| (0..y.shape.c).map(move |out| (n, out))) {
-                let line = ((n % weight.shape.n * y.shape.c + out) * size * size + tap) * x.shape.c;
+                let line = ((n % weight.shape.n * y.shape.c + out) * taps + tap) * x.shape.c;
                 for input in 0..x.shape.c {
-                    let places = [at(x, n, input, row * x.shape.w + column), line + input, at(y, n, out, pixel)];
+                    let places =
+                        [at(x, n, input, (slice * rows + row) * columns + column), line + input, at(y, n, out, pixel)];
                     let [a, b] = [1, 2].map(|step| (wanted + step) % 3).map(|other| self.values[other][places[other]]);
                     sums[places[wanted]] += a * b;
                 }

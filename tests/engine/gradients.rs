@@ -65,7 +65,7 @@ const EVEN: Shape = Shape::new(3, 16, 6, 10);
 
 #[test]
 fn convolutions_of_every_geometry() {
-    let lopsided = Geometry { size: 3, stride: 2, dilation: 1, padding: [0, 1] };
+    let lopsided = Geometry { size: 3, stride: 2, dilation: 1, padding: [0, 1], is_3d: false };
     let plain = [1, 3, 5, 7].map(Geometry::same).into_iter().chain([Geometry::dilated(3, 2), Geometry::dilated(3, 8)]);
     for geometry in plain.chain([Geometry::halving(1, 0), Geometry::halving(2, 0), Geometry::halving(4, 1), lopsided]) {
         for transposed in [false, true] {
@@ -91,7 +91,7 @@ fn convolutions_over_many_bands_and_slabs() {
 
 #[test]
 fn depthwise_convolutions() {
-    let lopsided = Geometry { size: 5, stride: 2, dilation: 1, padding: [1, 2] };
+    let lopsided = Geometry { size: 5, stride: 2, dilation: 1, padding: [1, 2], is_3d: false };
     for geometry in [Geometry::same(3), Geometry::same(5), Geometry::halving(3, 1), lopsided] {
         check(ODD, |net, x| x.depthwise(net.depthwise_kernel(x.shape.c, geometry.size), geometry));
     }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use d2hu::backend::cpu::Cpu;
 use d2hu::backend::{Augmentation, Layout, Shape};
 use d2hu::engine::{Blueprint, Graph, Model, Objective, Optimizer};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose, Traced};
+use d2hu::nets::{
+    Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose, Traced, Volume,
+};
 
 use crate::{generate, generate_labels};
 
@@ -56,20 +58,20 @@ fn train_and_infer(architecture: Architecture, shape: [usize; 4], classes: usize
     train_with(Optimizer::Adam { weight_decay: 1e-4 }, architecture, shape, classes)
 }
 
-fn train_with(
-    optimizer: Optimizer,
-    architecture: Architecture,
-    [batch, channels, height, width]: [usize; 4],
-    classes: usize,
-) -> Results {
+fn train_with(optimizer: Optimizer, architecture: Architecture, [n, c, h, w]: [usize; 4], classes: usize) -> Results {
+    train_on(Shape::new(n, c, h, w), optimizer, architecture, classes)
+}
+
+fn train_on(shape: Shape, optimizer: Optimizer, architecture: Architecture, classes: usize) -> Results {
+    let (batch, channels, [depth, height, width]) = (shape.n, shape.c, shape.sides());
     let Traced { graph, heads, loss } =
-        NetworkSpec { channels, classes, architecture }.trace(BatchShape { batch, height, width }).unwrap();
+        NetworkSpec { channels, classes, architecture }.trace(BatchShape { batch, depth, height, width }).unwrap();
     let objective = Objective { loss, optimizer, watched: heads.clone() };
     let mut model = Blueprint::new(graph, &heads, Some(objective), Box::new(Cpu::<f64>::default())).build(0).unwrap();
 
     set_first_values(&mut model);
 
-    let (pixels, warps, mut results) = (batch * height * width, vec![Augmentation::NONE; batch], Results::new());
+    let (pixels, warps, mut results) = (batch * shape.area(), vec![Augmentation::NONE; batch], Results::new());
     for step in 0..3 {
         let images = generate(&format!("images {step}"), pixels * channels);
         let outcome =
@@ -112,6 +114,27 @@ fn narrow_shallow_and_strided() {
     };
     compare(&train_and_infer(net(16, 48, 3, 2, 2), [6, 1, 96, 120], 2), include_str!("digests/stride-2.txt"));
     compare(&train_and_infer(net(24, 32, 4, 4, 3), SMALL, 1), include_str!("digests/stride-4.txt"));
+}
+
+/// The first folds DML's 1×1 convolutions at its finest level. The second starts planar, and its depth stops halving early.
+#[test]
+fn volumes_of_cubic_voxels_and_of_thick_slices() {
+    let net = |levels, stride, planar, halvings| {
+        let volume = Some(Volume { planar, halvings });
+        Architecture::D2hu(D2huNet { width: 16, max_width: 32, levels, stride, experts: 2, volume, ..D2huNet::PAPER })
+    };
+    let (adam, muon) = (Optimizer::Adam { weight_decay: 1e-4 }, Optimizer::Muon { weight_decay: 1e-2 });
+    compare(
+        &train_on(Shape::volume(2, 1, [16, 24, 24]), adam, net(3, 1, 0, 2), 2),
+        include_str!("digests/isotropic.txt"),
+    );
+    compare(
+        &train_on(Shape::volume(3, 2, [6, 32, 48]), muon, net(4, 2, 2, 1), 1),
+        include_str!("digests/anisotropic.txt"),
+    );
+    let Architecture::D2hu(strided) = net(3, 2, 0, 3) else { unreachable!() };
+    let unet = Architecture::D2hu(D2huNet { dml: false, shallow: false, msaf: false, ..strided });
+    compare(&train_on(Shape::volume(2, 1, [16, 16, 24]), adam, unet, 3), include_str!("digests/unet-3d.txt"));
 }
 
 #[test]
@@ -163,7 +186,7 @@ fn muon() {
 fn averaged_weights_and_their_statistics() {
     let (network, shape) = (
         NetworkSpec { channels: 3, classes: 1, architecture: d2hu(32, "dml,shallow,msaf") },
-        BatchShape { batch: 2, height: 64, width: 64 },
+        BatchShape { batch: 2, depth: 1, height: 64, width: 64 },
     );
     let purpose = Purpose::TrainAveraging(Optimizer::Adam { weight_decay: 0.0 });
     let mut model = network.blueprint(shape, purpose, Box::new(Cpu::<f64>::default())).unwrap().build(0).unwrap();
@@ -196,7 +219,7 @@ fn averaged_weights_and_their_statistics() {
 fn every_backbone_has_the_references_names_and_shapes() {
     let digest = |variant| {
         let network = NetworkSpec { channels: 3, classes: 1, architecture: double_unet_plus(variant) };
-        let graph = network.trace(BatchShape { batch: 1, height: 64, width: 64 }).unwrap().graph;
+        let graph = network.trace(BatchShape { batch: 1, depth: 1, height: 64, width: 64 }).unwrap().graph;
         let mut lines: Vec<_> = graph.parameters.iter().map(|p| format!("{} {:?}", p.name, p.dims)).collect();
         lines.sort();
         (format!("b{variant}"), generate(&lines.join("\n"), 1))
@@ -213,8 +236,10 @@ fn parameter_counts_are_the_references() {
         (double_unet_plus(7), 23_104_570),
     ];
     for (architecture, count) in counts {
-        let (network, shape) =
-            (NetworkSpec { channels: 3, classes: 1, architecture }, BatchShape { batch: 1, height: 64, width: 64 });
+        let (network, shape) = (
+            NetworkSpec { channels: 3, classes: 1, architecture },
+            BatchShape { batch: 1, depth: 1, height: 64, width: 64 },
+        );
         let blueprint = network.blueprint(shape, Purpose::Infer, Box::new(Cpu::<f32>::default())).unwrap();
         assert_eq!(blueprint.footprint().parameters, count, "{architecture:?}");
     }
@@ -222,7 +247,12 @@ fn parameter_counts_are_the_references() {
 
 #[test]
 fn augmentations_are_the_references() {
-    let (shape, graph) = (Shape::new(4, 11, 20, 28), Graph::default());
+    compare(&augmented(Shape::new(4, 11, 20, 28)), include_str!("digests/warp.txt"));
+    compare(&augmented(Shape::volume(4, 3, [7, 10, 12])), include_str!("digests/warp-3d.txt"));
+}
+
+fn augmented(shape: Shape) -> Results {
+    let graph = Graph::default();
     let (images, labels) = graph.batch(shape);
     let logits = graph.input(Layout::Contiguous, labels.shape);
     let (images, loss, logits) = (images.to_dense().id, logits.to_map().bce_dice(labels, 1.0).id, logits.id);
@@ -236,7 +266,7 @@ fn augmentations_are_the_references() {
         let mut drawn: Augmentation =
             bytemuck::cast_slice(&values.iter().map(|&value| value as f32).collect::<Vec<_>>())[0];
         (drawn.affine[2], drawn.affine[5]) = (4.0 * drawn.affine[2], 4.0 * drawn.affine[5]);
-        let plain = Augmentation { affine: drawn.affine, ..Augmentation::NONE };
+        let plain = Augmentation { affine: drawn.affine, depth: drawn.depth, ..Augmentation::NONE };
         if n == 0 { plain } else { Augmentation { gamma: drawn.gamma.abs(), seed: 1000.0 * n as f32, ..drawn } }
     };
     let warps: Vec<_> = generate("warps", shape.n * Augmentation::LEN)
@@ -248,5 +278,5 @@ fn augmentations_are_the_references() {
     let outcome =
         model.step(&generate("images", shape.count()), &generate_labels("labels", pixels, 1), &warps, 0.0).unwrap();
     let results = [("images".into(), model.get(images).unwrap()), ("loss".into(), vec![outcome.loss])];
-    compare(&results.into(), include_str!("digests/warp.txt"));
+    results.into()
 }

@@ -7,7 +7,7 @@ use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet
 
 use crate::{assert_close, generate, generate_labels};
 
-const SHAPE: BatchShape = BatchShape { batch: 2, height: 64, width: 64 };
+const SHAPE: BatchShape = BatchShape { batch: 2, depth: 1, height: 64, width: 64 };
 const PIXELS: usize = 2 * 64 * 64;
 const D2HU: Architecture = Architecture::D2hu(D2huNet { max_width: 64, ..D2huNet::PAPER });
 

@@ -266,6 +266,6 @@ impl Case {
 }
 
 /// The shapes of a feature map's planes, each `depth` deep.
-pub fn planes(Shape { n, c, h, w }: Shape, depth: usize) -> Planes<Shape> {
+pub fn planes(Shape { n, c, h, w, .. }: Shape, depth: usize) -> Planes<Shape> {
     Planes { channels: (1, c), rows: (c, h), columns: (c, w), pixels: (h, w) }.map(|(h, w)| Shape::new(n, depth, h, w))
 }

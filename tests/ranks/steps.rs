@@ -4,7 +4,7 @@ use d2hu::backend::cpu::Cpu;
 use d2hu::backend::cuda::Cuda;
 use d2hu::backend::{Augmentation, Backend, Call, Collective, IGNORED, InProcess, Rank};
 use d2hu::engine::{Arrays, Blueprint, Optimizer, Outcome};
-use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose};
+use d2hu::nets::{Architecture, BatchShape, D2huNet, DoubleUnetPlus, EfficientNet, NetworkSpec, Purpose, Volume};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -12,12 +12,17 @@ use crate::on_ranks;
 
 const SIDE: usize = 64;
 const D2HU: Architecture = Architecture::D2hu(D2huNet { max_width: 32, ..D2huNet::PAPER });
+const VOLUME: Option<Volume> = Some(Volume { planar: 0, halvings: 2 });
+const D2HU_3D: Architecture =
+    Architecture::D2hu(D2huNet { max_width: 32, levels: 3, volume: VOLUME, ..D2huNet::PAPER });
 const DOUBLE: Architecture =
     Architecture::DoubleUnetPlus(DoubleUnetPlus::with(EfficientNet { variant: 0, tensorflow: true }));
 const TRAIN: Purpose = Purpose::Train(Optimizer::Adam { weight_decay: 1e-4 });
 
 fn blueprint(architecture: Architecture, batch: usize, backend: Box<dyn Backend>) -> anyhow::Result<Blueprint> {
-    let shape = BatchShape { batch, height: SIDE, width: SIDE };
+    // A volume has as many voxels as a picture has pixels.
+    let (depth, side) = if architecture.depth_multiple().is_some() { (SIDE / 4, SIDE / 4) } else { (1, SIDE) };
+    let shape = BatchShape { batch, depth, height: side, width: side };
     NetworkSpec { channels: 1, classes: 2, architecture }.blueprint(shape, TRAIN, backend)
 }
 
@@ -86,6 +91,11 @@ fn d2hu_net_has_the_gradients_of_one_rank() {
 }
 
 #[test]
+fn a_3d_network_has_the_gradients_of_one_rank() {
+    matches_one_rank(D2HU_3D, 3);
+}
+
+#[test]
 fn double_unet_plus_has_the_gradients_of_one_rank() {
     matches_one_rank(DOUBLE, 3);
 }
@@ -115,7 +125,7 @@ fn at_full_size_uneven_ranks_make_the_same_sums_during_the_backward_pass() {
         let sums_of = |end: std::sync::Arc<InProcess>| {
             let (network, shape) = (
                 NetworkSpec { channels: 3, classes: 1, architecture },
-                BatchShape { batch, height: side, width: side },
+                BatchShape { batch, depth: 1, height: side, width: side },
             );
             let blueprint = network.blueprint(shape, TRAIN, end.around(Box::new(Cuda::planning_for_h100()))).unwrap();
             let sums = blueprint.plan().steps.iter().filter_map(|step| match &step.call {

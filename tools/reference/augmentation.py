@@ -18,6 +18,7 @@ class Augmentation(NamedTuple):
     shift: Tensor = torch.zeros(8)
     noise: float = 0
     seed: int = 0
+    depth: Tensor = torch.tensor([0, 0, 0, 0, 1, 0])
 
 
 def bernstein(t: Tensor) -> Tensor:
@@ -34,16 +35,19 @@ def hashed_noise(seed: int, like: Tensor) -> Tensor:
 
 
 def augment(image: Tensor, labels: Tensor, how: Augmentation) -> tuple[Tensor, Tensor]:
-    channels, height, width = image.shape
-    half = image.new_tensor([width / 2, height / 2, 1])
-    grid = F.affine_grid((how.affine * half / half[:2, None])[None], [1, *image.shape], align_corners=False)
+    channels, *sides = image.shape
+    axes, (height, width) = len(sides), sides[-2:]
+    half, affine = image.new_tensor([*(side / 2 for side in reversed(sides)), 1]), how.affine
+    if axes == 3:
+        affine = torch.cat([torch.cat([affine[:, :2], how.depth[:2, None], affine[:, 2:]], 1), how.depth[None, 2:]])
+    grid = F.affine_grid((affine * half / half[:axes, None])[None], [1, *image.shape], align_corners=False)
     down, across = (bernstein((torch.arange(side, dtype=image.dtype) + 0.5) / side) for side in (height, width))
-    grid = grid + torch.einsum("aij,iy,jx->yxa", how.bend, down, across) / half[:2]
+    grid[..., :2] += torch.einsum("aij,iy,jx->yxa", how.bend, down, across) / half[:2]
 
-    offsets = [image.new_tensor([x, y]) * how.blur / half[:2] for x in (-1, 1) for y in (-1, 1)]
+    offsets = [image.new_tensor([x, y, 0][:axes]) * how.blur / half[:axes] for x in (-1, 1) for y in (-1, 1)]
     out = torch.cat([F.grid_sample(image[None], grid + offset, align_corners=False) for offset in offsets]).mean(0)
     bent = ((out / GAMMA_RANGE + 1) / 2) ** how.gamma * 2 * GAMMA_RANGE - GAMMA_RANGE
-    lanes = torch.arange(channels)[:, None, None] % 8
+    lanes = torch.arange(channels).view(-1, *[1] * axes) % 8
     out = bent.where(out.abs() < GAMMA_RANGE, out) * how.gain[lanes] + how.shift[lanes]
     out = out + how.noise * hashed_noise(how.seed, out)
     return out, F.grid_sample(labels[None], grid, "nearest", align_corners=False)[0]

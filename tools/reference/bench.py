@@ -29,6 +29,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backbone", default="b7")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--size", type=int)
+    for name, default in (("--levels", 6), ("--stride", 1), ("--experts", 8)):
+        parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--depth", type=int, help="time the 3D network, on patches of this many slices")
     parser.add_argument("--device", default="cuda")
     for switch in ("--fp32", "--channels-last", "--per-sample", "--compile", "--graph"):
         parser.add_argument(switch, action="store_true")
@@ -43,10 +46,17 @@ def build(args: argparse.Namespace, classes: int = 1) -> nn.Module:
     if args.model == "double-unet-plus":
         net: nn.Module = DoubleUnetPlus(3, classes, int(args.backbone[1:]))
     else:
-        net = D2huNet(3, classes, args.width, args.max_width, dml=full, shallow=full)
+        volume = None
+        if args.depth:
+            halvings = min(max(args.depth // 3, 1).bit_length(), args.stride.bit_length() + args.levels - 1) - 1
+            volume = {"planar": 0, "halvings": halvings}
+        shape = (args.levels, args.stride, args.experts, volume)
+        net = D2huNet(3, classes, args.width, args.max_width, full, full, True, *shape)
     for module in net.to(args.device).modules():
         if args.channels_last and isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             module.to(memory_format=torch.channels_last)
+        if args.channels_last and isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
+            module.to(memory_format=torch.channels_last_3d)
     return net
 
 
@@ -96,8 +106,10 @@ def main() -> None:
     gpu = args.device == "cuda"
     BatchNorm.constant_momentum = True
     net = build(args).train(not args.infer)
-    layout = torch.channels_last if args.channels_last else torch.contiguous_format
-    image = torch.randn(args.batch, 3, args.size, args.size, device=args.device).contiguous(memory_format=layout)
+    sides = [args.depth] * bool(args.depth) + [args.size] * 2
+    last = torch.channels_last_3d if args.depth else torch.channels_last
+    layout = last if args.channels_last else torch.contiguous_format
+    image = torch.randn(args.batch, 3, *sides, device=args.device).contiguous(memory_format=layout)
     mask = (image[:, :1] > 0.5).float().contiguous()
     adam = (
         None if args.infer else torch.optim.Adam(net.parameters(), 3e-4, weight_decay=1e-4, fused=True, capturable=gpu)

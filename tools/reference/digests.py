@@ -1,6 +1,6 @@
 """Writes the digests of PyTorch's results that tests/engine/parity.rs compares the engine with.
 
-    python digests.py ../../tests/engine/digests
+    python digests.py ../../tests/engine/digests [CASE...]
 
 Both sides generate the same weights and batches from their names, so only results are stored. An array's digest is
 its dot product with a generated vector, which any wrong value moves, and its length as a vector, for the tolerance.
@@ -55,7 +55,9 @@ def train_and_infer(net: D2huNet | DoubleUnetPlus, shape: Shape, classes: int, m
     adam = torch.optim.Adam(net.parameters(), 3e-4, weight_decay=1e-4)
     optimizer = Muon(net, torch.tensor(3e-4, dtype=torch.float64)) if muon else adam
     for step in range(STEPS):
-        target = labels_for(f"labels {step}", shape, classes) == torch.arange(1, classes + 1).view(-1, 1, 1)
+        target = labels_for(f"labels {step}", shape, classes) == torch.arange(1, classes + 1).view(
+            -1, *[1] * len(shape[2:])
+        )
         heads = net(generate(f"images {step}", shape))
         loss = supervised_loss(heads, target.double(), net.bce_weight)
         optimizer.zero_grad()
@@ -94,11 +96,11 @@ def averaged(net: D2huNet, shape: Shape) -> Results:
 def augmented(shape: Shape) -> Results:
     """Images and labels through every kind of augmentation. The first sample has only an affine warp."""
     images, labels = generate("images", shape), labels_for("labels", shape, 1)
-    for n, values in enumerate(generate("warps", (shape[0], 58)).float().double()):
-        affine, bend, (blur, gamma), gain, shift, (noise, _) = values.split([6, 32, 2, 8, 8, 2])
-        plain = Augmentation(affine.view(2, 3) * torch.tensor([1, 1, 4]))
+    for n, values in enumerate(generate("warps", (shape[0], 64)).float().double()):
+        affine, bend, (blur, gamma), gain, shift, (noise, _), depth = values.split([6, 32, 2, 8, 8, 2, 6])
+        plain = Augmentation(affine.view(2, 3) * torch.tensor([1, 1, 4]), depth=depth)
         full = Augmentation(
-            plain.affine, bend.view(2, 4, 4), float(blur), abs(float(gamma)), gain, shift, float(noise), 1000 * n
+            plain.affine, bend.view(2, 4, 4), float(blur), abs(float(gamma)), gain, shift, float(noise), 1000 * n, depth
         )
         images[n], labels[n] = augment(images[n], labels[n], full if n else plain)
     yield "images", images
@@ -109,6 +111,13 @@ def shapes(net: nn.Module) -> Results:
     """One digest of every name and shape, for a network that is too large to train in a test."""
     lines = sorted(f"{name} {list(value.shape)}" for name, value in net.state_dict().items() if value.ndim)
     yield "names", generate("\n".join(lines), (1,))
+
+
+def in_3d(
+    channels: int, classes: int, levels: int, stride: int, planar: int, halvings: int, whole: bool = True
+) -> D2huNet:
+    volume = {"planar": planar, "halvings": halvings}
+    return D2huNet(channels, classes, 16, 32, whole, whole, whole, levels, stride, 2, volume)
 
 
 def main() -> None:
@@ -122,19 +131,23 @@ def main() -> None:
         "without-dml": train_and_infer(D2huNet(3, 1, 32, 32, dml=False), small, 1),
         "without-dml-msaf": train_and_infer(D2huNet(3, 1, 32, 32, dml=False, msaf=False), small, 1),
         "unet": train_and_infer(D2huNet(3, 9, 32, 64, dml=False, shallow=False), small, 9),
+        "isotropic": train_and_infer(in_3d(1, 2, 3, 1, 0, 2), (2, 1, 16, 24, 24), 2),
+        "anisotropic": train_and_infer(in_3d(2, 1, 4, 2, 2, 1), (3, 2, 6, 32, 48), 1, muon=True),
+        "unet-3d": train_and_infer(in_3d(1, 3, 3, 2, 0, 3, whole=False), (2, 1, 16, 16, 24), 3),
         "double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0), (2, 3, 64, 96), 2),
         "strided-double-unet-plus": train_and_infer(DoubleUnetPlus(3, 2, backbone=0, stride=4), (2, 3, 64, 96), 2),
         "muon-d2hu": train_and_infer(D2huNet(3, 1, 32, 32, shallow=False), small, 1, muon=True),
         "muon-double-unet-plus": train_and_infer(DoubleUnetPlus(backbone=0), small, 1, muon=True),
         "averaged": averaged(D2huNet(3, 1, 32, 32, dml=False, shallow=False), small),
         "warp": augmented((4, 11, 20, 28)),
+        "warp-3d": augmented((4, 3, 7, 10, 12)),
         "names": (
             (f"b{variant}", value) for variant in range(8) for _, value in shapes(DoubleUnetPlus(backbone=variant))
         ),
     }
-    for case, results in cases.items():
+    for case in sys.argv[2:] or cases:
         with (Path(sys.argv[1]) / f"{case}.txt").open("w") as file:
-            for name, value in results:
+            for name, value in cases[case]:
                 product = (value * generate(name, value.shape)).sum().item()
                 print(name, f"{product:.12e} {value.norm().item():.1e}", file=file)
 

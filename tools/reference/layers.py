@@ -20,6 +20,9 @@ class BatchNorm(nn.BatchNorm2d):
         self.batch_mean = nn.Buffer(torch.zeros(channels), persistent=False)
         self.batch_var = nn.Buffer(torch.ones(channels), persistent=False)
 
+    def _check_input_dim(self, input: Tensor) -> None:
+        """It takes volumes too."""
+
     def forward(self, x: Tensor) -> Tensor:
         if self.constant_momentum or not self.training:
             return super().forward(x)
@@ -31,12 +34,35 @@ class BatchNorm(nn.BatchNorm2d):
         return y
 
 
+class Conv(nn.Conv2d):
+    """A planar convolution, which takes a volume slice by slice."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4:
+            return super().forward(x)
+        padding = (0, *map(int, self.padding))
+        return F.conv3d(x, self.weight[:, :, None], self.bias, (1, *self.stride), padding, (1, *self.dilation))
+
+
+class Doubling(nn.ConvTranspose2d):
+    """The same for the transposed convolution that doubles the size."""
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if x.ndim == 4:
+            return super().forward(x, output_size)
+        return F.conv_transpose3d(x, self.weight[:, :, None], self.bias, (1, 2, 2), (0, 1, 1))
+
+
 class ConvBn(nn.Module):
     """A same-size convolution without bias, batch norm, then ReLU unless `relu` is off."""
 
-    def __init__(self, cin: int, cout: int, size: int = 3, dilation: int = 1, relu: bool = True) -> None:
+    def __init__(
+        self, cin: int, cout: int, size: int = 3, dilation: int = 1, relu: bool = True, is_3d: bool = False
+    ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(cin, cout, size, padding=size // 2 * dilation, dilation=dilation, bias=False)
+        self.conv = (nn.Conv3d if is_3d else Conv)(
+            cin, cout, size, padding=size // 2 * dilation, dilation=dilation, bias=False
+        )
         self.bn = BatchNorm(cout)
         self.relu = relu
 
@@ -66,19 +92,22 @@ def plane_max(x: Tensor) -> Tensor:
 
 
 def max_and_mean(x: Tensor, dim: int) -> Tensor:
-    """Pools `dim` of an NCHW tensor away: a two-channel plane over the two axes that remain."""
+    """Pools `dim` away, and leaves two channels over the axes that remain."""
     return torch.stack([first_max(x, dim), x.mean(dim)], 1)
 
 
 def bce_dice(logits: Tensor, target: Tensor, bce_weight: float) -> Tensor:
     """One sigmoid per foreground class. Dice is taken over the batch, then averaged over classes."""
     logits = logits.to(target.dtype)
-    p, axes = logits.sigmoid(), (0, 2, 3)
+    p, axes = logits.sigmoid(), (0, *range(2, logits.ndim))
     dice = 2 * (p * target).sum(axes) / (p.sum(axes) + target.sum(axes) + 1e-5)
     return bce_weight * F.binary_cross_entropy_with_logits(logits, target) + 1 - dice.mean()
 
 
 def supervised_loss(outputs: list[Tensor], target: Tensor, bce_weight: float) -> Tensor:
     """The sum over every head, each against the mask subsampled to its size (D2HU-Net eq. 15-18)."""
-    strides = [target.shape[-1] // logits.shape[-1] for logits in outputs]
-    return torch.stack([bce_dice(o, target[..., ::s, ::s], bce_weight) for o, s in zip(outputs, strides)]).sum()
+
+    def subsampled(logits: Tensor) -> Tensor:
+        return target[(..., *(slice(None, None, a // b) for a, b in zip(target.shape[2:], logits.shape[2:])))]
+
+    return torch.stack([bce_dice(logits, subsampled(logits), bce_weight) for logits in outputs]).sum()

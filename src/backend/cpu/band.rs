@@ -1,9 +1,11 @@
 //! Bands of a convolution's input, copied with their padding so that every tap is one constant offset.
 //!
-//! A band is some rows of one sample, or several small samples. Its input is `[block][sample][plane][line][pitch]`,
+//! A band is some rows of one slice, or several small slices. Its input is `[block][slice][plane][line][pitch]`,
 //! with a plane for each parity of a strided input, or for each of Winograd's mixes. Its sums are
-//! `[pass][sample][line][column]`, with a pass for each phase of a transposed convolution, or again for each mix.
+//! `[pass][slice][line][column]`, with a pass for each phase of a transposed convolution, or again for each mix.
 //! Columns are rounded up to whole quads, and those past the output's width are computed and dropped.
+//!
+//! A kernel's taps across slices, its layers, count as further input blocks: all those of the first layer, and so on.
 
 use std::array::from_fn;
 use std::cell::RefCell;
@@ -13,12 +15,15 @@ use super::lanes::{Float, Lanes};
 use super::memory::{Inputs, Rows};
 use super::tile::QUAD;
 use super::winograd::{self, MIXES};
+use crate::backend::geometry::Taps;
 use crate::backend::{Geometry, Shape, View};
 
 /// A part of a convolution's output.
 pub struct Band {
-    pub samples: Range<usize>,
-    pub rows: Range<usize>,
+    /// Counted through all samples, and within each by their phase first: see [`Bands::slice`].
+    slices: Range<usize>,
+    /// Of each.
+    rows: Range<usize>,
 }
 
 /// How a convolution's output is cut into bands.
@@ -30,15 +35,20 @@ pub struct Bands {
     pub taps: Vec<Vec<(usize, usize)>>,
     /// Where each quad of a pass starts in the input.
     quads: Vec<usize>,
-    out: Shape,
-    samples: usize,
+    /// The output's slices in a sample, the rows of each, and its columns.
+    out: [usize; 3],
+    depth: Taps,
+    /// The slices are cut into `runs` of `run_len` that share a kernel, and a band has up to `slices` of one run.
+    runs: usize,
+    run_len: usize,
+    slices: usize,
     lines: usize,
     /// Output rows that share one line.
     rows_per_line: usize,
     columns: usize,
     pitch: usize,
     plane_len: usize,
-    sample_len: usize,
+    slice_len: usize,
     step: usize,
     first_offset: isize,
 }
@@ -53,9 +63,10 @@ pub struct Cut {
 
 impl Bands {
     pub fn new(geometry: Geometry, transposed: bool, [x, out]: [Shape; 2], cut: Cut) -> Self {
-        let mut axis = geometry.taps(transposed);
+        let (mut axis, depth) = (geometry.taps(transposed), geometry.depth().taps(transposed));
+        let (sides @ [d, h, w], all) = (out.sides(), out.n * out.d);
         // On a small map, far taps read nothing but padding, and would only widen the band.
-        let reach = -((out.h.max(out.w) * axis.step) as isize)..x.h.max(x.w) as isize;
+        let reach = -((h.max(w) * axis.step) as isize)..x.sides()[1].max(x.w) as isize;
         axis.phases.iter_mut().for_each(|taps| taps.retain(|tap| reach.contains(&tap.offset)));
         let (step, phases, winograd) = (axis.step, axis.phases.len(), cut.winograd);
         let offsets = || axis.phases.iter().flatten().map(|tap| tap.offset);
@@ -63,13 +74,14 @@ impl Bands {
         let halo = (offsets().max().unwrap_or(0) - first_offset) as usize / step;
         let (rows_per_line, planes, extra_lines) =
             if winograd { (winograd::ROWS, MIXES, 0) } else { (phases, step * step, halo) };
-        let (height, columns) = (out.h.div_ceil(rows_per_line), out.w.div_ceil(phases).next_multiple_of(QUAD));
-        let wanted = cut.pixels.div_ceil(rows_per_line * out.w).max(extra_lines.min(height));
+        let (height, columns) = (h.div_ceil(rows_per_line), w.div_ceil(phases).next_multiple_of(QUAD));
+        let wanted = cut.pixels.div_ceil(rows_per_line * w).max(extra_lines.min(height));
         let lines = even_share(height, wanted);
-        let samples = if cut.joins_samples { even_share(out.n, (wanted / height).max(1)) } else { 1 };
+        let run_len = if cut.joins_samples && depth.phases.len() == 1 { all } else { d / depth.phases.len() };
+        let slices = even_share(run_len, (wanted / height).max(1));
         let pitch = columns + halo;
         let plane_len = (lines + extra_lines) * pitch;
-        let sample_len = planes * plane_len;
+        let slice_len = planes * plane_len;
 
         let shifts =
             |phase: usize| axis.phases[phase].iter().map(|tap| (tap.index, (tap.offset - first_offset) as usize));
@@ -84,21 +96,24 @@ impl Bands {
             placed.collect()
         };
         let taps = if winograd { (0..MIXES).map(mixed).collect() } else { (0..phases * phases).map(direct).collect() };
-        let starts = (0..samples * lines).map(|line| line / lines * sample_len + line % lines * pitch);
+        let starts = (0..slices * lines).map(|line| line / lines * slice_len + line % lines * pitch);
         let quads = starts.flat_map(|start| (start..start + columns).step_by(QUAD)).collect();
         Self {
             winograd,
             phases,
             taps,
             quads,
-            out,
-            samples,
+            out: sides,
+            depth,
+            runs: all / run_len,
+            run_len,
+            slices,
             lines,
             rows_per_line,
             columns,
             pitch,
             plane_len,
-            sample_len,
+            slice_len,
             step,
             first_offset,
         }
@@ -110,28 +125,59 @@ impl Bands {
     }
 
     fn down(&self) -> usize {
-        self.out.h.div_ceil(self.height())
+        self.out[1].div_ceil(self.height())
     }
 
     pub fn count(&self) -> usize {
-        self.out.n.div_ceil(self.samples) * self.down()
+        self.runs * self.run_len.div_ceil(self.slices) * self.down()
     }
 
-    /// Bands are ordered by sample, then row.
+    /// Bands are ordered by slice, then row.
     pub fn get(&self, index: usize) -> Band {
         let part = |index: usize, len: usize, end: usize| index * len..end.min((index + 1) * len);
-        let rows = part(index % self.down(), self.height(), self.out.h);
-        Band { samples: part(index / self.down(), self.samples, self.out.n), rows }
+        let rows = part(index % self.down(), self.height(), self.out[1]);
+        let (across, per_run) = (index / self.down(), self.run_len.div_ceil(self.slices));
+        let (first, own) = (across / per_run * self.run_len, part(across % per_run, self.slices, self.run_len));
+        Band { slices: first + own.start..first + own.end, rows }
+    }
+
+    /// The sample of a band's slice, and its place in that. Slices of one phase of a transposed convolution come together.
+    fn slice(&self, index: usize) -> (usize, usize) {
+        let (within, phases) = (index % self.out[0], self.depth.phases.len());
+        (index / self.out[0], within % (self.out[0] / phases) * phases + within / (self.out[0] / phases))
+    }
+
+    /// The first sample of `band`.
+    pub fn sample(&self, band: &Band) -> usize {
+        band.slices.start / self.out[0]
+    }
+
+    /// The output's rows that each slice of `band` has in one block.
+    pub fn rows<'a>(&'a self, band: &'a Band, block: usize) -> impl Iterator<Item = Rows> + 'a {
+        band.slices.clone().map(|index| self.slice(index)).map(move |(n, z)| {
+            let top = z * self.out[1];
+            Rows { n, block, rows: top + band.rows.start..top + band.rows.end }
+        })
+    }
+
+    /// The input blocks that reach `band`, of `blocks` in each layer, in runs of at most `most`.
+    pub fn input_blocks(&self, band: &Band, blocks: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+        let taps = &self.depth.phases[self.slice(band.slices.start).1 % self.depth.phases.len()];
+        let runs = taps.chunk_by(|a, b| a.index.abs_diff(b.index) == 1).map(move |run| {
+            let first = run[0].index.min(run[run.len() - 1].index);
+            first * blocks..(first + run.len()) * blocks
+        });
+        runs.flat_map(move |run| run.clone().step_by(most).map(move |first| first..run.end.min(first + most)))
     }
 
     /// Where each quad of a pass over `band` starts in the input.
     pub fn quads(&self, band: &Band) -> &[usize] {
-        &self.quads[..band.samples.len() * band.rows.len().div_ceil(self.rows_per_line) * self.columns / QUAD]
+        &self.quads[..band.slices.len() * band.rows.len().div_ceil(self.rows_per_line) * self.columns / QUAD]
     }
 
     /// Pixels that one channel block of the input takes.
     pub fn block_len(&self) -> usize {
-        self.samples * self.sample_len
+        self.slices * self.slice_len
     }
 
     /// Pixels that the sums of one pass take.
@@ -144,12 +190,12 @@ impl Bands {
         self.taps.len() * self.pass_len()
     }
 
-    /// Where one phase of a row starts in the sums. The sample and the row count from the band's first.
+    /// Where one phase of a row starts in the sums. The slice and the row count from the band's first.
     #[inline(always)]
-    pub fn row_start(&self, sample: usize, row: usize, phase: usize) -> usize {
+    pub fn row_start(&self, slice: usize, row: usize, phase: usize) -> usize {
         // It is 1, 2 or 4, and a division would cost as much as a short row.
         let (line, within) = (row >> self.rows_per_line.ilog2(), row & (self.rows_per_line - 1));
-        (within * self.phases + phase) * self.pass_len() + (sample * self.lines + line) * self.columns
+        (within * self.phases + phase) * self.pass_len() + (slice * self.lines + line) * self.columns
     }
 
     /// Copies `blocks` of the input of `band`.
@@ -162,13 +208,23 @@ impl Bands {
         buffer: &mut [Lanes<T>],
     ) {
         let zeros = vec![Lanes::default(); if self.winograd { x.shape.w } else { 0 }];
+        let (sides @ [slices, h, w], phases) = (x.shape.sides(), self.depth.phases.len());
         for (block, buffer) in blocks.zip(buffer.chunks_exact_mut(self.block_len())) {
-            for (n, buffer) in band.samples.clone().zip(buffer.chunks_exact_mut(self.sample_len)) {
-                let plane = inputs.plane(x, n, block);
+            let (layer, block) = (block / x.shape.blocks(), block % x.shape.blocks());
+            for (index, buffer) in band.slices.clone().zip(buffer.chunks_exact_mut(self.slice_len)) {
+                let (n, z) = self.slice(index);
+                let tap = self.depth.phases[z % phases].iter().find(|tap| tap.index == layer);
+                let source = tap.map(|tap| (z / phases * self.depth.step).wrapping_add_signed(tap.offset));
+                // Past either end of the volume there is padding, and never another sample.
+                let Some(source) = source.filter(|&source| source < slices) else {
+                    buffer.fill(Lanes::default());
+                    continue;
+                };
+                let plane = &inputs.plane(x, n, block)[source * h * w..][..h * w];
                 if self.winograd {
                     self.mix(plane, &zeros, band, buffer);
                 } else {
-                    self.deal(plane, x.shape, band, buffer);
+                    self.deal(plane, sides, band, buffer);
                 }
             }
         }
@@ -187,10 +243,10 @@ impl Bands {
         buffer.fill(Lanes::default());
         vectorized!({
             for (lane_block, block) in blocks.enumerate() {
-                for (sample, n) in band.samples.clone().enumerate() {
-                    let rows = inputs.rows(dy, &Rows { n, block, rows: band.rows.clone() });
-                    for (row, line) in rows.chunks_exact(self.out.w).enumerate() {
-                        let start = self.row_start(sample, row, 0) * spacing + lane_block;
+                for (slice, at) in self.rows(band, block).enumerate() {
+                    let rows = inputs.rows(dy, &at);
+                    for (row, line) in rows.chunks_exact(self.out[2]).enumerate() {
+                        let start = self.row_start(slice, row, 0) * spacing + lane_block;
                         line.iter().enumerate().for_each(|(x, &value)| buffer[start + x * spacing] = value);
                     }
                 }
@@ -202,7 +258,7 @@ impl Bands {
     }
 
     fn mix<T: Float>(&self, plane: &[Lanes<T>], zeros: &[Lanes<T>], band: &Band, buffer: &mut [Lanes<T>]) {
-        let Shape { h, w, .. } = self.out;
+        let [_, h, w] = self.out;
         for line in buffer.chunks_exact_mut(self.pitch) {
             line[0] = Lanes::default();
             line[1 + w..].fill(Lanes::default());
@@ -214,7 +270,7 @@ impl Bands {
         }
     }
 
-    fn deal<T: Float>(&self, plane: &[Lanes<T>], Shape { h, w, .. }: Shape, band: &Band, buffer: &mut [Lanes<T>]) {
+    fn deal<T: Float>(&self, plane: &[Lanes<T>], [_, h, w]: [usize; 3], band: &Band, buffer: &mut [Lanes<T>]) {
         let (step, top) = (self.step, band.rows.start / self.phases);
         // With no padding, the rows are one run.
         if self.pitch == w && (step, self.first_offset) == (1, 0) && self.plane_len == self.lines * w && top < h {

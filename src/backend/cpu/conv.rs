@@ -40,10 +40,10 @@ fn gradient_packing<T: Float>(call: &ConvGradient) -> (Packing<T>, Bands) {
     let joins_samples = call.experts.is_none() && call.kernels() == 1;
     let cut = Cut { pixels: BAND_PIXELS, joins_samples, winograd: packing.winograd };
     let bands = Bands::new(call.geometry, false, [call.x.shape, call.dy.shape], cut);
-    if joins_samples {
+    if joins_samples || call.dy.shape.d > 1 {
         // Bands that share a kernel are summed in as few parts as still give every core work.
-        let parts = GRADIENT_TASKS.div_ceil(packing.slabs * packing.blocks.div_ceil(BLOCKS_PER_TASK));
-        packing.samples = parts.min(bands.count());
+        let tasks = call.kernels() * packing.slabs * packing.blocks.div_ceil(BLOCKS_PER_TASK);
+        packing.samples *= GRADIENT_TASKS.div_ceil(tasks).min(bands.count() / call.kernels());
     }
     (packing, bands)
 }
@@ -89,15 +89,14 @@ fn convolve<T: Float>(call: &Conv, memory: &mut Memory<T>, packing: &Packing<T>)
         let (band, slabs) = (bands.get(task % bands.count()), task / bands.count() * slabs_at_once..packing.slabs);
         let (quads, mut partials) = (bands.quads(&band), Vec::new());
         with_buffers([blocks_at_once * block_len, slabs_at_once * sums_len], |x, sums| {
-            for first in (0..blocks).step_by(blocks_at_once) {
-                let blocks = first..blocks.min(first + blocks_at_once);
+            for (round, blocks) in bands.input_blocks(&band, call.x.shape.blocks(), blocks_at_once).enumerate() {
                 bands.gather(&inputs, call.x, &band, blocks.clone(), x);
                 for (slab, sums) in slabs.clone().zip(sums.chunks_exact_mut(sums_len)) {
-                    let kernel = &packed[packing.span(band.samples.start % packing.samples, slab, blocks.clone())];
+                    let kernel = &packed[packing.span(bands.sample(&band) % packing.samples, slab, blocks.clone())];
                     for (taps, sums) in bands.taps.iter().zip(sums.chunks_mut(bands.pass_len() * spacing)) {
                         let input =
                             Operands { x, blocks: blocks.len(), block_len, taps, kernel_taps: packing.taps, quads };
-                        tile.forward(&input, kernel, bytemuck::cast_slice_mut(sums), first > 0);
+                        tile.forward(&input, kernel, bytemuck::cast_slice_mut(sums), round > 0);
                     }
                 }
             }

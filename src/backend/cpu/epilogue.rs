@@ -2,7 +2,7 @@
 
 use super::band::{Band, Bands};
 use super::lanes::{Float, Lanes, Totals, activate_all};
-use super::memory::{Inputs, Memory, Output, Parts, Rows};
+use super::memory::{Inputs, Memory, Output, Parts};
 use crate::backend::{Epilogue, LANES, Reduction, Shape};
 
 /// The sums of some results of one sample and block, and of their squares.
@@ -21,7 +21,7 @@ pub struct Writer<'a, T: Float, B> {
 
 impl<'a, T: Float, B> Writer<'a, T, B> {
     pub fn new(out: Output<'a>, shape: Shape, bands: &Bands, epilogue: Epilogue<B>) -> Self {
-        Self { out: out.parts(shape.area(), bands.height() * shape.w), shape, epilogue }
+        Self { out: out.parts(shape.area() / shape.d, bands.height() * shape.w), shape, epilogue }
     }
 
     /// Stores one block of a band. Pixel `q` is at `sums[q * spacing]`, and `affine` gives a sample's scale and shift.
@@ -33,13 +33,13 @@ impl<'a, T: Float, B> Writer<'a, T, B> {
         affine: impl Fn(usize) -> (Lanes<T>, Lanes<T>),
         partials: &mut Vec<Partial>,
     ) {
-        for (sample, n) in band.samples.clone().enumerate() {
-            let (at, (scale, shift)) = (Rows { n, block, rows: band.rows.clone() }, affine(n));
+        for (slice, at) in bands.rows(band, block).enumerate() {
+            let (n, (scale, shift)) = (at.n, affine(at.n));
             let (out, phases) = (self.out.take(at.span(self.shape)), bands.phases);
             vectorized!({
                 for (row, line) in out.chunks_exact_mut(self.shape.w).enumerate() {
                     for phase in 0..phases {
-                        let (mut from, mut to) = (bands.row_start(sample, row, phase) * spacing, phase);
+                        let (mut from, mut to) = (bands.row_start(slice, row, phase) * spacing, phase);
                         while to < line.len() {
                             line[to] = sums[from] * scale + shift;
                             (from, to) = (from + spacing, to + phases);

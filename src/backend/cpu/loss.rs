@@ -7,9 +7,12 @@ use crate::backend::{IGNORED, LANES, View};
 
 /// The label of each pixel in some rows of the logits.
 fn labels_of<T: Float>(inputs: &Inputs<T>, logits: View, labels: View, at: &Rows) -> Vec<u8> {
-    let (width, stride) = (labels.shape.w, labels.shape.w / logits.shape.w);
+    let ([slices, height, width], rows) = (labels.shape.sides(), logits.shape.sides()[1]);
+    let (stride, depth_stride) = (width / logits.shape.w, slices / logits.shape.d);
     let (sample, mut own) = (&inputs.values::<u8>(labels)[at.n * labels.shape.area()..], Vec::new());
-    at.rows.clone().for_each(|row| own.extend(sample[row * stride * width..][..width].iter().step_by(stride)));
+    for row in at.rows.clone().map(|row| row / rows * depth_stride * height + row % rows * stride) {
+        own.extend(sample[row * width..][..width].iter().step_by(stride));
+    }
     own
 }
 

@@ -97,6 +97,8 @@ fn execute<T: Float>(step: &Step, memory: &mut Memory<T>) {
         Call::BatchNormGradient(call) => norm::batch_norm_gradient(call, memory),
         Call::Resample(call) => resample::resample(call, memory),
         Call::ResampleGradient(call) => resample::gradient(call, memory),
+        Call::PoolDepth(call) => resample::pool_depth(call, memory),
+        Call::PoolDepthGradient(call) => resample::pool_depth_gradient(call, memory),
         Call::Pool(call) => pool::pool(call, memory),
         Call::Combine(call) => gate::combine(call, memory),
         Call::Dot(call) => gate::dot(call, memory),

@@ -13,11 +13,15 @@ use crate::backend::{Geometry, LANES, Shape, View};
 
 /// Kernels, or their gradients, as `[sample][slab][input block][tap][8][width]`. A slab is one tile's output channels.
 /// For Winograd, the taps are those of the six mixes, and an unmixed kernel takes the first half of them.
+/// Each layer of a 3D kernel has input blocks of its own.
 pub struct Packing<T: Float> {
     pub tile: Tile<T>,
     pub samples: usize,
     pub slabs: usize,
+    /// Of all layers.
     pub blocks: usize,
+    layers: usize,
+    /// In one layer.
     pub taps: usize,
     pub winograd: bool,
 }
@@ -26,7 +30,8 @@ impl<T: Float> Packing<T> {
     pub fn new(x: View, out: View, geometry: Geometry, samples: usize) -> Self {
         let (tile, winograd) = (T::tile(out.shape.c), winograd::pays(geometry, out.shape));
         let taps = geometry.size * if winograd { winograd::MIXES } else { geometry.size };
-        Self { tile, samples, slabs: out.shape.c.div_ceil(tile.width), blocks: x.shape.blocks(), taps, winograd }
+        let (layers, slabs) = (geometry.depth().size, out.shape.c.div_ceil(tile.width));
+        Self { tile, samples, slabs, blocks: layers * x.shape.blocks(), layers, taps, winograd }
     }
 
     /// Output blocks in a slab.
@@ -79,28 +84,30 @@ pub fn pack<T: Float>(call: &Conv, memory: &mut Memory<T>, packing: &Packing<T>)
     let (inputs, [scratch]) = memory.split_scratch();
     let packed = scratch.chunks::<T>(packing.block_len());
     let (weight, shape, spacing) = (inputs.dense(call.filter.weight), call.filter.weight.shape, packing.spacing());
+    let (layers, blocks, taps) = (packing.layers, packing.blocks / packing.layers, shape.h / packing.layers);
     // A task's outputs of the weight are a slab, or if it is transposed, a block of inputs.
     let (outputs, groups, pieces, line_len) = match call.transposed {
-        false => (packing.tile.width, packing.slabs, packing.blocks, packing.blocks),
-        true => (LANES, packing.blocks, packing.slabs, packing.slabs * spacing),
+        false => (packing.tile.width, packing.slabs, blocks, blocks),
+        true => (LANES, blocks, packing.slabs, packing.slabs * spacing),
     };
-    tasks(packing.samples * groups, outputs * shape.h * line_len, |task| {
-        let (n, group) = (task / groups, task % groups);
+    tasks(packing.samples * groups * layers, outputs * taps * line_len, |task| {
+        let (n, group, layer) = (task / layers / groups, task / layers % groups, task % layers);
         let (experts, routing) = mixture(&inputs, call.filter.routing, shape.n, n);
         let piece = |piece: usize| {
             let (slab, block) = if call.transposed { (piece, group) } else { (group, piece) };
+            let block = layer * blocks + block;
             bytemuck::cast_slice_mut(packed.take(packing.span(n, slab, block..block + 1)))
         };
         let mut pieces: Vec<&mut [Lanes<T>]> = (0..pieces).map(piece).collect();
         with_buffers::<T, _>([outputs * line_len, 0], |lines, _| {
             vectorized!({
-                for tap in 0..shape.h {
+                for tap in 0..taps {
                     lines.fill(Lanes::default());
                     for (output, mixed) in (group * outputs..shape.c).zip(lines.chunks_exact_mut(line_len)) {
                         for (expert, &factor) in experts.clone().zip(routing.iter()) {
                             add_scaled(
                                 bytemuck::cast_slice_mut(mixed),
-                                &weight[line(shape, expert, output, tap)],
+                                &weight[line(shape, expert, output, layer * taps + tap)],
                                 factor,
                             );
                         }
@@ -129,9 +136,12 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &mut Memory<T>, packing: &Pa
     let (inputs, [d_weight]) = memory.split([call.d_weight]);
     let d_weight = d_weight.chunks::<T>(call.d_weight.shape.w);
     let (shape, weight) = (call.d_weight.shape, call.experts.map(|experts| inputs.dense(experts.weight)));
-    let (packed, &Packing { samples, blocks, .. }, spacing) = (inputs.scratch(), packing, packing.spacing());
-    let mixtures: Vec<_> =
-        (0..samples).map(|n| mixture(&inputs, call.experts.map(|experts| experts.routing), shape.n, n)).collect();
+    let (packed, &Packing { samples, layers, .. }, spacing) = (inputs.scratch(), packing, packing.spacing());
+    // A kernel's gradient may come in several parts.
+    let (blocks, taps, per_kernel) = (packing.blocks / layers, shape.h / layers, samples / call.kernels());
+    let mixtures: Vec<_> = (0..samples)
+        .map(|n| mixture(&inputs, call.experts.map(|experts| experts.routing), shape.n, n / per_kernel))
+        .collect();
     let parts = tasks(packing.slabs * shape.h, samples * packing.tile.width * blocks, |task| {
         let (slab, tap) = (task / shape.h, task % shape.h);
         let (mut products, mut sums) = (vec![[T::zero(); MAX_EXPERTS]; samples], Vec::new());
@@ -140,9 +150,9 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &mut Memory<T>, packing: &Pa
                 for (column, out_block) in packing.out_blocks(slab, shape).enumerate() {
                     for n in 0..samples {
                         for block in 0..blocks {
-                            let rows: &[Lanes<T>] =
-                                bytemuck::cast_slice(&packed[packing.span(n, slab, block..block + 1)]);
-                            let square = transposed(from_fn(|row| rows[(tap * LANES + row) * spacing + column]));
+                            let own = tap / taps * blocks + block;
+                            let rows: &[Lanes<T>] = bytemuck::cast_slice(&packed[packing.span(n, slab, own..own + 1)]);
+                            let square = transposed(from_fn(|row| rows[(tap % taps * LANES + row) * spacing + column]));
                             (0..LANES).for_each(|i| lines[(i * samples + n) * blocks + block] = square[i]);
                         }
                     }
@@ -170,6 +180,8 @@ pub fn unmix<T: Float>(call: &ConvGradient, memory: &mut Memory<T>, packing: &Pa
         });
         products
     });
-    let d_routing = call.experts.map(|experts| experts.d_routing);
-    memory.store(d_routing, |_, index| parts.iter().map(|part| part[index / shape.n][index % shape.n]).sum());
+    memory.store(call.experts.map(|experts| experts.d_routing), |_, index| {
+        let own = parts.iter().flat_map(|part| &part[index / shape.n * per_kernel..][..per_kernel]);
+        own.map(|products| products[index % shape.n]).sum()
+    });
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::lanes::{Float, Lanes};
 use super::memory::{Inputs, Memory, Rows, over_rows};
-use crate::backend::call::{Resample, ResampleGradient};
+use crate::backend::call::{PoolDepth, PoolDepthGradient, Resample, ResampleGradient};
 use crate::backend::{Resampling, Shape, View};
 
 /// The 2×2 pixels that pool into `(y, x)`, in reading order.
@@ -136,6 +136,47 @@ pub fn gradient<T: Float>(call: &ResampleGradient, memory: &mut Memory<T>) {
             }
             if let Some(addend) = call.addend {
                 out.iter_mut().zip(inputs.rows(addend, at)).for_each(|(out, &addend)| *out += addend);
+            }
+        });
+    });
+}
+
+/// Row `y` of a pooled volume of `rows` to a slice, in each of the two slices of `plane` that it comes from.
+#[inline(always)]
+fn pair<T: Float>(plane: &[Lanes<T>], [_, rows, w]: [usize; 3], y: usize) -> [&[Lanes<T>]; 2] {
+    [0, rows].map(|second| &plane[(y + y / rows * rows + second) * w..][..w])
+}
+
+pub fn pool_depth<T: Float>(call: &PoolDepth, memory: &mut Memory<T>) {
+    let (sides, half) = (call.out.shape.sides(), T::from_f64(0.5));
+    memory.fill(call.out, |inputs, at, out| {
+        let plane = inputs.plane(call.x, at.n, at.block);
+        vectorized!({
+            for (y, line) in at.rows.clone().zip(out.chunks_mut(sides[2])) {
+                let [first, second] = pair(plane, sides, y);
+                for ((out, &a), &b) in line.iter_mut().zip(first).zip(second) {
+                    *out = if call.mode == Resampling::MaxPool { larger(a, b) } else { (a + b) * half };
+                }
+            }
+        });
+    });
+}
+
+pub fn pool_depth_gradient<T: Float>(call: &PoolDepthGradient, memory: &mut Memory<T>) {
+    let (sides @ [_, rows, w], half, zero) = (call.dy.shape.sides(), T::from_f64(0.5), Lanes::default());
+    memory.fill(call.out, |inputs, at, out| {
+        let (dy, x) = (inputs.plane(call.dy, at.n, at.block), call.x.map(|x| inputs.plane(x, at.n, at.block)));
+        vectorized!({
+            for (y, line) in at.rows.clone().zip(out.chunks_mut(w)) {
+                let (pooled, is_second) = (y / (2 * rows) * rows + y % rows, y / rows % 2 == 1);
+                let (dy, x) = (&dy[pooled * w..][..w], x.map(|x| pair(x, sides, pooled)));
+                for (i, (out, &dy)) in line.iter_mut().zip(dy).enumerate() {
+                    let [if_second, if_first] = if is_second { [dy, zero] } else { [zero, dy] };
+                    *out = match x {
+                        Some([first, second]) => second[i].pick(T::gt, first[i], if_second, if_first),
+                        None => dy * half,
+                    };
+                }
             }
         });
     });

@@ -9,7 +9,8 @@ use crate::backend::{Augmentation, LANES, Shape};
 /// An augmentation over images of one shape.
 struct Sampler {
     augmentation: Augmentation,
-    shape: Shape,
+    /// The slices, the rows of each, and the columns.
+    sides: [usize; 3],
     bends: bool,
 }
 
@@ -40,16 +41,16 @@ impl Sampler {
     fn new<T: Float>(values: &[T], shape: Shape) -> Self {
         let values: [f32; Augmentation::LEN] = std::array::from_fn(|i| values[i].as_() as f32);
         let augmentation: Augmentation = bytemuck::cast_slice(&values)[0];
-        Self { augmentation, shape, bends: augmentation.bend != Augmentation::NONE.bend }
+        Self { augmentation, sides: shape.sides(), bends: augmentation.bend != Augmentation::NONE.bend }
     }
 
     /// Where an output pixel is read. Operations are fused in a fixed order, so that every backend picks the same
     /// nearest pixel.
     #[inline(always)]
-    fn source<T: Float>(&self, [column, row]: [usize; 2]) -> [T; 2] {
-        let Shape { h, w, .. } = self.shape;
-        let (x, y, half) = (wide::<T>(column as i32 as f32), wide::<T>(row as i32 as f32), T::from_f64(0.5));
-        let centre = [T::of(w - 1) * half, T::of(h - 1) * half];
+    fn source<T: Float>(&self, [column, row, slice]: [usize; 3]) -> [T; 3] {
+        let ([d, h, w], half) = (self.sides, T::from_f64(0.5));
+        let [x, y, z] = [column, row, slice].map(|at| wide::<T>(at as i32 as f32));
+        let centre = [T::of(w - 1) * half, T::of(h - 1) * half, T::of(d - 1) * half];
         let mut source = [T::zero(); 2];
         for (axis, source) in source.iter_mut().enumerate() {
             let row = |i: usize| wide::<T>(self.augmentation.affine[3 * axis + i]);
@@ -62,25 +63,30 @@ impl Sampler {
                 *source += curve(across, (y + half) / T::of(h));
             }
         }
-        source
+        if d == 1 {
+            return [source[0], source[1], z];
+        }
+        let ([p, q, r, s, t, shift], z) = (self.augmentation.depth.map(wide::<T>), z - centre[2]);
+        let across = r.mul_add(x - centre[0], s.mul_add(y - centre[1], t.mul_add(z, shift + centre[2])));
+        [p.mul_add(z, source[0]), q.mul_add(z, source[1]), across]
     }
 
     /// The index of the pixel at whole coordinates, if it is in the image.
     #[inline(always)]
-    fn inside<T: Float>(&self, x: T, y: T) -> Option<usize> {
-        let Shape { h, w, .. } = self.shape;
-        (x >= T::zero() && y >= T::zero() && x < T::of(w) && y < T::of(h))
-            .then(|| y.as_() as i32 as usize * w + x.as_() as i32 as usize)
+    fn inside<T: Float>(&self, x: T, y: T, z: T) -> Option<usize> {
+        let ([d, h, w], whole) = (self.sides, |at: T| at.as_() as i32 as usize);
+        (x >= T::zero() && y >= T::zero() && z >= T::zero() && x < T::of(w) && y < T::of(h) && z < T::of(d))
+            .then(|| (whole(z) * h + whole(y)) * w + whole(x))
     }
 
-    /// Adds a bilinear sample of `planes`, one to a lane.
+    /// Adds a bilinear sample of the whole slice `z` of `planes`, one to a lane.
     #[inline(always)]
-    fn gather<T: Float>(&self, planes: &[&[T]], [x, y]: [T; 2], weight: T, sums: &mut [T; LANES]) {
+    fn gather<T: Float>(&self, planes: &[&[T]], [x, y, z]: [T; 3], weight: T, sums: &mut [T; LANES]) {
         let (left, top, one) = (x.floor(), y.floor(), T::one());
         let ([up, down], [before, after]) = ([top + one - y, y - top], [left + one - x, x - left]);
         let weights = [up * before * weight, up * after * weight, down * before * weight, down * after * weight];
         // Most samples lie well inside, where no corner needs a test of its own.
-        if let (Some(first), Some(last)) = (self.inside(left, top), self.inside(left + one, top + one)) {
+        if let (Some(first), Some(last)) = (self.inside(left, top, z), self.inside(left + one, top + one, z)) {
             for (sum, plane) in sums.iter_mut().zip(planes) {
                 let corners = [plane[first], plane[first + 1], plane[last - 1], plane[last]];
                 *sum = corners.into_iter().zip(weights).fold(*sum, |sum, (value, weight)| sum + value * weight);
@@ -89,30 +95,37 @@ impl Sampler {
         }
         let corners = [(left, top), (left + one, top), (left, top + one), (left + one, top + one)];
         for ((column, row), weight) in corners.into_iter().zip(weights) {
-            let Some(index) = self.inside(column, row) else { continue };
+            let Some(index) = self.inside(column, row, z) else { continue };
             sums.iter_mut().zip(planes).for_each(|(sum, plane)| *sum += plane[index] * weight);
         }
     }
 
     #[inline(always)]
-    fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, at: [usize; 2]) -> Lanes<T> {
-        let (Augmentation { blur, gamma, gain, shift, seed, .. }, [x, y]) = (&self.augmentation, self.source::<T>(at));
+    fn pixel<T: Float>(&self, planes: &[&[T]], block: usize, at: [usize; 3]) -> Lanes<T> {
+        let (Augmentation { blur, gamma, gain, shift, seed, .. }, [x, y, z]) =
+            (&self.augmentation, self.source::<T>(at));
         let (mut values, blur, range) = ([T::zero(); LANES], wide::<T>(*blur), T::from_f64(GAMMA_RANGE));
-        if blur == T::zero() {
-            self.gather(planes, [x, y], T::one(), &mut values);
-        } else {
+        let (first, [d, h, w]) = (z.floor(), self.sides);
+        for (z, weight) in [(first, first + T::one() - z), (first + T::one(), z - first)] {
+            if weight == T::zero() {
+                continue;
+            }
+            if blur == T::zero() {
+                self.gather(planes, [x, y, z], weight, &mut values);
+                continue;
+            }
             for [across, down] in [[-blur, -blur], [blur, -blur], [-blur, blur], [blur, blur]] {
-                self.gather(planes, [x + across, y + down], T::from_f64(0.25), &mut values);
+                self.gather(planes, [x + across, y + down, z], weight * T::from_f64(0.25), &mut values);
             }
         }
-        let pixel = at[1] * self.shape.w + at[0];
+        let pixel = (at[2] * h + at[1]) * w + at[0];
         for (lane, value) in values[..planes.len()].iter_mut().enumerate() {
             if *gamma != 1.0 && value.abs() < range {
                 *value = ((*value + range) / (range + range)).powf(wide(*gamma)) * (range + range) - range;
             }
             *value = *value * wide(gain[lane]) + wide(shift[lane]);
             if self.augmentation.noise != 0.0 {
-                let noise: T = noise(*seed as u32, (block * LANES + lane) * self.shape.area() + pixel);
+                let noise: T = noise(*seed as u32, (block * LANES + lane) * d * h * w + pixel);
                 *value += noise * wide(self.augmentation.noise);
             }
         }
@@ -121,7 +134,7 @@ impl Sampler {
 }
 
 pub fn warp<T: Float>(call: &Warp, memory: &mut Memory<T>) {
-    let (shape, area) = (call.out.shape, call.out.shape.area());
+    let (shape, area, rows) = (call.out.shape, call.out.shape.area(), call.out.shape.sides()[1]);
     let sampler = |inputs: &Inputs<T>, n: usize| {
         call.warps.map(|warps| Sampler::new(&inputs.dense(warps)[n * Augmentation::LEN..], shape))
     };
@@ -131,9 +144,10 @@ pub fn warp<T: Float>(call: &Warp, memory: &mut Memory<T>) {
             (image.chunks(area).skip(at.block * LANES).take(LANES).collect(), sampler(inputs, at.n));
         vectorized!({
             for (row, line) in at.rows.clone().zip(out.chunks_mut(shape.w)) {
+                let (y, z) = (row % rows, row / rows);
                 for (column, out) in line.iter_mut().enumerate() {
                     *out = match &sampler {
-                        Some(sampler) => sampler.pixel(&planes, at.block, [column, row]),
+                        Some(sampler) => sampler.pixel(&planes, at.block, [column, y, z]),
                         None => Lanes::of_block(0, planes.len(), |lane| planes[lane][row * shape.w + column]),
                     };
                 }
@@ -142,16 +156,18 @@ pub fn warp<T: Float>(call: &Warp, memory: &mut Memory<T>) {
     });
     let (Some(labels), Some(out_labels)) = (call.labels, call.out_labels) else { return };
     let (inputs, [out]) = memory.split([out_labels]);
-    let out = out.chunks::<u8>(area);
-    tasks(shape.n, area, |n| {
-        let (span, half, sampler) =
-            (n * area..(n + 1) * area, T::from_f64(0.5), sampler(&inputs, n).expect("labels come with warps"));
-        let labels = &inputs.values::<u8>(labels)[span.clone()];
+    let out = out.chunks::<u8>(rows * shape.w);
+    tasks(shape.n * shape.d, rows * shape.w, |slice| {
+        let (n, len, half) = (slice / shape.d, rows * shape.w, T::from_f64(0.5));
+        let (labels, sampler) =
+            (&inputs.values::<u8>(labels)[n * area..][..area], sampler(&inputs, n).expect("labels come with warps"));
+        let out = out.take(slice * len..(slice + 1) * len);
         vectorized!({
-            for (row, line) in out.take(span).chunks_mut(shape.w).enumerate() {
+            for (row, line) in out.chunks_mut(shape.w).enumerate() {
                 for (column, out) in line.iter_mut().enumerate() {
-                    let [x, y] = sampler.source::<T>([column, row]);
-                    *out = sampler.inside((x + half).floor(), (y + half).floor()).map_or(0, |index| labels[index]);
+                    let [x, y, z] = sampler.source::<T>([column, row, slice % shape.d]);
+                    let nearest = sampler.inside((x + half).floor(), (y + half).floor(), (z + half).floor());
+                    *out = nearest.map_or(0, |index| labels[index]);
                 }
             }
         });

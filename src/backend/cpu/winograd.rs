@@ -14,7 +14,7 @@ pub const MIXES: usize = ROWS + 2;
 
 /// On a smaller map, mixing the kernel costs more than it saves.
 pub fn pays(geometry: Geometry, map: Shape) -> bool {
-    geometry == Geometry::same(3) && map.h.min(map.w) >= 2 * ROWS
+    geometry.in_3d(false) == Geometry::same(3) && map.sides()[1].min(map.w) >= 2 * ROWS
 }
 
 /// Writes the mixes of six input rows at the start of each `stride` of `out`.

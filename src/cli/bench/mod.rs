@@ -15,7 +15,7 @@ use crate::backend::{Device, DeviceChoice};
 use crate::data::Size;
 use crate::engine::{Blueprint, Footprint};
 use crate::messages::Usage;
-use crate::nets::{Architecture, BatchShape, NetworkSpec, Purpose};
+use crate::nets::{Architecture, BatchShape, NetworkSpec, Purpose, Volume};
 use crate::stopwatch::Stopwatch;
 use crate::train::{Config, ModelOptions, Options, RecipeName, describe};
 use crate::workload::Workload;
@@ -29,6 +29,9 @@ pub struct Args {
     /// The size of an image [default: the paper's]
     #[arg(long, value_name = "N|WxH")]
     size: Option<Size>,
+    /// Time the 3D network, on patches of this many slices of cubic voxels
+    #[arg(long, value_name = "N")]
+    depth: Option<NonZeroUsize>,
     /// Images in a step [default: the paper's]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
@@ -68,6 +71,9 @@ struct Timing {
     network: String,
     device: String,
     size: Size,
+    /// The slices of a 3D patch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    depth: Option<NonZeroUsize>,
     batch: usize,
     infer: bool,
     /// The median step, unless it was only planned.
@@ -81,8 +87,12 @@ struct Timing {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let architecture = args.network.architecture(Architecture::default())?;
+    let mut architecture = args.network.architecture(Architecture::default())?;
     architecture.check().map_err(Usage::from)?;
+    let (depth, halvings) = (args.depth.map_or(1, usize::from), architecture.multiple().ilog2() as usize);
+    if let Architecture::D2hu(net) = &mut architecture {
+        net.volume = args.depth.map(|_| Volume::new(halvings, depth, 1.0));
+    }
     // A network with no paper of its own is timed as D2HU-Net is.
     let like = if let Architecture::Custom { .. } = architecture { Architecture::default() } else { architecture };
     let config = |recipe| Config::new(&Options { recipe: Some(recipe), ..Options::default() }, like);
@@ -95,17 +105,30 @@ pub fn run(args: Args) -> Result<()> {
     let describe = |blueprint: &Blueprint, device: String, ms, calls| {
         let Footprint { parameters, bytes, gflop, kernels, .. } = blueprint.footprint();
         let (network, peak_gib) = (describe(architecture), bytes as f64 / f64::from(1 << 30));
-        Timing { network, device, size, batch, infer: args.infer, ms, peak_gib, parameters, gflop, kernels, calls }
+        Timing {
+            network,
+            device,
+            size,
+            depth: args.depth,
+            batch,
+            infer: args.infer,
+            ms,
+            peak_gib,
+            parameters,
+            gflop,
+            kernels,
+            calls,
+        }
     };
     let timing = if args.kernels && args.device == DeviceChoice::Auto && !device.is_gpu() {
-        let shape = BatchShape { batch, height: size.height, width: size.width };
+        let shape = BatchShape { batch, depth, height: size.height, width: size.width };
         let blueprint = network.blueprint(shape, purpose, Box::new(Cuda::planning_for_h100())).map_err(Usage::from)?;
         let blueprint = blueprint.within(memory.unwrap_or(u64::MAX).saturating_sub(STAGING_BYTES as u64));
         let device = "none, so this is the plan for an H100; --device cpu times the CPU".into();
         describe(&blueprint, device, None, roofline::rows(blueprint.plan(), None, true))
     } else {
         let mut stopwatch =
-            Stopwatch::new(Workload { network, window: size, purpose, device: &device, memory }, batch)?;
+            Stopwatch::new(Workload { network, window: size, depth, purpose, device: &device, memory }, batch)?;
         let (repeats, patience) = args.repeats.map_or((REPEATS, PATIENCE), |repeats| (repeats.get(), Duration::MAX));
         let (ms, times) =
             (1e3 * stopwatch.median(repeats, patience)?, args.kernels.then(|| stopwatch.model.profile()).transpose()?);
@@ -119,6 +142,7 @@ pub fn run(args: Args) -> Result<()> {
 impl Timing {
     fn to_text(&self) -> String {
         let Self { network, device, size, batch, peak_gib, gflop, kernels, .. } = self;
+        let size = self.depth.map_or(size.to_string(), |depth| format!("{size}x{depth}"));
         let work = if self.infer { "inference" } else { "a training step" };
         let mut lines = vec![
             format!("device     {device}"),

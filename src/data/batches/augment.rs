@@ -2,11 +2,13 @@
 
 use std::f32::consts::PI;
 
+use nalgebra::{Matrix3, Rotation3};
 use rand::{Rng, RngExt};
 use serde::{Deserialize, Serialize};
 
 use super::preprocessing::Preprocessing;
 use crate::backend::Augmentation;
+use crate::data::dataset::THICK;
 use crate::data::voxels::Normalization;
 
 /// How much training samples are changed.
@@ -35,12 +37,16 @@ pub struct Augmenter {
     pub intensity: f32,
     /// Whether the channels are colours, which may change against each other.
     pub colour: bool,
+    /// For 3D patches that also change across slices: how many times thicker than wide a voxel is, and their slices.
+    pub volume: Option<(f32, usize)>,
 }
 
 /// Things come out up to a quarter larger.
 const ENLARGEMENT: f32 = 0.25;
 /// The most that a sample is turned where it has an upright.
 const UPRIGHT_ROTATION: f32 = PI / 6.0;
+/// The most that a 3D patch is tilted out of its plane, about either axis.
+const TILT: f32 = PI / 12.0;
 /// CT's values are calibrated, and tell tissues apart.
 const CT_INTENSITY: f32 = 0.3;
 
@@ -53,6 +59,7 @@ impl Augmenter {
         let is_scan = is_ct || preprocessing.normalization.contains(&Normalization::PerScan);
         // A flip or a half turn would also swap classes that are told apart by their side.
         let upright = !preprocessing.mirror || is_scan && kind != Augment::Paper;
+        let anisotropy = preprocessing.sizing.anisotropy().filter(|_| kind != Augment::Paper);
         let side = (preprocessing.window().pixels() as f32).sqrt();
         let intensity = if is_ct { CT_INTENSITY } else { 1.0 };
         Self {
@@ -61,6 +68,8 @@ impl Augmenter {
             shape: (kind != Augment::Paper).then_some(side),
             intensity: if kind == Augment::Full { intensity } else { 0.0 },
             colour: preprocessing.channels == 3 && !is_scan,
+            // As in nnU-Net, thick slices are changed within their plane alone.
+            volume: anisotropy.filter(|&own| own < THICK).map(|own| (own as f32, preprocessing.sizing.depth())),
         }
     }
 
@@ -74,6 +83,9 @@ impl Augmenter {
         let mut sample = Augmentation { affine, ..Augmentation::NONE };
         if let Some(side) = self.shape {
             change_shape(&mut sample, side, random);
+        }
+        if let Some((anisotropy, slices)) = self.volume {
+            change_depth(&mut sample, anisotropy, slices, random);
         }
         if self.intensity > 0.0 {
             self.change_intensity(&mut sample, random);
@@ -102,6 +114,16 @@ fn change_shape(sample: &mut Augmentation, side: f32, random: &mut impl Rng) {
     if random.random_bool(0.3) {
         sample.bend.as_flattened_mut().as_flattened_mut().fill_with(|| 0.15 * side * signed(random));
     }
+}
+
+/// Tilts a patch, shifts it across slices, and scales it there as it is scaled within them.
+fn change_depth(augmentation: &mut Augmentation, anisotropy: f32, slices: usize, random: &mut impl Rng) {
+    let [a, b, across, c, d, down] = augmentation.affine;
+    let planar = Matrix3::new(a, b, 0.0, c, d, 0.0, 0.0, 0.0, (a * d - b * c).abs().sqrt() / anisotropy);
+    let tilt = Rotation3::from_euler_angles(sometimes(0.5, TILT, random), sometimes(0.5, TILT, random), 0.0);
+    let m = planar * tilt * Matrix3::from_diagonal(&[1.0, 1.0, anisotropy].into());
+    augmentation.affine = [m.m11, m.m12, across, m.m21, m.m22, down];
+    augmentation.depth = [m.m13, m.m23, m.m31, m.m32, m.m33, sometimes(0.5, 0.1 * slices as f32, random)];
 }
 
 fn signed(random: &mut impl Rng) -> f32 {

@@ -57,7 +57,8 @@ impl Dataset {
             preprocessing.plane.is_none_or(|plane| prepared.grid.sliced_in(Some(plane)) == prepared.slicing);
         if preprocessing.sizing != self.0.sizing.0 || preprocessing.channels < self.0.channels || !same_plane {
             let image = &self.cases()[case].image;
-            let scan = image.read()?;
+            let mut scan = image.read()?;
+            scan.grid.spacing = scan.grid.spacing.or(self.0.truths.spacing);
             ensure!(scan.grid == prepared.grid, "{} has changed since the dataset was opened", image.path().display());
             return preprocessing.slices(&scan);
         }

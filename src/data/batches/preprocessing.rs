@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::domain::Domain;
 use super::prediction::Prediction;
 use crate::data::dataset::{Record, Sizing, Store};
-use crate::data::voxels::{Axes, Classes, Grid, Moments, Normalization, Plane, Samples, Scaling, Scan, Size, resize};
+use crate::data::voxels::{
+    Axes, Classes, DepthResampling, Grid, Moments, Normalization, Plane, Samples, Scaling, Scan, Size, resize,
+};
 
 /// How scans become network inputs, and what the network's outputs mean.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,8 +64,8 @@ impl Preprocessing {
             self.channels
         );
         let slicing = placed.sliced_in(self.plane);
-        let (size, count) = self.sizing.slices_of(placed, slicing)?;
-        let planes: Vec<Samples> = (0..count).map(|index| resize::scan_slice(scan, slicing, index, size)).collect();
+        let (size, depth) = self.sizing.slices_of(placed, slicing)?;
+        let planes: Vec<Samples> = depth.images(|old| resize::scan_slice(scan, slicing, old, size)).collect();
         let mut moments = vec![Moments::default(); scan.channels];
         if self.normalization.contains(&Normalization::PerScan) {
             planes.iter().for_each(|plane| Moments::add_channels(&mut moments, plane));
@@ -134,6 +136,11 @@ impl Slices {
             Planes::Memory(planes) => planes.len(),
             Planes::Cached { records, .. } => records.len(),
         }
+    }
+
+    /// From the scan's own slices to these. Only a 3D network's differ in number.
+    pub fn depth_resampling(&self) -> DepthResampling {
+        DepthResampling { from: self.slicing.pick(self.grid.shape)[2], to: self.count(), is_nearest: false }
     }
 
     /// The size of each slice. It may be smaller or larger than [`Preprocessing::window`].

@@ -16,7 +16,7 @@ use crate::backend::{Augmentation, IGNORED};
 use crate::data::dataset::{Anchor, Dataset, stable_hash};
 use crate::data::voxels::Size;
 
-/// The input of one training step, at the size [`Preprocessing::window`].
+/// The input of one training step, at the size [`Preprocessing::window`]. In 3D, `y` runs through all slices of a patch.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
     /// `[sample][channel][y][x]`, normalized. Padding is 0.
@@ -39,13 +39,16 @@ pub struct Sampler {
     pub samples: Range<usize>,
     dataset: Dataset,
     cases: Vec<(usize, Slices)>,
-    /// What one epoch visits: each slice once for every patch that it would take to cover it.
+    /// What one epoch visits: each slice once for every patch that it would take to cover it. In 3D, only as many
+    /// slices as it takes patches to cover the volume's depth.
     visits: Vec<SliceId>,
     /// With patches: each class and the slices that hold it.
     holders: Vec<(u8, Vec<SliceId>)>,
     batch: usize,
     channels: usize,
     window: Size,
+    /// The slices in a patch.
+    depth: usize,
     /// The visits as last shuffled, and the seed and epoch that did it.
     shuffled: Mutex<(Option<[u64; 2]>, Order)>,
 }
@@ -62,14 +65,17 @@ impl Sampler {
             preprocessing.plane.is_none_or(|plane| dataset.0.truths.plane().is_none_or(|own| own == plane));
         ensure!(same_plane, "the dataset was opened in another plane than the model's");
         ensure!(batch > 0, "the batch size must be at least 1");
-        let window = preprocessing.window();
+        let (window, depth) = (preprocessing.window(), preprocessing.sizing.depth());
         let cases = cases.iter().map(|&case| Ok((case, dataset.slices(case, preprocessing)?)));
         let cases: Vec<_> = cases.collect::<Result<_>>()?;
         let (mut visits, mut holders) = (Vec::new(), BTreeMap::<u8, Vec<SliceId>>::new());
         for (position, (case, slices)) in cases.iter().enumerate() {
             let patches = (slices.size().pixels() as f64 / window.pixels() as f64).round().max(1.0) as usize;
             for (index, slice) in dataset.prepared(*case).slices.iter().enumerate() {
-                visits.extend(std::iter::repeat_n((position, index), patches));
+                visits.extend(
+                    std::iter::repeat_n((position, index), patches)
+                        .filter(|_| index % depth == 0 && (index == 0 || index + depth / 2 < slices.count())),
+                );
                 slice.classes.iter().for_each(|&class| holders.entry(class).or_default().push((position, index)));
             }
         }
@@ -83,6 +89,7 @@ impl Sampler {
             batch,
             channels: preprocessing.channels,
             window,
+            depth,
             shuffled: Mutex::default(),
         })
     }
@@ -94,7 +101,7 @@ impl Sampler {
 
     /// Sizes and fills `batch`. The result depends on the arguments and the data alone. `step` counts within the epoch.
     pub fn fill(&self, seed: u64, epoch: usize, step: usize, batch: &mut Batch) -> Result<()> {
-        let (pixels, count) = (self.window.pixels(), self.samples.len());
+        let (pixels, count) = (self.depth * self.window.pixels(), self.samples.len());
         batch.images.resize(count * self.channels * pixels, 0.0);
         batch.labels.resize(count * pixels, 0);
         batch.warps.resize(count, Augmentation::NONE);
@@ -134,14 +141,22 @@ impl Sampler {
         let size = slices.size();
         let (columns, left) = place(size.width, self.window.width, anchor.map(|anchor| anchor.x), random);
         let (rows, top) = place(size.height, self.window.height, anchor.map(|anchor| anchor.y), random);
-        if columns.len() * rows.len() < self.window.pixels() {
+        let (own, front) = match self.depth {
+            1 => (index..index + 1, 0),
+            depth => place(slices.count(), depth, anchor.map(|_| index as u32), random),
+        };
+        if columns.len() * rows.len() * own.len() < labels.len() {
             image.fill(0.0);
             labels.fill(IGNORED);
         }
-        let cut = Cut { columns, rows, target: self.window, start: top * self.window.width + left };
-        let classes = store.get(slice.labels)?;
-        cut.lines(size.width).for_each(|(from, to)| labels[to].copy_from_slice(&classes[from]));
-        slices.copy(index, &cut, image)
+        let target = Size { height: self.depth * self.window.height, ..self.window };
+        own.zip(front..).try_for_each(|(index, z)| {
+            let start = (z * self.window.height + top) * self.window.width + left;
+            let cut = Cut { columns: columns.clone(), rows: rows.clone(), target, start };
+            let classes = store.get(self.dataset.prepared(*case).slices[index].labels)?;
+            cut.lines(size.width).for_each(|(from, to)| labels[to].copy_from_slice(&classes[from]));
+            slices.copy(index, &cut, image)
+        })
     }
 }
 

@@ -25,6 +25,16 @@ pub struct DataOptions {
     /// Make scans this many times smaller before patches are cut [default: from the data]
     #[arg(long, value_name = "FACTOR")]
     pub downsample: Option<f64>,
+    /// Train on slices, or on 3D patches [default: from the spacing, the shapes and the time]
+    #[arg(long, value_name = "2|3")]
+    pub dimensions: Option<usize>,
+    /// The slices in a 3D patch [default: from the data]
+    #[arg(long, value_name = "N")]
+    pub depth: Option<usize>,
+    /// The mm between columns, rows and slices, for files that do not say
+    #[arg(long, value_name = "X,Y[,Z]", value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub spacing: Vec<f64>,
     /// The plane in which volumes are sliced [default: axial, unless most have thick slices in another]
     #[arg(long)]
     pub plane: Option<Plane>,

@@ -89,7 +89,8 @@ impl Dataset {
         usage(is_factor, format!("--downsample must be from 1 to {MAX_DOWNSAMPLE}"))?;
         let sizing = plan(&options, &Survey::new(pairs, &truths, classes.count())?)?;
 
-        let inputs = (files, &truths.rule, &layout.class_per_mask, sizing.0, truths.plane(), &truths.turns);
+        let inputs =
+            (files, &truths.rule, &layout.class_per_mask, sizing.0, truths.plane(), &truths.turns, truths.spacing);
         let build = |writer: &cache::Writer| prepare::store_images(pairs, &truths, &sizing.0, writer);
         let (store, prepared) = cache.load_or_build("images", &inputs, build)?;
         let case = |(pair, prepared): (&Pair, &PreparedCase)| Case {
@@ -141,7 +142,7 @@ impl Dataset {
 
     /// The options with the recipe's choices and the sizing filled in. Opening the folder with them gives this dataset.
     pub fn resolved_options(&self) -> DataOptions {
-        let Sizing { fit, size, downsample, .. } = self.0.sizing.0;
+        let Sizing { fit, size, downsample, volume, .. } = self.0.sizing.0;
         let downsample = (fit == Fit::Patches).then_some(downsample);
         DataOptions {
             dataset: None,
@@ -149,6 +150,9 @@ impl Dataset {
             size: Some(size),
             fit: Some(fit),
             downsample,
+            // A size with no depth means slices, as it does in the settings of earlier releases.
+            dimensions: volume.map(|_| 3),
+            depth: volume.map(|depth| depth.slices),
             plane: self.0.truths.plane().or(self.0.options.plane),
             ..self.0.options.clone()
         }

@@ -101,6 +101,8 @@ pub(crate) struct Truths {
     pub plane: Option<(Plane, &'static str)>,
     /// For the cases whose masks have their photograph's size, and yet turn with it.
     pub turns: BTreeMap<usize, Axes>,
+    /// What the options give scans that have none.
+    pub spacing: Option<[f64; 3]>,
 }
 
 impl Truths {
@@ -245,28 +247,31 @@ pub(crate) fn store_images(
 ) -> Result<Vec<PreparedCase>> {
     let store = |case: usize| -> Result<PreparedCase> {
         let pair = &pairs[case];
-        let (scan, mask_axes) = read_image(pair, &truths.cases[case].grid)?;
+        let (mut scan, mask_axes) = read_image(pair, &truths.cases[case].grid)?;
+        let content = content_hash(&scan);
+        scan.grid.spacing = scan.grid.spacing.or(truths.spacing);
         let mask = truths.joined(case, pair)?.reordered(mask_axes, &scan.grid);
-        let (content, axes) = (content_hash(&scan), scan.grid.sliced_in(truths.plane()));
+        let axes = scan.grid.sliced_in(truths.plane());
         let scan = match Outliers::of(&scan) {
             Some(outliers) => outliers.clamp(scan),
             None => scan,
         };
-        let (size, count) =
+        let (size, depth) =
             sizing.slices_of(&scan.grid, axes).with_context(|| pair.image.path().display().to_string())?;
         let [width, height, _] = axes.pick(scan.grid.shape);
         let own_size = Size { width, height };
 
         let (mut slices, mut moments, mut sums) = (Vec::new(), vec![Moments::default(); scan.channels], [[0; 3]; 256]);
-        for index in 0..count {
-            let image = resize::scan_slice(&scan, axes, index, size);
-            Moments::add_channels(&mut moments, &image);
-            let classes = axes.slice(&mask.classes, scan.grid.shape, 1, index);
+        let classes_of = |index| axes.slice(&mask.classes, scan.grid.shape, 1, index);
+        for classes in (0..depth.from).map(classes_of) {
             for (class, columns, y) in foreground_runs(&classes, width) {
                 let (sum, count) = (&mut sums[usize::from(class)], columns.len());
                 *sum = [sum[0] + count, sum[1] + count * (columns.start + columns.end), sum[2] + count * (2 * y + 1)];
             }
-            let labels = resize::labels(&classes, own_size, size);
+        }
+        for (index, image) in depth.images(|old| resize::scan_slice(&scan, axes, old, size)).enumerate() {
+            Moments::add_channels(&mut moments, &image);
+            let labels = depth.labels(index, size.width, |old| resize::labels(&classes_of(old), own_size, size));
             let anchors = if sizing.fit == Fit::Patches { anchors(&labels, size.width) } else { Vec::new() };
             let mut classes: Vec<u8> = anchors.iter().map(|anchor| anchor.class as u8).collect();
             classes.dedup();

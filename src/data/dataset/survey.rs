@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::defaults::CHOSEN;
 use super::prepare::Truths;
-use super::sizing::Sizing;
+use super::sizing::{Depth, Sizing, THICK, anisotropy};
 use crate::backend::IGNORED;
 use crate::data::cases::{DataOptions, Fit, Pair};
 use crate::data::voxels::{Axes, Mask, Size, median, quantiles, stretches};
@@ -30,6 +30,11 @@ pub struct Survey {
     pub spacing: Option<[f64; 2]>,
     /// Of the median picture, or of a slice that holds those of nine volumes in ten.
     pub size: Size,
+    /// The millimetres between slices that 3D patches start from: the median, or for thick slices the tenth percentile.
+    pub slice_spacing: Option<f64>,
+    /// The slices at that spacing that hold nine volumes in ten.
+    pub depth: usize,
+    pub cases: usize,
     /// Of all cases together.
     pub slices: usize,
     /// Of each class that was seen, thinnest first. The background is among them where it is thinner than some class,
@@ -61,6 +66,15 @@ impl Survey {
             let all = (0..grids.len()).map(|case| sides(case)[axis] as f32).collect();
             (quantiles(all, [if volumes { 0.9 } else { 0.5 }])[0] as usize).max(1)
         });
+        let quantile = |all: Vec<f32>, share| f64::from(quantiles(all, [share])[0]);
+        let gaps = || grids.iter().filter_map(|grid| Some(grid.spacing?[2] as f32)).collect();
+        let slice_spacing = along(2)
+            .map(|median| if anisotropy(spacing, Some(median)) >= THICK { quantile(gaps(), 0.1) } else { median });
+        let slices = grids.iter().map(|grid| {
+            (grid.shape[2] as f64 * grid.spacing.zip(slice_spacing).map_or(1.0, |(own, new)| own[2] / new)).round()
+                as f32
+        });
+        let depth = (quantile(slices.collect(), 0.9) as usize).max(1);
 
         let voxels = grids.iter().map(|grid| grid.voxels()).sum::<usize>() / grids.len();
         let measured = (MEASURED_VOXELS / voxels.max(1)).clamp(4, MEASURED_CASES);
@@ -89,9 +103,23 @@ impl Survey {
             volumes,
             spacing,
             size: Size { width, height },
+            slice_spacing,
+            depth,
+            cases: grids.len(),
             slices: grids.iter().map(|grid| grid.shape[2]).sum(),
             thicknesses,
         })
+    }
+
+    /// How many times thicker than a pixel is wide the slices are.
+    pub fn anisotropy(&self) -> f64 {
+        anisotropy(self.spacing, self.slice_spacing)
+    }
+
+    /// How many times fewer slices a volume gets whose pixels are made `downsample` times larger: as many as leave its
+    /// voxels cubes, unless that is hardly a change.
+    pub fn depth_downsample(&self, downsample: f64) -> f64 {
+        Some(downsample / self.anisotropy()).filter(|&factor| factor >= 1.25).unwrap_or(1.0)
     }
 
     /// Whether slices are resized whole or cut into patches, and why. Those that are no larger than `unshrunk` lose
@@ -118,9 +146,18 @@ impl Survey {
         let own = Size { width: side(self.size.width), height: side(self.size.height) }.padded(multiple);
         let size = options.size.unwrap_or(own);
         let (fit, reason) = self.fit(options, size);
+        let depth =
+            |slices| Depth { slices, spacing: self.slice_spacing, downsample: self.depth_downsample(downsample) };
         let sizing = match fit {
-            Fit::Resize => Sizing { fit, size, spacing: None, downsample: 1.0, multiple },
-            Fit::Patches => Sizing { fit, size: size.padded(multiple), spacing: self.spacing, downsample, multiple },
+            Fit::Resize => Sizing { fit, size, spacing: None, downsample: 1.0, multiple, volume: None },
+            Fit::Patches => Sizing {
+                fit,
+                size: size.padded(multiple),
+                spacing: self.spacing,
+                downsample,
+                multiple,
+                volume: options.depth.map(depth),
+            },
         };
         (sizing, reason)
     }

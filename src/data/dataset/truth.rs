@@ -14,6 +14,7 @@ use super::prepare::{self, Truths};
 use crate::data::cases::{DataOptions, LabelOptions, Layout, Source, layout, overlay_colour, recipes};
 use crate::data::refusal::ask;
 use crate::data::voxels::{Class, Classes, Grid, Label, Mask, Plane};
+use crate::messages::usage;
 
 /// The masks of a folder or a manifest, found and read as a [`Dataset`](crate::data::Dataset)'s are.
 pub struct TrueMasks {
@@ -59,12 +60,18 @@ impl TrueMasks {
         // Where each kind of mask is a class, what the files call their values is of no account.
         let fixed = layout.class_per_mask.is_empty().then(|| labels.names_by_value()).transpose()?;
         let build = |writer: &cache::Writer| prepare::store_masks(pairs, fixed.as_ref(), &options, writer);
-        let (store, masks) = cache.load_or_build("masks", &(files, &fixed), build)?;
+        let (store, mut masks) = cache.load_or_build("masks", &(files, &fixed), build)?;
         let rule = masks.set.rule(&labels)?;
         let classes = classes(&rule.classes, &layout);
+        let (given, is_volume) = (&options.spacing, masks.cases.iter().any(|case| case.grid.is_volume()));
+        let is_whole = given.len() == 3 || given.len() == 2 && !is_volume;
+        let is_valid = given.is_empty() || is_whole && given.iter().all(|mm| mm.is_finite() && *mm > 0.0);
+        usage(is_valid, "--spacing takes three numbers above 0, or two for pictures")?;
+        let spacing = (!given.is_empty()).then(|| [0, 1, 2].map(|axis| given.get(axis).copied().unwrap_or(1.0)));
+        masks.cases.iter_mut().for_each(|case| case.grid.spacing = case.grid.spacing.or(spacing));
         let plane = Plane::of_most(masks.cases.iter().map(|case| &case.grid));
         let plane = plane.map(|usual| options.plane.map_or(usual, |plane| (plane, CHOSEN)));
-        let mut truths = Truths { store, cases: masks.cases, rule, plane, turns: BTreeMap::new() };
+        let mut truths = Truths { store, cases: masks.cases, rule, plane, spacing, turns: BTreeMap::new() };
         let find = |_: &cache::Writer| Ok(Turns::find(pairs, &truths, options.mask_orientation));
         let (_, turns) = cache.load_or_build("turns", &(files, &truths.rule, options.mask_orientation), find)?;
         truths.turns = turns.axes;

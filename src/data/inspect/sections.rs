@@ -103,7 +103,8 @@ impl Dataset {
 
     fn cached_slice(&self, case: usize, index: usize) -> Result<Scan> {
         let prepared = self.prepared(case);
-        let bytes = self.store().get(prepared.slices[index].image)?;
+        let stored = nearest(index, prepared.slicing.pick(prepared.grid.shape)[2], prepared.slices.len());
+        let bytes = self.store().get(prepared.slices[stored].image)?;
         let samples = match prepared.intensities.eight_bit {
             true => Samples::U8(bytes.to_vec()),
             false => Samples::F32(bytemuck::cast_slice(bytes).to_vec()),
@@ -124,7 +125,7 @@ impl Dataset {
             let [x, y, z] =
                 [0, 1, 2].map(|axis| if slicing.flip[axis] { sides[axis] - 1 - own[axis] } else { own[axis] });
             let (x, y) = (nearest(x, sides[0], prepared.size.width), nearest(y, sides[1], prepared.size.height));
-            &slices[z][(y * prepared.size.width + x) * length..][..length]
+            &slices[nearest(z, sides[2], slices.len())][(y * prepared.size.width + x) * length..][..length]
         };
         let bytes: Vec<u8> = (0..height).flat_map(|y| axes.row(shape, y, index)).flat_map(pixel).copied().collect();
         let samples = match prepared.intensities.eight_bit {

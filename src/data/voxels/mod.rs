@@ -1,6 +1,7 @@
 //! Scans and masks in memory: their grids, their values and their classes. Nothing here opens a file.
 
 mod classes;
+mod depth;
 mod grid;
 mod intensity;
 mod lattice;
@@ -16,6 +17,7 @@ mod space;
 mod statistics;
 
 pub use classes::{Class, Classes, Label, MAX_CLASSES, Names};
+pub use depth::DepthResampling;
 pub(crate) use grid::{Axes, checked_count};
 pub use grid::{Grid, MAX_CHANNELS, MAX_PIXELS, MAX_VOXELS};
 pub use intensity::Normalization;

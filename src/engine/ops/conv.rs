@@ -1,6 +1,6 @@
 use super::{Backward, Lowering, Operation};
 use crate::backend::call::MAX_EXPERTS;
-use crate::backend::{Broadcast, Epilogue, Experts, Filter, Geometry, Layout, Moments, Shape, call};
+use crate::backend::{Broadcast, Epilogue, Experts, Filter, Geometry, Layout, MAX_DEPTH_TAPS, Moments, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A dense convolution, or its transpose.
@@ -35,15 +35,21 @@ impl<'g> Tensor<'g> {
         let (inputs, outputs) = if transposed { (size.c, size.w) } else { (size.w, size.c) };
         self.graph
             .require(self.shape.c == inputs, || format!("a kernel of {inputs} input channels is given {}", self.shape));
-        self.graph.require(geometry.size.pow(2) == size.h, || {
+        self.graph.require(geometry.tap_count() == size.h, || {
             format!("a kernel of {} taps does not suit {geometry:?}", size.h)
         });
         let most = if routing.is_some() { MAX_EXPERTS } else { 1 };
         self.graph.require(size.n <= most, || {
             format!("{} experts need routing weights, and {MAX_EXPERTS} are the most", size.n)
         });
-        let side = |side| if transposed { geometry.transposed_side(side) } else { geometry.output_side(side) };
-        let out = self.similar(Shape::new(self.shape.n, outputs, side(self.shape.h), side(self.shape.w)));
+        let Geometry { size: taps, stride, dilation, .. } = geometry.depth();
+        let out = self.similar(geometry.output(self.shape, outputs, transposed));
+        let (larger, exists) =
+            (out.shape.d.max(self.shape.d), (stride..=MAX_DEPTH_TAPS).contains(&taps) && dilation == 1);
+        self.graph.require(exists && [1, 2].contains(&geometry.stride), || {
+            format!("there is no convolution of {geometry:?}")
+        });
+        self.graph.require(larger.is_multiple_of(stride), || format!("{larger} slices cannot be halved"));
         self.graph.record(Conv {
             x: self.expect(Layout::Blocked),
             kernel: kernel.expect(Layout::Contiguous),

@@ -1,5 +1,5 @@
 use super::{Backward, Lowering, Operation};
-use crate::backend::{Epilogue, Geometry, Layout, Shape, View, call};
+use crate::backend::{Epilogue, Geometry, Layout, View, call};
 use crate::engine::{Tensor, TensorId};
 
 /// A convolution of each channel with its own kernel.
@@ -16,11 +16,12 @@ impl Tensor<'_> {
     /// Convolves a feature map with a [`Scope::depthwise_kernel`](crate::engine::Scope::depthwise_kernel) of
     /// size 3 or 5.
     pub fn depthwise(self, kernel: Self, geometry: Geometry) -> Self {
-        let exists = [3, 5].contains(&geometry.size) && geometry.dilation == 1;
-        self.graph.require(exists, || format!("there is no depthwise convolution of {geometry:?}"));
-        let [h, w] = [self.shape.h, self.shape.w].map(|side| geometry.output_side(side));
-        let (kernel, out) =
-            (kernel.expect_values(geometry.size.pow(2) * self.shape.c), self.similar(Shape { h, w, ..self.shape }));
+        let exists = [3, 5].contains(&geometry.size) && geometry.dilation == 1 && !geometry.is_3d && self.shape.d == 1;
+        self.graph.require(exists, || format!("there is no depthwise convolution of {geometry:?} for {}", self.shape));
+        let (kernel, out) = (
+            kernel.expect_values(geometry.size.pow(2) * self.shape.c),
+            self.similar(geometry.output(self.shape, self.shape.c, false)),
+        );
         self.graph.record(Depthwise { x: self.expect(Layout::Blocked), kernel, geometry, out: out.id });
         out
     }

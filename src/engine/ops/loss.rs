@@ -18,8 +18,9 @@ pub struct BceDice {
 impl Tensor<'_> {
     /// The loss of these logits. Labels that are a whole number of times larger are read with that stride.
     pub fn bce_dice(self, labels: Self, bce_weight: f64) -> Self {
-        let (Shape { n, c, h, w }, stride) = (self.shape, labels.shape.w / self.shape.w);
-        let fits = labels.shape == Shape::new(n, 1, h * stride, w * stride);
+        let (Shape { n, c, .. }, [d, h, w]) = (self.shape, self.shape.sides());
+        let (stride, depth_stride) = (labels.shape.w / w, labels.shape.d / d);
+        let fits = labels.shape == Shape::volume(n, 1, [d * depth_stride, h * stride, w * stride]);
         self.graph.require(fits, || format!("logits of {} do not fit labels of {}", self.shape, labels.shape));
         let (sums, out) = (self.dense(Shape::new(1, 1, c, LOSS_SUMS)).id, self.dense(Shape::SCALAR));
         let (logits, labels) = (self.expect(Layout::Blocked), labels.expect(Layout::Label));

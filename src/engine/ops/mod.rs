@@ -15,6 +15,7 @@ mod mean;
 mod norm;
 mod plane_conv;
 mod pool;
+mod pool_depth;
 mod relayout;
 mod resample;
 mod reshape;
@@ -35,6 +36,7 @@ pub use mean::Mean;
 pub use norm::{BATCH_NORM_EPSILON, BatchNorm, Norm};
 pub use plane_conv::PlaneConv;
 pub use pool::Pool;
+pub use pool_depth::PoolDepth;
 pub use relayout::Relayout;
 pub use resample::Resample;
 pub use reshape::Reshape;
@@ -85,5 +87,5 @@ macro_rules! ops {
 
 ops!(
     Activate, Add, Batch, ChannelMix, Concat, Conv, Depthwise, Gate, Linear, BceDice, Mean, Norm, PlaneConv, Pool,
-    Relayout, Resample, Reshape, Softmax
+    PoolDepth, Relayout, Resample, Reshape, Softmax
 );

@@ -12,7 +12,7 @@ pub struct Pool {
 }
 
 /// The shapes of the planes of a feature map of `shape`, with `depth` values for each place.
-pub(super) fn plane_shapes(Shape { n, c, h, w }: Shape, depth: usize) -> Planes<Shape> {
+pub(super) fn plane_shapes(Shape { n, c, h, w, .. }: Shape, depth: usize) -> Planes<Shape> {
     Planes { channels: (1, c), rows: (c, h), columns: (c, w), pixels: (h, w) }.map(|(h, w)| Shape::new(n, depth, h, w))
 }
 

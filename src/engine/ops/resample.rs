@@ -13,14 +13,18 @@ pub struct Resample {
 }
 
 impl Tensor<'_> {
-    /// Pools 2×2 pixels of a feature map with even sides, or enlarges any feature map twofold.
+    /// Pools 2×2 pixels in each slice of a feature map with even sides, or enlarges a picture's feature map twofold.
     pub fn resampled(self, mode: Resampling) -> Self {
-        let [h, w] = [self.shape.h, self.shape.w].map(|side| {
+        let [d, h, w] = self.shape.sides();
+        self.graph.require(d == 1 || mode != Resampling::Bilinear, || {
+            "a volume is enlarged by a transposed convolution".into()
+        });
+        let [h, w] = [h, w].map(|side| {
             let fits = mode == Resampling::Bilinear || side.is_multiple_of(2);
             self.graph.require(fits, || format!("a side of {side} cannot be halved"));
             if mode == Resampling::Bilinear { 2 * side } else { side / 2 }
         });
-        let out = self.similar(Shape { h, w, ..self.shape });
+        let out = self.similar(self.shape.with_sides([d, h, w]));
         let blocks = Shape { c: out.shape.blocks(), ..out.shape };
         let indices = (mode == Resampling::MaxPool).then(|| self.graph.tensor(Layout::Index, blocks).id);
         self.graph.record(Resample { x: self.expect(Layout::Blocked), mode, out: out.id, indices });

@@ -15,19 +15,20 @@ use crate::data::{Fit, Normalization, Plane, Preprocessing, Sizing};
 use crate::nets::BatchShape;
 use builder::Builder;
 use proto::ValueInfo;
-use tiles::Tiles;
+use tiles::{Slabs, Tiles};
 
 const INPUT: &str = "images";
 const OUTPUTS: [&str; 2] = ["probabilities", "logits"];
 /// ONNX 1.13, of 2022: the first with an antialiased resize.
 const IR_VERSION: i64 = 8;
 const OPSET: i64 = 18;
-/// The axes along which each of the mirrored views is flipped.
-const VIEWS: [&[usize]; 4] = [&[], &[3], &[2], &[2, 3]];
+/// The axes along which each of the mirrored views is flipped, counted from that of the rows.
+const VIEWS: [&[usize]; 4] = [&[], &[1], &[0], &[0, 1]];
 
 /// The model from `images`, `[batch, channels, height, width]` of any size and in the scans' own units, to
 /// `probabilities` and `logits`, `[batch, classes, height, width]`. It resizes, or slides its window, and mirrors as
-/// prediction does. Several checkpoints, such as a run's folds, become their ensemble.
+/// prediction does. Several checkpoints, such as a run's folds, become their ensemble. To a 3D network, the batch is
+/// the slices of one volume.
 pub fn export(checkpoints: &[Checkpoint]) -> Result<Vec<u8>> {
     let preprocessing = &checkpoints.first().context("there is no checkpoint to export")?.header.preprocessing;
     let Preprocessing { sizing, channels, classes, plane, .. } = preprocessing;
@@ -52,7 +53,11 @@ pub fn export(checkpoints: &[Checkpoint]) -> Result<Vec<u8>> {
         } else {
             let tiles = Tiles::new(&mut onnx, &images, sizing.window());
             let (patches, size) = tiles.cut(&mut onnx, &images);
+            let slabs = sizing.volume.map(|depth| Slabs::new(&mut onnx, &images, depth.slices));
+            let (patches, size) =
+                slabs.as_ref().map_or((patches.clone(), size), |slabs| slabs.cut(&mut onnx, &patches));
             let logits = logits_of(&mut onnx, checkpoint, &patches, &size, mirror)?;
+            let logits = slabs.map_or(logits.clone(), |slabs| slabs.blend(&mut onnx, &logits));
             tiles.blend(&mut onnx, &logits)
         });
     }
@@ -84,7 +89,7 @@ pub fn export(checkpoints: &[Checkpoint]) -> Result<Vec<u8>> {
 
 /// All that is left to the caller. `docs/onnx.md` explains each key.
 fn instructions(preprocessing: &Preprocessing, postprocessing: Postprocessing) -> serde_json::Value {
-    let Preprocessing { sizing: Sizing { fit, spacing, downsample, .. }, classes, plane, .. } = preprocessing;
+    let Preprocessing { sizing: Sizing { fit, spacing, downsample, volume, .. }, classes, plane, .. } = preprocessing;
     let orientation = match plane {
         Some(Plane::Sagittal) => "PIL",
         Some(Plane::Coronal) => "LIP",
@@ -95,6 +100,7 @@ fn instructions(preprocessing: &Preprocessing, postprocessing: Postprocessing) -
         "orientation": (preprocessing.oriented() != Some(false)).then_some(orientation),
         "spacing": spacing.filter(|_| *fit == Fit::Patches),
         "downsample": if *fit == Fit::Patches { *downsample } else { 1.0 },
+        "depth": volume.map(|depth| json!({ "spacing": depth.spacing, "downsample": depth.downsample })),
         "values": Vec::from_iter(values),
         "names": Vec::from_iter(classes.foreground.iter().map(|class| &class.name)),
         "threshold": postprocessing.threshold,
@@ -103,16 +109,18 @@ fn instructions(preprocessing: &Preprocessing, postprocessing: Postprocessing) -
     })
 }
 
-/// The logits of normalized `images`, whose height and width are in the vector `size` and fit the network's window.
+/// The logits of normalized `images`, whose sides are in the vector `size` and fit the network's window.
 fn logits_of(onnx: &mut Builder, checkpoint: &Checkpoint, images: &str, size: &str, mirror: bool) -> Result<String> {
     let Header { network, preprocessing, .. } = &checkpoint.header;
-    let (window, views) = (preprocessing.window(), &VIEWS[..if mirror { VIEWS.len() } else { 1 }]);
-    let traced = network.trace(BatchShape { batch: 1, height: window.height, width: window.width })?;
-    let [given, wanted] =
-        [preprocessing.channels, preprocessing.classes.count()].map(|c| [c, window.height, window.width]);
+    let (window, depth) = (preprocessing.window(), preprocessing.sizing.depth());
+    let traced = network.trace(BatchShape { batch: 1, depth, height: window.height, width: window.width })?;
+    let sides = &[depth, window.height, window.width][usize::from(preprocessing.sizing.volume.is_none())..];
+    let [given, wanted] = [preprocessing.channels, preprocessing.classes.count()].map(|c| [&[c], sides].concat());
+    let views = VIEWS.map(|axes| Vec::from_iter(axes.iter().map(|axis| sides.len() + axis)));
+    let views = &views[..if mirror { VIEWS.len() } else { 1 }];
 
     // Smaller images lie in the middle of the window.
-    let (whole, two, axes) = (onnx.sizes(&given[1..]), onnx.sizes(&[2]), onnx.sizes(&[2, 3]));
+    let (whole, two, axes) = (onnx.sizes(sides), onnx.sizes(&[2]), onnx.sizes(&[2, 3, 4][..sides.len()]));
     let margin = onnx.node("Sub", &[&whole, size], &[]);
     let before = onnx.node("Div", &[&margin, &two], &[]);
     let (after, ends) = (onnx.node("Sub", &[&margin, &before], &[]), onnx.node("Add", &[&before, size], &[]));
@@ -121,17 +129,20 @@ fn logits_of(onnx: &mut Builder, checkpoint: &Checkpoint, images: &str, size: &s
         (onnx.join(&flipped.iter().map(String::as_str).collect::<Vec<_>>()), onnx.join(&[&before, &after]));
     let padded = onnx.node("Pad", &[&stacked, &pads, "", &axes], &[]);
 
-    let network =
-        |onnx: &mut Builder, x: &str| ops::translate(onnx, &traced.graph, &checkpoint.arrays, x, traced.heads[0]);
+    let network = |onnx: &mut Builder, x: &str| {
+        // As in the engine, a volume's slices lie one below the other.
+        let tall = onnx.reshape_each(x, &[preprocessing.channels, depth * window.height, window.width]);
+        let logits = ops::translate(onnx, &traced.graph, &checkpoint.arrays, &tall, traced.heads[0])?;
+        Ok(onnx.reshape_each(&logits, &wanted))
+    };
     // The patches of a whole scan would not fit in memory as one batch.
     let logits = if ops::needs_single_samples(&traced.graph) || preprocessing.sizing.fit == Fit::Patches {
         onnx.each_sample(&padded, [&given, &wanted], network)?
     } else {
-        let padded = onnx.reshape_each(&padded, &given);
         network(onnx, &padded)?
     };
     let parts = onnx.unstack(&logits, views.len(), &wanted);
-    let restore = |(part, flips): (&String, &&[usize])| {
+    let restore = |(part, flips): (&String, &Vec<usize>)| {
         let cropped = onnx.node("Slice", &[part, &before, &ends, &axes], &[]);
         onnx.flip(&cropped, flips)
     };

@@ -29,7 +29,7 @@ pub fn translate(
     for parameter in &graph.parameters {
         let array = arrays.get(&parameter.name).filter(|array| array.shape == parameter.dims);
         let array = array.with_context(|| format!("the checkpoint's {} is missing or misshapen", parameter.name))?;
-        let Shape { n, c, h, w } = parameter.shape;
+        let Shape { n, c, h, w, .. } = parameter.shape;
         names[parameter.tensor.0] = if parameter.swapped {
             let stored = onnx.floats(&[n, c, w, h], &array.values);
             onnx.transpose(&stored, &[0, 1, 3, 2])
@@ -67,20 +67,17 @@ impl Translator<'_> {
             Op::Conv(op) => (op.out, self.conv(op)),
             Op::Depthwise(op) => {
                 let (channels, size) = (self.shape(op.x).c, op.geometry.size);
-                let kernel = self.kernel(&self.name(op.kernel), [channels, 1], size);
-                let attributes = [geometry(op.geometry), vec![Attribute::int("group", channels)]].concat();
+                let kernel = self.kernel(&self.name(op.kernel), &[channels, 1, size, size]);
+                let attributes = [geometry(&[op.geometry; 2]), vec![Attribute::int("group", channels)]].concat();
                 (op.out, self.onnx.node("Conv", &[&self.names[op.x.0], &kernel], &attributes))
             }
             Op::Gate(op) => (op.out, self.gate(op)),
             Op::Linear(op) => (op.out, self.linear(op)),
             Op::Mean(op) => (op.out, self.pooled("ReduceMean", op.x, &[2, 3], self.shape(op.out))),
             Op::Norm(op) => return self.norm(op),
-            Op::PlaneConv(op) => {
-                let size = self.shape(op.kernel).w;
-                let kernel = self.reshaped(op.kernel, &[1, 2, size, size]);
-                (op.out, self.onnx.node("Conv", &[&self.names[op.x.0], &kernel], &geometry(Geometry::same(size))))
-            }
+            Op::PlaneConv(op) => (op.out, self.plane_conv(op)),
             Op::Pool(op) => return self.pool(op),
+            Op::PoolDepth(op) => (op.out, self.pool_depth(op)),
             Op::Relayout(op) => (op.out, self.name(op.x)),
             Op::ChannelMix(op) => (op.out, self.channel_mix(op)),
             Op::Resample(op) => (op.out, self.resample(op)),
@@ -109,26 +106,60 @@ impl Translator<'_> {
         self.onnx.reshape_each(x, &[c, h, w])
     }
 
-    /// From the engine's `[.., taps, channels]` to ONNX's `[first, second, size, size]`.
-    fn kernel(&mut self, kernel: &str, [first, second]: [usize; 2], size: usize) -> String {
+    /// From the engine's `[.., taps, channels]` to ONNX's `dims`, which end in the taps.
+    fn kernel(&mut self, kernel: &str, dims: &[usize]) -> String {
         let taps_last = self.onnx.transpose(kernel, &[0, 1, 3, 2]);
-        self.onnx.reshape(&taps_last, &[first, second, size, size])
+        self.onnx.reshape(&taps_last, dims)
     }
 
     fn conv(&mut self, op: &ops::Conv) -> String {
-        let (kernels, out) = (self.shape(op.kernel), self.shape(op.out));
-        let size = op.geometry.size;
-        let mut kernel = self.kernel(&self.name(op.kernel), [kernels.n * kernels.c, kernels.w], size);
+        let (kernels, x, out) = (self.shape(op.kernel), self.shape(op.x), self.shape(op.out));
+        // A volume has its own five axes only around a convolution that reads neighbours.
+        let is_3d = op.geometry.is_3d || x.d > 1 && op.geometry != Geometry::same(1);
+        let axes = &[op.geometry.depth(), op.geometry, op.geometry][usize::from(!is_3d)..];
+        let dims = |first| [vec![first, kernels.w], axes.iter().map(|axis| axis.size).collect()].concat();
+        let mut kernel = self.kernel(&self.name(op.kernel), &dims(kernels.n * kernels.c));
         if let Some(routing) = op.routing {
-            let experts = self.onnx.reshape(&kernel, &[kernels.n, kernels.c * kernels.w * size * size]);
+            let experts = self.onnx.reshape(&kernel, &[kernels.n, kernels.count() / kernels.n]);
             let routing = self.reshaped(routing, &[1, kernels.n]);
             let mixed = self.onnx.node("MatMul", &[&routing, &experts], &[]);
-            kernel = self.onnx.reshape(&mixed, &[kernels.c, kernels.w, size, size]);
+            kernel = self.onnx.reshape(&mixed, &dims(kernels.c));
         }
-        let mut inputs = vec![self.name(op.x), kernel];
+        let input = if is_3d {
+            self.onnx.reshape_each(&self.names[op.x.0], &[&[x.c], &x.sides()[..]].concat())
+        } else {
+            self.name(op.x)
+        };
+        let mut inputs = vec![input, kernel];
         inputs.extend(op.bias.map(|bias| self.reshaped(bias, &[out.c])));
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
-        self.onnx.node(if op.transposed { "ConvTranspose" } else { "Conv" }, &inputs, &geometry(op.geometry))
+        let y = self.onnx.node(if op.transposed { "ConvTranspose" } else { "Conv" }, &inputs, &geometry(axes));
+        if is_3d { self.shaped_as(&y, out) } else { y }
+    }
+
+    /// The parts of the planes become a batch, and are put back afterwards.
+    fn plane_conv(&mut self, op: &ops::PlaneConv) -> String {
+        let (size, [h, w], out) = (self.shape(op.kernel).w, op.part, self.shape(op.out));
+        let (kernel, attributes) =
+            (self.reshaped(op.kernel, &[1, 2, size, size]), geometry(&[Geometry::same(size); 2]));
+        if [h, w] == [out.h, out.w] {
+            return self.onnx.node("Conv", &[&self.names[op.x.0], &kernel], &attributes);
+        }
+        let x = self.onnx.reshape_each(&self.names[op.x.0], &[2, out.h / h, h, out.w / w, w]);
+        let x = self.onnx.transpose(&x, &[0, 2, 4, 1, 3, 5]);
+        let x = self.onnx.reshape_each(&x, &[2, h, w]);
+        let y = self.onnx.node("Conv", &[&x, &kernel], &attributes);
+        let y = self.onnx.reshape_each(&y, &[out.h / h, out.w / w, h, w]);
+        let y = self.onnx.transpose(&y, &[0, 1, 3, 2, 4]);
+        self.shaped_as(&y, out)
+    }
+
+    fn pool_depth(&mut self, op: &ops::PoolDepth) -> String {
+        let out = self.shape(op.out);
+        let pairs = self.onnx.reshape_each(&self.names[op.x.0], &[out.c * out.d, 2, out.area() / out.d]);
+        let pooled =
+            self.onnx.reduce(if op.mode == Resampling::MaxPool { "ReduceMax" } else { "ReduceMean" }, &pairs, &[2]);
+        self.shaped_as(&pooled, out)
     }
 
     fn activated(&mut self, x: String, activation: Activation) -> String {
@@ -205,7 +236,7 @@ impl Translator<'_> {
         let weights: Vec<f32> =
             op.weights[..outputs].iter().flat_map(|row| &row[..inputs]).map(|&w| w as f32).collect();
         let kernel = self.onnx.floats(&[outputs, inputs, 1, 1], &weights);
-        self.onnx.node("Conv", &[&self.names[op.x.0], &kernel], &geometry(Geometry::same(1)))
+        self.onnx.node("Conv", &[&self.names[op.x.0], &kernel], &geometry(&[Geometry::same(1); 2]))
     }
 
     fn resample(&mut self, op: &ops::Resample) -> String {
@@ -221,11 +252,13 @@ impl Translator<'_> {
     }
 }
 
-fn geometry(Geometry { size, stride, dilation, padding: [before, after] }: Geometry) -> Vec<Attribute> {
+/// The attributes of a convolution with this footprint along each axis.
+fn geometry(axes: &[Geometry]) -> Vec<Attribute> {
+    let each = |value: fn(&Geometry) -> usize| Vec::from_iter(axes.iter().map(value));
     vec![
-        Attribute::ints("kernel_shape", &[size; 2]),
-        Attribute::ints("strides", &[stride; 2]),
-        Attribute::ints("dilations", &[dilation; 2]),
-        Attribute::ints("pads", &[before, before, after, after]),
+        Attribute::ints("kernel_shape", &each(|axis| axis.size)),
+        Attribute::ints("strides", &each(|axis| axis.stride)),
+        Attribute::ints("dilations", &each(|axis| axis.dilation)),
+        Attribute::ints("pads", &[each(|axis| axis.padding[0]), each(|axis| axis.padding[1])].concat()),
     ]
 }

@@ -89,6 +89,41 @@ impl Tiles {
     }
 }
 
+/// The slabs that cover a volume for a 3D network. They are cut from the patches of [`Tiles`], whose batch is the slices.
+pub struct Slabs(Spans);
+
+impl Slabs {
+    pub fn new(onnx: &mut Builder, images: &str, depth: usize) -> Self {
+        let slices = onnx.shape(images, 0..1);
+        Self(Spans::new(onnx, slices, depth))
+    }
+
+    /// The batch of all 3D patches, and the vector of their three sides.
+    pub fn cut(&self, onnx: &mut Builder, patches: &str) -> (String, String) {
+        let (Self(slabs), any) = (self, onnx.ints(&[-1]));
+        let (channels, size) = (onnx.shape(patches, 1..2), onnx.shape(patches, 2..4));
+        let x = reshape(onnx, patches, &[&slabs.side, &any]);
+        let x = binary(onnx, "Gather", &x, &slabs.pixels);
+        let x = reshape(onnx, &x, &[&slabs.count, &slabs.length, &any, &channels, &size]);
+        let (x, sides) = (onnx.transpose(&x, &[0, 2, 3, 1, 4, 5]), onnx.join(&[&slabs.length, &size]));
+        (reshape(onnx, &x, &[&any, &channels, &sides]), sides)
+    }
+
+    /// The logits of the planar patches, from those of the 3D ones.
+    pub fn blend(&self, onnx: &mut Builder, logits: &str) -> String {
+        let (Self(slabs), any, all) = (self, onnx.ints(&[-1]), onnx.shape(&self.0.pixels, 0..1));
+        let [classes, sides, size] = [1..2, 2..5, 3..5].map(|axes| onnx.shape(logits, axes));
+        let x = reshape(onnx, logits, &[&slabs.count, &any, &classes, &sides]);
+        let x = onnx.transpose(&x, &[0, 3, 1, 2, 4, 5]);
+        let x = reshape(onnx, &x, &[&all, &any]);
+        let [weights, slices] = [&slabs.weights, &slabs.pixels].map(|vector| onnx.reshape_each(vector, &[1]));
+        let (weighted, own, each) = (binary(onnx, "Mul", &x, &weights), onnx.shape(&x, 0..2), onnx.shape(&x, 1..2));
+        let (slices, shape) = (binary(onnx, "Expand", &slices, &own), onnx.join(&[&slabs.side, &each]));
+        let x = scatter_add(onnx, &weighted, &slices, 0, &shape);
+        reshape(onnx, &x, &[&any, &classes, &size])
+    }
+}
+
 fn binary(onnx: &mut Builder, op: &str, a: &str, b: &str) -> String {
     onnx.node(op, &[a, b], &[])
 }

@@ -162,7 +162,14 @@ impl Config {
 
     pub(crate) fn workload<'a>(&self, preprocessing: &Preprocessing, device: &'a Device) -> Workload<'a> {
         let (network, window) = (self.network(preprocessing), preprocessing.window());
-        Workload { network, window, purpose: self.purpose(), device, memory: self.memory.map(|size| size.0) }
+        Workload {
+            network,
+            window,
+            depth: preprocessing.sizing.depth(),
+            purpose: self.purpose(),
+            device,
+            memory: self.memory.map(|size| size.0),
+        }
     }
 
     /// The batches of `cases`, of which `device` gets its own samples.

@@ -6,7 +6,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
 use crate::messages::usage;
-use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet, Registered};
+use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet, Registered, Volume};
 
 /// What `--model` names.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +94,9 @@ pub struct ModelOptions {
     /// DoubleU-NetPlus's EfficientNet encoder. The rest of the network is then the paper's [default: planned; the paper's is b7]
     #[arg(long)]
     pub backbone: Option<Backbone>,
+    /// How a 3D network treats the axis across slices. The planner sets it from the spacing and the depth of a patch.
+    #[arg(skip)]
+    pub volume: Option<Volume>,
 }
 
 impl ModelOptions {
@@ -125,7 +128,17 @@ impl ModelOptions {
                 let (dml, msaf) = (net.dml && keeps(Part::Dml), net.msaf && shallow && keeps(Part::Msaf));
                 let levels = self.levels.unwrap_or(net.levels);
                 let (stride, experts) = (self.stride.unwrap_or(net.stride), self.experts.unwrap_or(net.experts));
-                Architecture::D2hu(D2huNet { width, max_width, levels, stride, experts, dml, shallow, msaf })
+                Architecture::D2hu(D2huNet {
+                    width,
+                    max_width,
+                    levels,
+                    stride,
+                    experts,
+                    dml,
+                    shallow,
+                    msaf,
+                    volume: self.volume.or(net.volume),
+                })
             }
             Architecture::DoubleUnetPlus(DoubleUnetPlus { backbone, stride }) => {
                 let plain =
@@ -164,6 +177,7 @@ impl ModelOptions {
                     stride: Some(net.stride),
                     experts: Some(net.experts),
                     backbone: None,
+                    volume: net.volume,
                 }
             }
             Architecture::DoubleUnetPlus(net) => Self {
@@ -195,7 +209,8 @@ pub fn describe(architecture: Architecture) -> String {
             let unusual = |own, papers, noun| if own == papers { String::new() } else { format!(", {own} {noun}") };
             let levels = unusual(net.levels, D2huNet::PAPER.levels, "levels");
             let experts = if net.dml { unusual(net.experts, D2huNet::PAPER.experts, "experts") } else { String::new() };
-            format!("{name}{ablation}, widths {} to {}{levels}{experts}{stride}", net.width, net.max_width)
+            let volume = if net.volume.is_some() { " in 3D" } else { "" };
+            format!("{name}{ablation}{volume}, widths {} to {}{levels}{experts}{stride}", net.width, net.max_width)
         }
         Architecture::DoubleUnetPlus(net) => {
             format!("DoubleU-NetPlus with EfficientNet-B{}{stride}", net.backbone.variant)

@@ -223,6 +223,9 @@ impl Options {
         if self.length().is_some() {
             (base.steps, base.epochs, base.pacing) = (None, None, Vec::new());
         }
+        if self.reading.dimensions == Some(2) || self.network.model == Some(ModelName::DoubleUnetPlus) {
+            (base.reading.dimensions, base.reading.depth, base.network.volume) = (None, None, None);
+        }
         if self.reading.fit == Some(Fit::Resize) {
             base.reading.downsample = None;
         }

@@ -4,6 +4,7 @@
 //! the options give stays as it is. Only a run with a time limit times anything.
 
 mod cost;
+mod dimensions;
 mod tiers;
 
 use std::path::Path;
@@ -22,7 +23,8 @@ use crate::predict::Predictor;
 use crate::stopwatch::Stopwatch;
 use crate::workload::Workload;
 use cost::Reference;
-use tiers::{Choice, TIERS, Tier};
+use dimensions::Decision;
+use tiers::{Choice, TIERS, Tier, VOLUME_TIERS};
 
 /// The share of the cases that is validated and tested at the end.
 const HELD_OUT: f64 = 0.3;
@@ -32,6 +34,8 @@ const OVERHEAD: f64 = 1.06;
 const FINE_TUNING: usize = 4;
 /// A plan with fewer steps is warned of.
 const FEW_STEPS: usize = 200;
+/// Unless the smallest 3D network gets this many steps, a 2D one does better.
+const LEAST_STEPS_IN_3D: usize = 400;
 /// The images are read after the plan is made, and the cost hardly depends on their channels.
 const CHANNELS: usize = 3;
 /// The steps by which a device is timed, and the share of the time limit that they may take.
@@ -75,9 +79,9 @@ impl Planner<'_> {
     pub fn open(&self, path: &Path) -> Result<(Dataset, Config)> {
         let mut made = None;
         let dataset = Dataset::open_planned(path, &self.base.reading, |reading, survey| {
-            let plan = made.insert(self.plan(reading, survey)?);
-            self.announces.then(|| self.announce(plan));
-            Ok(plan.sizing.clone())
+            let (plan, decision) = self.plan(reading, survey)?;
+            self.announces.then(|| self.announce(&plan, survey.volumes.then_some(decision)));
+            Ok(made.insert(plan).sizing.clone())
         })?;
         let Plan { architecture, batch, length, test_mirror, .. } =
             made.expect("a dataset that has opened was planned");
@@ -121,21 +125,30 @@ impl Planner<'_> {
         self.options.folds.filter(|_| self.options.fold.is_none()).unwrap_or(1)
     }
 
-    fn plan(&self, reading: &DataOptions, survey: &Survey) -> Result<Plan> {
+    fn plan(&self, reading: &DataOptions, survey: &Survey) -> Result<(Plan, Decision)> {
         let is_ignored = reading.fit == Some(Fit::Resize) && reading.downsample.is_some_and(|factor| factor != 1.0);
         usage(!is_ignored, "--downsample is for --fit patches; --size sets the size of resized images")?;
         let (given, reference) = (self.given(), Reference::of(self.device));
-        let choice = Choice { survey, reading, base: self.base.architecture, given: given.as_ref() };
-        let Some(deadline) = self.deadline else { return self.within(choice, reference.default_seconds()) };
-        let left = || deadline.saturating_duration_since(Instant::now()).as_secs_f64() / self.models() as f64;
+        let choice = Choice { survey, reading, base: self.base.architecture, given: given.as_ref(), is_3d: true };
+        let until = |deadline: Instant| deadline.saturating_duration_since(Instant::now()).as_secs_f64();
+        let left = || self.deadline.map_or(reference.default_seconds(), |end| until(end) / self.models() as f64);
+        let decision = match dimensions::given(choice, self.options.init.is_some())? {
+            Some(decision) => decision,
+            None => {
+                let (plan, least) = (self.within(choice, left())?, self.lay_out(&VOLUME_TIERS[0], choice, left())?);
+                let pixel = plan.sizing.0.downsample * plan.architecture.stride() as f64;
+                dimensions::suited(choice, pixel, least.steps_in(left()) >= LEAST_STEPS_IN_3D)
+            }
+        };
+        let choice = Choice { is_3d: decision.is_ok(), ..choice };
         let first = self.within(choice, left())?;
         if !self.fits_steps() {
-            return Ok(first);
+            return Ok((first, decision));
         }
         // In powers of two, so that a machine's noise seldom changes the network.
         let speed = self.speed(&first, survey, Duration::from_secs_f64(TIMED_SHARE * left()));
         let plan = self.within(choice, left() * speed.log2().round().exp2())?;
-        Ok(Plan { length: Length::Steps(plan.steps_in(left() * speed)), ..plan })
+        Ok((Plan { length: Length::Steps(plan.steps_in(left() * speed)), ..plan }, decision))
     }
 
     /// The plan for `seconds` on the reference.
@@ -148,7 +161,8 @@ impl Planner<'_> {
             let least = tier.least_steps / if is_trained { FINE_TUNING } else { 1 };
             self.lay_out(tier, Choice { base, ..choice }, seconds).is_ok_and(|plan| plan.steps_in(seconds) >= least)
         };
-        self.lay_out(TIERS.iter().rev().find(affords).unwrap_or(&TIERS[0]), choice, seconds)
+        let tiers: &[Tier] = if choice.is_3d { &VOLUME_TIERS } else { &TIERS };
+        self.lay_out(tiers.iter().rev().find(affords).unwrap_or(&tiers[0]), choice, seconds)
     }
 
     fn lay_out(&self, tier: &Tier, choice: Choice, seconds: f64) -> Result<Plan> {
@@ -161,11 +175,14 @@ impl Planner<'_> {
 
         let (window, network) =
             (sizing.window(), NetworkSpec { channels: CHANNELS, classes: survey.classes.max(1), architecture });
-        let shape = BatchShape { batch, height: window.height, width: window.width };
+        let shape = BatchShape { batch, depth: sizing.depth(), height: window.height, width: window.width };
         let step_seconds = Reference::of(self.device).step_seconds(network, shape, self.base.update_rule());
         let step_seconds = step_seconds.map_err(Usage::from)?;
-        let passes =
-            survey.slices * Predictor::windows(sizing.typical_slice(survey), window) * if test_mirror { 4 } else { 1 };
+        let slices = sizing
+            .volume
+            .map_or(survey.slices as f64 / survey.cases as f64, |depth| survey.depth as f64 / depth.downsample);
+        let windows = Predictor::windows(sizing.typical_slice(survey), (slices.round() as usize).max(1), &sizing);
+        let passes = survey.cases * windows * if test_mirror { 4 } else { 1 };
         let closing_seconds = HELD_OUT * passes as f64 * INFERENCE_COST * step_seconds / batch as f64;
         let (length, sizing) = (self.base.length, (sizing, reason));
         let plan = Plan { architecture, batch, length, test_mirror, sizing, step_seconds, closing_seconds };
@@ -183,6 +200,7 @@ impl Planner<'_> {
                     architecture: plan.architecture,
                 },
                 window: plan.sizing.0.window(),
+                depth: plan.sizing.0.depth(),
                 purpose: self.base.purpose(),
                 device: &self.device.alone()?,
                 memory: self.options.memory.map(|size| size.0),
@@ -192,7 +210,7 @@ impl Planner<'_> {
         time().map_or(1.0, |seconds| plan.step_seconds / seconds)
     }
 
-    fn announce(&self, plan: &Plan) {
+    fn announce(&self, plan: &Plan, decision: Option<Decision>) {
         let (reference, each) = (Reference::of(self.device), if self.models() > 1 { " for each fold" } else { "" });
         let length = match plan.length {
             Length::Epochs(epochs) => counted(epochs, "epoch"),
@@ -202,6 +220,11 @@ impl Planner<'_> {
         };
         log::info!("plan       {}", describe(plan.architecture));
         log::info!("           {}, batch {}, {length}{each}", plan.sizing.0, plan.batch);
+        match decision {
+            Some(Ok(reason)) => log::info!("           in 3D ({reason}); --dimensions 2 trains on slices"),
+            Some(Err(reason)) => log::info!("           on slices ({reason}); --dimensions 3 trains in 3D"),
+            None => {}
+        }
         if self.plans_steps() && matches!(plan.length, Length::Steps(..FEW_STEPS)) {
             log::info!(
                 "           That is too few steps for a good model. Give it more time, or a smaller network or --size"

@@ -1,7 +1,7 @@
 //! The sizes of network that the planner chooses among, and how each is laid over a dataset.
 
 use crate::data::{DataOptions, Fit, MAX_DOWNSAMPLE, Size, Survey};
-use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet};
+use crate::nets::{Architecture, D2huNet, DoubleUnetPlus, EfficientNet, Volume};
 use crate::train::ModelOptions;
 
 /// A size of network and sample. `docs/accuracy.md` has what these were chosen by.
@@ -43,6 +43,16 @@ pub const TIERS: [Tier; 8] = [
     Tier { experts: 8, ..tier(60_000, 256, 1, [32, 512], 7, 16) },
 ];
 
+/// The same for 3D networks, whose first level is about a cube of that side.
+pub const VOLUME_TIERS: [Tier; 6] = [
+    tier(0, 16, 2, [16, 32], 0, 2),
+    tier(1_000, 24, 2, [16, 32], 0, 2),
+    tier(3_000, 24, 2, [16, 64], 0, 2),
+    tier(5_000, 32, 2, [16, 64], 0, 2),
+    tier(8_000, 48, 2, [32, 128], 0, 2),
+    tier(15_000, 64, 2, [32, 256], 0, 2),
+];
+
 /// What a patch needs, in thicknesses of the thinnest class.
 struct Needs {
     /// The side of what it shows.
@@ -64,6 +74,8 @@ const LEAST_DOWNSAMPLE: f64 = 1.25;
 const LITTLE_MORE: f64 = 1.25;
 /// A network that is given cannot shrink with the time, so its first level has at least this side.
 const LEAST_SIDE_OF_GIVEN: usize = 48;
+/// A 3D patch has at least this many slices, however thick they are.
+const LEAST_DEPTH: f64 = 8.0;
 /// The bottleneck's shorter side has at least this many pixels.
 const LEAST_BOTTLENECK: usize = 3;
 
@@ -76,13 +88,14 @@ pub struct Choice<'a> {
     pub base: Architecture,
     /// Those flags, unless all of `base` is to stay.
     pub given: Option<&'a ModelOptions>,
+    pub is_3d: bool,
 }
 
 impl Tier {
     /// The network, and the reading of the data with its fit, size and resolution filled in. The text is the reason for
     /// that fit.
     pub fn lay_out(&self, choice: Choice) -> (Architecture, DataOptions, String) {
-        let Choice { survey, reading, base, given } = choice;
+        let Choice { survey, reading, base, given, is_3d } = choice;
         let (fit, reason) = survey.fit(reading, reading.size.unwrap_or(Size::square(self.side)));
         let slice = [survey.size.width, survey.size.height].map(|side| side as f64);
         let given_size = reading.size.map(|size| [size.width, size.height].map(|side| side as f64));
@@ -124,7 +137,10 @@ impl Tier {
         let [width, height] = sides.map(|side| (round(side).max(2.0) * multiple) as usize);
         let (size, downsample) =
             (reading.size.or(Some(Size { width, height })), (fit == Fit::Patches).then_some(downsample));
-        (architecture, DataOptions { fit: Some(fit), size, downsample, ..reading.clone() }, reason)
+        let reading = DataOptions { fit: Some(fit), size, downsample, ..reading.clone() };
+        let (architecture, depth) =
+            if is_3d { across_slices(architecture, survey, &reading, side) } else { (architecture, None) };
+        (architecture, DataOptions { depth, ..reading }, reason)
     }
 
     /// `shortest` is about the shorter side of its first level.
@@ -147,6 +163,30 @@ impl Tier {
             }
         }
     }
+}
+
+/// Gives a network its third dimension, with patches about as deep as they are wide. `side` is that width in pixels.
+fn across_slices(
+    mut architecture: Architecture,
+    survey: &Survey,
+    reading: &DataOptions,
+    side: f64,
+) -> (Architecture, Option<usize>) {
+    let downsample = reading.downsample.unwrap_or(1.0);
+    let fewer = survey.depth_downsample(downsample);
+    let (whole, anisotropy) = (survey.depth as f64 / fewer, survey.anisotropy() * fewer / downsample);
+    let is_whole = whole <= LITTLE_MORE * side / anisotropy;
+    let slices = reading
+        .depth
+        .map_or(if is_whole { whole } else { (side / anisotropy).max(LEAST_DEPTH.min(whole)) }, |own| own as f64);
+    let all = architecture.multiple().ilog2() as usize;
+    if let Architecture::D2hu(net) = &mut architecture {
+        net.volume.get_or_insert(Volume::new(all, slices.round() as usize, anisotropy));
+    }
+    let multiple = architecture.depth_multiple().unwrap_or(1) as f64;
+    let count =
+        if is_whole || reading.depth.is_some() { (slices / multiple).ceil() } else { (slices / multiple).round() };
+    (architecture, Some(((count.max(1.0) * multiple) as usize).max(2)))
 }
 
 fn typical([width, height]: [f64; 2]) -> f64 {
@@ -178,13 +218,24 @@ mod tests {
     fn survey(volumes: bool, [width, height]: [usize; 2], thicknesses: &[f64]) -> Survey {
         let thicknesses =
             thicknesses.iter().map(|&pixels| Thickness { pixels, share: pixels / width as f64 }).collect();
-        Survey { classes: 1, volumes, spacing: None, size: Size { width, height }, slices: 100, thicknesses }
+        Survey {
+            classes: 1,
+            volumes,
+            spacing: None,
+            size: Size { width, height },
+            slice_spacing: None,
+            depth: 40,
+            cases: 10,
+            slices: 400,
+            thicknesses,
+        }
     }
 
     /// The sizing, and the network's stride.
     fn lay_out(tier: &Tier, survey: &Survey, reading: &str) -> (String, usize) {
         let (reading, given) = (&toml::from_str(reading).unwrap(), Some(&ModelOptions::default()));
-        let (network, reading, _) = tier.lay_out(Choice { survey, reading, base: Architecture::default(), given });
+        let (network, reading, _) =
+            tier.lay_out(Choice { survey, reading, base: Architecture::default(), given, is_3d: false });
         network.check().unwrap();
         (survey.sizing(&reading, network.multiple()).0.to_string(), network.stride())
     }
@@ -210,6 +261,7 @@ mod tests {
                 reading: &DataOptions::default(),
                 base: Architecture::default(),
                 given: None,
+                is_3d: false,
             };
             let (_, reading, _) = TIERS[0].lay_out(choice);
             assert_eq!((reading.size, reading.downsample), (Some(Size::square(64)), Some(1.0)));

@@ -107,7 +107,7 @@ fn check(arrays: &Arrays, backbone: EfficientNet) -> Result<()> {
         classes: 1,
         architecture: Architecture::DoubleUnetPlus(DoubleUnetPlus::with(backbone)),
     };
-    let parameters = network.trace(BatchShape { batch: 1, height: 64, width: 64 })?.graph.parameters;
+    let parameters = network.trace(BatchShape { batch: 1, depth: 1, height: 64, width: 64 })?.graph.parameters;
     let short = |name: &str| name[PREFIX.len()..].to_owned();
     for wanted in parameters.iter().filter(|parameter| parameter.name.starts_with(PREFIX)) {
         let (name, dims) = (short(&wanted.name), &wanted.dims);

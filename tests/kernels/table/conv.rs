@@ -151,8 +151,12 @@ pub fn conv_own_kernels_gradient(c: &mut Case) -> ConvGradient {
 }
 
 pub fn conv_gradient(c: &mut Case, geometry: Geometry, experts: usize) -> ConvGradient {
-    let [x, dy, weight] = conv_shapes(c, geometry, experts);
-    let experts = routing(c, x, experts).map(|routing| Experts {
+    let shapes = conv_shapes(c, geometry, experts);
+    gradient_between(c, shapes, geometry)
+}
+
+fn gradient_between(c: &mut Case, [x, dy, weight]: [Shape; 3], geometry: Geometry) -> ConvGradient {
+    let experts = routing(c, x, weight.n).map(|routing| Experts {
         weight: c.dense(weight),
         routing,
         d_routing: c.out(routing.shape),
@@ -188,4 +192,60 @@ pub fn depthwise(c: &mut Case, transposed: bool) -> Depthwise {
 pub fn depthwise_gradient(c: &mut Case) -> DepthwiseGradient {
     let (geometry, [x, dy, weight]) = depthwise_shapes(c);
     DepthwiseGradient { x: c.map(x), dy: c.map(dy), d_weight: c.out(weight), geometry }
+}
+
+/// A 3D kernel or a planar one, with or without a stride, and the input, the output and the weight of it on volumes.
+fn volume_shapes(c: &mut Case, experts: usize) -> (Geometry, [Shape; 3]) {
+    let planar = c.one_of(&[Geometry::same(3), Geometry::same(3), Geometry::halving(4, 1), Geometry::same(1)]);
+    let (geometry, [inputs, outputs]) =
+        (planar.in_3d(c.pick(0..=3) > 0), [(); 2].map(|()| c.one_of(&[1, 8, 13, 16, 40])));
+    let (n, sides) = (c.pick(1..=3), [c.pick(1..=4), c.one_of(&[1, 4, 7, 17]), c.one_of(&[1, 4, 9, 18])]);
+    let y = Shape::volume(n, outputs, sides);
+    (geometry, [geometry.output(y, inputs, true), y, Shape::new(experts, outputs, geometry.tap_count(), inputs)])
+}
+
+pub fn conv_of_volumes(c: &mut Case, transposed: bool) -> Conv {
+    let experts = c.one_of(&[1, 2]);
+    let (geometry, shapes) = volume_shapes(c, experts);
+    conv_between(c, shapes, geometry, transposed)
+}
+
+pub fn conv_gradient_of_volumes(c: &mut Case) -> ConvGradient {
+    let experts = c.one_of(&[1, 2]);
+    let (geometry, shapes) = volume_shapes(c, experts);
+    gradient_between(c, shapes, geometry)
+}
+
+/// Every other volume has values that would swamp its neighbours' results, if a tap ever read past a volume's end.
+pub fn conv_keeps_to_each_volume(c: &mut Case) -> Conv {
+    let (geometry, transposed) = (c.one_of(&[Geometry::same(3), Geometry::halving(4, 1)]).in_3d(true), c.flip());
+    let y = Shape::volume(3, 8, [c.pick(1..=3), 4, 5]);
+    let [x, out] = if transposed { [y, geometry.output(y, 8, true)] } else { [geometry.output(y, 8, true), y] };
+    let (view, mut drawn) = (c.map_out(x), 0);
+    let x = c.fill(view, |random| {
+        drawn += 1;
+        POSITIVE(random) * if (drawn - 1) / view.sample_len() == 1 { 0.0 } else { 1e4 }
+    });
+    Conv::plain(
+        [x, c.dense_of(Shape::new(1, 8, geometry.tap_count(), 8), POSITIVE), c.map_out(out)],
+        geometry,
+        transposed,
+    )
+}
+
+/// Few voxels and many channels, whose sum is split among blocks.
+pub fn conv_long_sum_of_volumes(c: &mut Case) -> Conv {
+    let (x, geometry) = (Shape::volume(1, 200, [2, 3, 4]), Geometry::same(3).in_3d(true));
+    conv_between(c, [x, Shape { c: 24, ..x }, Shape::new(1, 24, 27, x.c)], geometry, false)
+}
+
+/// The larger tiles, which many thin slices make worth taking.
+pub fn conv_many_slices(c: &mut Case) -> Conv {
+    let (x, outputs) = (Shape::volume(2, 16, [60, 3, 15]), c.one_of(&[16, 32, 64]));
+    conv_between(
+        c,
+        [x, Shape { c: outputs, ..x }, Shape::new(1, outputs, 27, x.c)],
+        Geometry::same(3).in_3d(true),
+        false,
+    )
 }

@@ -82,6 +82,12 @@ table! {
     conv_transposed_narrow_gradient / 16: |c| conv_transposed_gradient_of(c, 24, [32, 27]);
     conv_transposed_wide_gradient / 16: |c| conv_transposed_gradient_of(c, 72, [128, 136]);
     conv_runs_of_tiles / 64: conv_runs_of_tiles;
+    conv_of_volumes / 2: |c| conv_of_volumes(c, false);
+    conv_of_volumes_adjoint / 2: |c| conv_of_volumes(c, true);
+    conv_of_volumes_gradient / 2: conv_gradient_of_volumes;
+    conv_keeps_to_each_volume / 4: conv_keeps_to_each_volume;
+    conv_long_sum_of_volumes / 16: conv_long_sum_of_volumes;
+    conv_many_slices / 16: conv_many_slices;
     depthwise_forward: |c| depthwise(c, false);
     depthwise_adjoint: |c| depthwise(c, true);
     depthwise_gradient: depthwise_gradient;
@@ -99,6 +105,8 @@ table! {
     batch_norm_gradient_of_pool_in_many_turns / 4: |c| batch_norm_gradient_of_expanded(c, many_turns, true);
     resample: resample;
     resample_gradient: resample_gradient;
+    pool_depth: pool_depth;
+    pool_depth_gradient: pool_depth_gradient;
     pool: |c| pool(c, Case::shape);
     pool_in_deep_cubes / 8: |c| pool(c, many_cubes);
     combine: |c| combine(c, false);
@@ -137,9 +145,16 @@ fn augmentation(c: &mut Case) -> Augmentation {
     Augmentation { bend, blur, gamma: c.one_of(&[1.0, 0.7, 1.5]), seed: 1234.5, ..drawn }
 }
 
+/// Half of the time, a picture.
+fn maybe_volume(c: &mut Case, channels: usize, most: usize) -> Shape {
+    let slices = c.one_of(&[1, 1, 2, 5]);
+    let slice = c.shape_within(channels, most / slices);
+    slice.with_sides([slices, slice.h, slice.w])
+}
+
 fn warp(c: &mut Case) -> Warp {
     let channels = c.one_of(&[1, 3, 8, 11]);
-    let shape = c.shape_within(channels, 100_000);
+    let shape = maybe_volume(c, channels, 100_000);
     let warps = c.maybe(|c| {
         let drawn: Vec<_> = (0..shape.n).map(|_| augmentation(c)).collect();
         let mut values = bytemuck::cast_slice::<_, f32>(&drawn).iter();
@@ -363,18 +378,36 @@ fn softmax_gradient(c: &mut Case) -> SoftmaxGradient {
     SoftmaxGradient { y: c.dense_of(shape, POSITIVE), dy: c.dense(shape), out: c.out(shape) }
 }
 
+fn pool_depth(c: &mut Case) -> PoolDepth {
+    let (mode, channels) = (c.one_of(&[Resampling::MaxPool, Resampling::AveragePool]), c.channels());
+    let out = maybe_volume(c, channels, 50_000);
+    PoolDepth { x: c.map(Shape { d: 2 * out.d, h: 2 * out.h, ..out }), out: c.map_out(out), mode }
+}
+
+fn pool_depth_gradient(c: &mut Case) -> PoolDepthGradient {
+    let PoolDepth { x, out, mode } = pool_depth(c);
+    PoolDepthGradient { x: (mode == Resampling::MaxPool).then_some(x), dy: c.map(out.shape), out: c.map_out(x.shape) }
+}
+
+/// One plane, and the size of its parts.
+fn plane_in_parts(c: &mut Case) -> (Shape, [usize; 2]) {
+    let [down, across] = c.one_of(&[[1, 1], [1, 1], [3, 1], [1, 4]]);
+    let part = c.shape_within(1, 200_000 / (down * across));
+    (Shape { h: down * part.h, w: across * part.w, ..part }, [part.h, part.w])
+}
+
 const PLANE_WEIGHT: Shape = Shape::new(1, 2, PLANE_KERNEL, PLANE_KERNEL);
 
 fn plane_conv(c: &mut Case) -> PlaneConv {
-    let (one, transposed) = (c.shape_within(1, 200_000), c.flip());
+    let ((one, part), transposed) = (plane_in_parts(c), c.flip());
     let (x, out) = if transposed { (one, Shape { c: 2, ..one }) } else { (Shape { c: 2, ..one }, one) };
     let gating = if transposed { None } else { gating(c, out) };
-    PlaneConv { x: c.dense(x), weight: c.dense(PLANE_WEIGHT), out: c.out(out), gating, transposed }
+    PlaneConv { x: c.dense(x), weight: c.dense(PLANE_WEIGHT), out: c.out(out), gating, part, transposed }
 }
 
 fn plane_conv_gradient(c: &mut Case) -> PlaneConvGradient {
-    let dy = c.shape_within(1, 200_000);
-    PlaneConvGradient { x: c.dense(Shape { c: 2, ..dy }), dy: c.dense(dy), d_weight: c.out(PLANE_WEIGHT) }
+    let (dy, part) = plane_in_parts(c);
+    PlaneConvGradient { x: c.dense(Shape { c: 2, ..dy }), dy: c.dense(dy), d_weight: c.out(PLANE_WEIGHT), part }
 }
 
 fn activate(c: &mut Case) -> Activate {
@@ -399,9 +432,14 @@ fn activate_gradient(c: &mut Case) -> ActivateGradient {
 
 fn loss_sums(c: &mut Case) -> LossSums {
     let (classes, stride) = (c.one_of(&[1, 1, 2, 8, 11, 254]), c.one_of(&[1, 1, 2, 4, 16]));
-    let shape = c.shape_within(classes, 400_000 / stride);
-    let (logits, labels) =
-        (c.map_out(shape), c.labels(Shape { h: shape.h * stride, w: shape.w * stride, ..shape }, classes));
+    let (shape, depth_stride) = (maybe_volume(c, classes, 200_000 / stride), c.one_of(&[1, 1, 2]));
+    let (logits, labels) = (
+        c.map_out(shape),
+        c.labels(
+            Shape { d: shape.d * depth_stride, h: shape.h * stride * depth_stride, w: shape.w * stride, ..shape },
+            classes,
+        ),
+    );
     LossSums { logits: c.logits(logits), labels, sums: c.out(Shape::new(1, 1, classes, LOSS_SUMS)) }
 }
 

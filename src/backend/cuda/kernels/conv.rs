@@ -1,6 +1,6 @@
 use super::conv_weights::{Cut, Packed, pack};
 use super::operands::pair;
-use super::pipeline::source;
+use super::pipeline::{operands, source};
 use super::reduce::in_parts;
 use super::windows::Windows;
 use super::{TYPICAL_SMS, per_sample};
@@ -49,26 +49,29 @@ fn choose_run(planes: usize, tiles: usize) -> usize {
 }
 
 pub fn conv(call: &Conv, launcher: &mut Launcher) {
-    let (windows, out) = (Windows::new(call.geometry, call.transposed), call.out.shape);
-    let (planes, width) = (out.n * windows.phases().pow(2), out.w.div_ceil(windows.phases()));
-    let tiles_down = out.h.div_ceil(windows.phases() * TILE_ROWS);
+    let (windows, [x, out]) =
+        (Windows::new(call.geometry, call.transposed), operands(call.geometry, [call.x, call.out]));
+    let (planar, out, [slices, height, width]) = (&windows.planar, out.shape, out.shape.sides());
+    let (planes, width) = (out.n * windows.phases(), width.div_ceil(planar.phases()));
+    let slices = slices / windows.layers.phases();
+    let tiles_down = slices * height.div_ceil(planar.phases() * TILE_ROWS);
     let tile = Tile::choose(out.c, planes * tiles_down, width, |tile| {
         // Hopper's broad tiles load fewer weights for each pixel, and only a deep sum hides their longer epilogue.
         let is_deep = call.x.shape.c >= tile.channels;
-        tile.window == windows.len
+        tile.window == planar.len
             && (tile.depth > 1 || call.x.shape.blocks() == 1)
             && (tile.per_sm80 > 0 || launcher.chip().has_wgmma && is_deep)
             && (call.epilogue.activation() != Activation::Silu || tile.channels * tile.across <= 64)
     });
     let Tile { window, channels, across, depth, per_sm80, per_sm90 } = tile;
     let (slabs, chunks) = (out.c.div_ceil(channels), call.x.shape.blocks().div_ceil(depth));
-    let (tiles_across, halo) = (width.div_ceil(8 * across), windows.len - 1);
+    let (tiles_across, halo) = (width.div_ceil(8 * across), planar.len - 1);
     let tiles = tiles_down * tiles_across;
     let run = choose_run(planes * slabs, tiles);
     let units = planes * slabs * tiles.div_ceil(run);
 
     // A strided box takes as long to load as all its pixels would.
-    let products = (windows.groups() * windows.len * windows.step).pow(2) * depth / 2;
+    let products = windows.groups() * (planar.len * planar.step).pow(2) * depth / 2;
     let split = if across == 1 { split_len(units, chunks, products) } else { chunks };
     let (splits, chunks) = (chunks.div_ceil(split), chunks.next_multiple_of(split));
 
@@ -82,7 +85,7 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
     let launch_for = |launcher: &mut Launcher, [rows, own, added]: [usize; 3], parts: [Option<View>; 2]| {
         let ending = |view: Option<View>| view.filter(|_| rows == 1);
         let args = ConvArgs {
-            x: source(call.x, windows.step, [TILE_ROWS + halo, depth, 8 * across + halo]),
+            x: source(x, planar.step, [TILE_ROWS + halo, depth, 8 * across + halo]),
             weights: input(weights),
             bias: input(ending(bias)),
             mean_gradient: input(ending(call.epilogue.mean_gradient())),
@@ -99,6 +102,8 @@ pub fn conv(call: &Conv, launcher: &mut Launcher) {
             tiles_across,
             tiles,
             run,
+            slice_tiles: if x.shape.d * out.d * call.geometry.depth().size > 1 { tiles / slices } else { 0 },
+            rows: height,
             units,
             activation: call.epilogue.activation(),
         };

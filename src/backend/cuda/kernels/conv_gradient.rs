@@ -1,6 +1,6 @@
 use super::TYPICAL_SMS;
 use super::conv_weights::unmix;
-use super::pipeline::source;
+use super::pipeline::{operands, source};
 use super::reduce::in_copies;
 use super::windows::Windows;
 use crate::backend::LANES;
@@ -44,24 +44,26 @@ fn choose_run(set_tiles: usize, units_per_part: usize, at_once: usize) -> usize 
 }
 
 pub fn gradient(call: &ConvGradient, launcher: &mut Launcher) {
-    let (windows, x, dy) = (Windows::new(call.geometry, false), call.x.shape, call.dy.shape);
+    let (windows, views) = (Windows::new(call.geometry, false), operands(call.geometry, [call.x, call.dy]));
+    let [x, dy] = views.map(|view| view.shape);
     let is_hopper = launcher.chip().has_wgmma;
-    let Tile { window, blocks, channels, stack, rows, per_sm80 } = Tile::choose(x.c, dy.c, windows.len, is_hopper);
+    let Tile { window, blocks, channels, stack, rows, per_sm80 } =
+        Tile::choose(x.c, dy.c, windows.planar.len, is_hopper);
     let (in_slabs, out_slabs) = (x.blocks().div_ceil(blocks), dy.c.div_ceil(channels));
     let (sets, tiles_across) = (call.kernels(), dy.w.div_ceil(TILE_COLUMNS));
-    let tiles = tiles_across * dy.h.div_ceil(rows);
-    let (set_tiles, units_per_part) = (tiles * x.n / sets, sets * in_slabs * out_slabs * windows.groups().pow(2));
+    let tiles = tiles_across * dy.sides()[1].div_ceil(rows);
+    let (set_tiles, units_per_part) = (tiles * dy.d * x.n / sets, sets * in_slabs * out_slabs * windows.groups());
     // Other cards differ widely in size, and smaller units spread more evenly over them.
     let run = choose_run(set_tiles, units_per_part, if is_hopper { TYPICAL_SMS } else { 3 * TYPICAL_SMS });
-    let (parts, halo) = (set_tiles.div_ceil(run), windows.len - 1);
+    let (parts, halo) = (set_tiles.div_ceil(run), windows.planar.len - 1);
 
     let gradients =
         if call.experts.is_some() { launcher.scratch(sets * call.d_weight.sample_len()) } else { call.d_weight };
     in_copies(launcher, gradients, stack * parts, |launcher, out| {
         let units = parts * units_per_part;
         let args = ConvGradientArgs {
-            x: source(call.x, windows.step, [rows + halo, blocks, TILE_COLUMNS + halo]),
-            dy: source(call.dy, 1, [rows, channels / LANES, TILE_COLUMNS]),
+            x: source(views[0], windows.planar.step, [rows + halo, blocks, TILE_COLUMNS + halo]),
+            dy: source(views[1], 1, [rows, channels / LANES, TILE_COLUMNS]),
             out: output(out),
             windows: windows.args(),
             in_slabs,

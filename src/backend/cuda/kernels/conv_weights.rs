@@ -33,9 +33,9 @@ pub fn pack(
     launcher: &mut Launcher,
 ) -> Packed {
     let (Shape { n: kernels, c: outputs, w: inputs, .. }, samples) = (call.filter.weight.shape, call.kernels());
-    let stages = (windows.phases() * windows.groups()).pow(2) * slabs * chunks;
+    let stages = windows.phases() * windows.groups() * slabs * chunks;
     // A thread packs one row of eight bf16.
-    let rows = stages * (windows.len.pow(2) * depth).next_multiple_of(2) * width;
+    let rows = stages * (windows.planar.len.pow(2) * depth).next_multiple_of(2) * width;
     let weights = launcher.scratch(samples * rows * LANES / 2);
     let shifts = call.epilogue.norm().map(|_| launcher.scratch(call.out.shape.c));
     if launcher.part != Part::AfterPacking {
@@ -51,7 +51,7 @@ pub fn pack(
             inputs,
             transposed: call.transposed.into(),
             samples,
-            window: windows.len,
+            window: windows.planar.len,
             width,
             slabs,
             depth,

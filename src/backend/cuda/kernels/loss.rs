@@ -11,7 +11,9 @@ const ROUNDS: usize = 16;
 
 fn inputs(logits: View, labels: View) -> LossArgs {
     let stride = labels.shape.w / logits.shape.w;
-    LossArgs { logits: input(logits), labels: input(labels), stride, ..Default::default() }
+    let skipped = (labels.shape.d / logits.shape.d - 1) * labels.shape.sides()[1];
+    let (rows, label_rows) = (logits.shape.sides()[1], labels.shape.h);
+    LossArgs { logits: input(logits), labels: input(labels), stride, rows, skipped, label_rows, ..Default::default() }
 }
 
 pub fn sums(call: &LossSums, launcher: &mut Launcher) {

@@ -43,6 +43,8 @@ pub fn lower(call: &Call, launcher: &mut Launcher) {
         Call::BatchNormGradient(call) => norm::batch_norm_gradient(call, launcher),
         Call::Resample(call) => resample::resample(call, launcher),
         Call::ResampleGradient(call) => resample::gradient(call, launcher),
+        Call::PoolDepth(call) => resample::pool_depth(call, launcher),
+        Call::PoolDepthGradient(call) => resample::pool_depth_gradient(call, launcher),
         Call::Pool(call) => pool::pool(call, launcher),
         Call::Combine(call) => gate::combine(call, launcher),
         Call::Dot(call) => gate::dot(call, launcher),

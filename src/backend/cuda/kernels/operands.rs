@@ -14,7 +14,7 @@ pub fn pair(moments: Option<backend::Moments>) -> [Option<View>; 2] {
 
 impl From<Pointer> for Map {
     fn from(data: Pointer) -> Self {
-        let Some(View { stride, shape: Shape { n, c, h, w }, .. }) = data.view else { return Self::default() };
+        let Some(View { stride, shape: Shape { n, c, h, w, .. }, .. }) = data.view else { return Self::default() };
         Self { data, stride: stride / LANES, n, c, h, w }
     }
 }

@@ -36,7 +36,8 @@ impl Cubes {
     }
 
     fn merge(self, name: &str, outputs: [Planes<Option<View>>; 2], launcher: &mut Launcher) {
-        let (Shape { n, c, h, w }, [out, positions]) = (self.shape, outputs.map(|planes| planes.map(output).into()));
+        let (Shape { n, c, h, w, .. }, [out, positions]) =
+            (self.shape, outputs.map(|planes| planes.map(output).into()));
         let blocks = c + (c * w).div_ceil(THREADS) + (h * w).div_ceil(PIXELS_OF_A_BLOCK);
         launcher.launch(name, [blocks, 1, n], MergeArgs { parts: self.parts(input), out, positions, c, h, w });
     }

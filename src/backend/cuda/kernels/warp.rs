@@ -6,7 +6,15 @@ use crate::backend::cuda::launcher::Launcher;
 
 pub fn warp(call: &Warp, launcher: &mut Launcher) {
     let (images, labels, warps) = (input(call.images), input(call.labels), input(call.warps));
-    let args = WarpArgs { images, labels, warps, out: output(call.out), out_labels: output(call.out_labels) };
+    let args = WarpArgs {
+        slices: call.out.shape.d,
+        rows: call.out.shape.sides()[1],
+        images,
+        labels,
+        warps,
+        out: output(call.out),
+        out_labels: output(call.out_labels),
+    };
     launcher.launch("warp", pixel_grid(call.out.shape, 1), args);
 }
 
