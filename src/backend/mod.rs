@@ -1,11 +1,20 @@
 //! The list of kernel calls, and the two backends that run it. Nothing here knows of graphs or networks.
 
 mod augmentation;
+#[cfg(feature = "internals")]
 pub mod call;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod call;
 mod collective;
 mod convolution;
+#[cfg(feature = "internals")]
 pub mod cpu;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod cpu;
+#[cfg(feature = "internals")]
 pub mod cuda;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod cuda;
 mod device;
 mod geometry;
 mod hook;

@@ -12,10 +12,16 @@ mod flat;
 mod graph;
 mod lowering;
 mod model;
+#[cfg(feature = "internals")]
 pub mod ops;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod ops;
 mod optimizer;
 mod parameter;
+#[cfg(feature = "internals")]
 pub mod plan;
+#[cfg(not(feature = "internals"))]
+pub(crate) mod plan;
 mod snapshot;
 mod tensor;
 
