@@ -49,5 +49,20 @@ mod verify;
 mod workload;
 
 pub use cancel::{CancellationToken, Cancelled};
-pub use data::{DataOptions, Size};
 pub use predict::{Counts, TrainedModel};
+
+/// How a dataset is read, and what is known about it.
+pub mod dataset {
+    pub use crate::data::{
+        Augment, Class, Classes, DataOptions, Fit, Grid, Label, LabelMode, LabelOptions, MaskOrientation, Modality,
+        Plane, Renaming, RleOrder, SeenImages, Size, Subset,
+    };
+}
+
+/// The scores of a test.
+pub mod scores {
+    pub use crate::metrics::{
+        Agreement, CaseDetection, CaseScores, ClassName, ClassSummary, Column, Evaluation, Group, LesionDetection,
+        Lesions, Metrics, Overlap, Row, Scores, Summary, VoxelSize,
+    };
+}

@@ -29,24 +29,31 @@ use std::ops::Range;
 use anyhow::Result;
 
 pub use augmentation::Augmentation;
+#[doc(hidden)]
 pub use call::Call;
+#[doc(hidden)]
 pub use collective::{Collective, Rank};
+#[doc(hidden)]
 pub use convolution::{Broadcast, Epilogue, Experts, Filter, Rectifier, Reduction};
 pub use device::{Device, DeviceChoice, Gpus};
 pub use geometry::{Geometry, MAX_DEPTH_TAPS};
 pub(crate) use hook::{Hook, hooked};
+#[doc(hidden)]
 pub use in_process::InProcess;
+pub use operand::{Activation, Resampling};
+#[doc(hidden)]
 pub use operand::{
-    Activation, Expansion, FusedOperand, Gating, Matrix, Moments, Normalization, Planes, Prologue, Resampling,
-    Smoothing, Unpooling,
+    Expansion, FusedOperand, Gating, Matrix, Moments, Normalization, Planes, Prologue, Smoothing, Unpooling,
 };
 pub(crate) use transfer::copy_in_parallel;
+#[doc(hidden)]
 pub use transfer::{Number, Pending, Reading};
 pub use view::{IGNORED, LANES, Layout, Placement, Precision, Shape, View};
 
 /// How much of its call a step does. A convolution first packs its kernel into its scratch, so where the kernel does
 /// not change, that can be done once, by another plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Part {
     /// All of it.
     Whole,
@@ -58,6 +65,7 @@ pub enum Part {
 
 /// The part of a training step that a call belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Phase {
     /// Up to the loss, and all of inference.
     #[default]
@@ -72,6 +80,7 @@ pub enum Phase {
 
 /// Where a call comes from. It prints as in `deep.0.block.first/backward`.
 #[derive(Clone, Debug, Default)]
+#[doc(hidden)]
 pub struct Label {
     /// The scope of the layer's parameters.
     pub layer: String,
@@ -98,6 +107,7 @@ impl fmt::Display for Label {
 
 /// One call of a [`Plan`].
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Step {
     /// What to compute.
     pub call: Call,
@@ -118,6 +128,7 @@ impl Step {
 
 /// A flat list of calls over placed buffers.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Plan {
     /// The calls, in an order that is valid to run.
     pub steps: Vec<Step>,
@@ -137,9 +148,11 @@ impl Plan {
 
 /// A plan that a backend has made ready to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Loaded(usize);
 
 /// One block of memory, and a way to run plans on it. Writes, runs and reads take effect in the order of the calls.
+#[doc(hidden)]
 pub trait Backend: Send {
     /// The sizes of this backend's numbers.
     fn precision(&self) -> Precision;

@@ -48,7 +48,7 @@ pub struct EvalArgs {
 /// Those of [`DataOptions`] that say what the true masks are.
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-pub struct ReadingArgs {
+pub(super) struct ReadingArgs {
     /// Where the dataset has several kinds of mask, such as one for each observer: the kinds to use
     #[arg(long, visible_alias = "observer", value_name = "NAME", value_delimiter = ',')]
     masks: Vec<String>,

@@ -13,6 +13,7 @@ const PARAMETER_ALIGNMENT: usize = 4;
 
 /// One op, and the layer that it belongs to.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Node {
     /// What it computes, from and into which tensors.
     pub op: Op,
@@ -26,6 +27,7 @@ pub struct Recording {
     /// The kind and shape of each [`TensorId`].
     pub tensors: Vec<(Layout, Shape)>,
     /// The ops, each after those that it reads from.
+    #[doc(hidden)]
     pub nodes: Vec<Node>,
     /// The weights and running statistics.
     pub parameters: Vec<Parameter>,
@@ -37,6 +39,7 @@ pub struct Recording {
 
 impl Recording {
     /// The ops that compute a loss.
+    #[doc(hidden)]
     pub fn losses(&self) -> impl Iterator<Item = &BceDice> {
         self.nodes.iter().filter_map(|node| if let Op::BceDice(loss) = &node.op { Some(loss) } else { None })
     }

@@ -28,6 +28,7 @@ mod tensor;
 pub use blueprint::{Blueprint, Footprint, Objective};
 pub use graph::{Graph, Node, Recording, Scope};
 pub use model::{Model, Outcome};
+pub use ops::{BatchNorm, ConvOptions};
 pub use optimizer::Optimizer;
 pub use parameter::{Array, Arrays, Init, Lent, Parameter};
 pub use snapshot::Snapshot;
