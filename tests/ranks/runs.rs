@@ -59,13 +59,15 @@ fn losses(folder: &TempDir, name: &str) -> Vec<f64> {
 
 #[test]
 fn a_run_that_resumes_on_other_ranks_has_the_losses_of_one_rank() {
-    let (folder, flags) = (workplace(), "--batch 5 --optimizer adam --rate 1e-4 --schedule plateau --epochs");
+    // Ranks add in another order, and Adam magnifies that rounding from step to step unless its rate is low.
+    let (folder, flags) = (workplace(), "--batch 5 --optimizer adam --rate 2e-5 --schedule plateau --epochs");
     Training::new(options(&folder, &format!("{flags} 3"))).out(folder.path().join("alone")).run().unwrap();
     for (epochs, count) in [(1, 3), (2, 2), (3, 4)] {
         run(count, &folder, "shared", &format!("{flags} {epochs}"));
     }
     let (alone, shared) = (losses(&folder, "alone"), losses(&folder, "shared"));
     assert_eq!([alone.len(), shared.len()], [6, 6]);
+    assert!(alone[1] / alone[5] > 1.002, "the loss must fall by ten times what the runs may differ: {alone:?}");
     assert!(alone.iter().zip(&shared).all(|(a, b)| (a / b - 1.0).abs() < 2e-4), "{alone:?}\n{shared:?}");
 }
 
