@@ -42,7 +42,7 @@ def check_script() -> None:
 
     manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
     code = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    assert len(code.splitlines()) <= 40
+    assert sum(map(bool, code.splitlines())) <= 40, "the script must stay within 40 lines of code"
     for scan in sorted(Path("new").iterdir()):
         sys.argv = ["segment.py", "model.onnx", str(scan), scan.name]
         exec(code, {})
