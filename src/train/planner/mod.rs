@@ -34,8 +34,8 @@ const OVERHEAD: f64 = 1.06;
 const FINE_TUNING: usize = 4;
 /// A plan with fewer steps is warned of.
 const FEW_STEPS: usize = 200;
-/// Unless the smallest 3D network gets this many steps, a 2D one does better.
-const LEAST_STEPS_IN_3D: usize = 400;
+/// Unless the smallest 3D network gets this many steps, a 2D one does at least as well.
+const LEAST_STEPS_IN_3D: usize = 2_000;
 /// The images are read after the plan is made, and the cost hardly depends on their channels.
 const CHANNELS: usize = 3;
 /// The steps by which a device is timed, and the share of the time limit that they may take.
